@@ -1,0 +1,4 @@
+"""Carries PostgreSQL's committed changes into Kafka.
+
+The public library is `walferry.protocol` and `walferry.replication`. The rest is the daemon's own.
+"""

@@ -1,0 +1,57 @@
+"""The errors that an operator reads: what happened, why it matters and what to type."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+
+class WalferryError(Exception):
+    """`reason` is a short fixed name for the kind of fault. Metrics and the runbook use it."""
+
+    exit_code: ClassVar[int] = 1
+    default_reason: ClassVar[str] = "bug"
+
+    def __init__(self, what: str, *, why: str = "", fix: str = "", reason: str = "") -> None:
+        super().__init__(what)
+        self.what = what
+        self.why = why
+        self.fix = fix
+        self.reason = reason or self.default_reason
+
+    def __str__(self) -> str:
+        lines = (self.what, self.why, self.fix and f"fix: {self.fix}")
+        return "\n  ".join(line for line in lines if line)
+
+
+class SetupError(WalferryError):
+    """A setting, or the set-up of a server, needs correcting."""
+
+    exit_code = 2
+    default_reason = "setup"
+
+    @classmethod
+    def of_all(cls, problems: Sequence["SetupError"]) -> "SetupError":
+        """One error that lists every problem, so that one run shows them all."""
+        if len(problems) == 1:
+            return problems[0]
+        return cls("\n".join([f"{len(problems)} problems", *(f"- {each}" for each in problems)]))
+
+
+class GapError(WalferryError):
+    """History is missing, so carrying on would leave topics that differ from their tables."""
+
+    exit_code = 3
+    default_reason = "gap"
+
+
+class UnpublishableError(WalferryError):
+    """A record cannot be published as things stand."""
+
+    exit_code = 4
+    default_reason = "unpublishable"
+
+
+class OutageError(WalferryError):
+    """A server is away, silent or busy. Trying again can succeed with no change of set-up."""
+
+    exit_code = 2
+    default_reason = "outage"

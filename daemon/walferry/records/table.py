@@ -1,0 +1,42 @@
+"""What a record's shape is decided from: a table's columns and their types."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class PgType:
+    """A PostgreSQL type. A domain is described by its base type."""
+
+    oid: int
+    name: str  # as in pg_type: "int4", "hstore", "_text"
+    builtin: bool = True  # a user's type may have a built-in one's name
+    kind: str = "b"  # pg_type.typtype: base, enum, composite, range or multirange
+    modifier: int = -1  # the column's or the domain's; an array's element has the array's
+    element: "PgType | None" = None  # set for arrays
+    delimiter: str = ","  # what separates values of this type in an array
+    labels: tuple[str, ...] = ()  # an enum's, in order
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    name: str
+    type: PgType
+    in_identity: bool = False  # PostgreSQL sends it with a delete
+    not_null: bool = False
+    default: str | None = None  # the expression, as pg_get_expr prints it
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """A table as the stream names it, with the columns that are sent, in their order."""
+
+    oid: int
+    schema: str
+    name: str
+    columns: tuple[Column, ...]
+    key: tuple[str, ...] = ()  # the primary key if the identity covers it, else the identity's index
+    primary_key: tuple[str, ...] = ()
+    replica_identity: str = "d"  # pg_class.relreplident
+
+    def __str__(self) -> str:
+        return f"{self.schema}.{self.name}"
