@@ -1,0 +1,282 @@
+"""The settings that shape records. Once validated, each field holds its effective value."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, model_validator
+
+from walferry.settings.values import Choice, Items, Pairs, Pattern
+
+Format = Literal["json", "json-with-schema", "avro"]
+OutboxFormat = Literal["raw", "json", "json-with-schema", "avro"]
+
+METADATA_FIELDS = (
+    *("op", "ts_ms", "ts_us", "ts_ns"),
+    *("source.version", "source.connector", "source.name", "source.ts_ms", "source.snapshot"),
+    *("source.db", "source.sequence", "source.ts_us", "source.ts_ns", "source.schema", "source.table"),
+    *("source.txId", "source.lsn", "source.xmin", "source.origin", "source.origin_lsn"),
+    *("transaction.id", "transaction.total_order", "transaction.data_collection_order"),
+)
+
+_DEBEZIUM_DEFAULTS = {
+    "unchanged_toast": "placeholder",
+    "on_truncate": "skip",
+    "logical_messages": True,
+    "decimal_mode": "precise",
+    "time_mode": "adaptive",
+    "interval_mode": "numeric",
+    "hstore_mode": "json",
+    "unknown_types": "drop",
+}
+_AVRO_DEFAULTS = {"decimal_mode": "logical", "time_mode": "logical"}
+
+
+def metadata_field(item: str) -> str:
+    """The envelope field that an item of FLAT_FIELDS or FLAT_HEADERS stands for."""
+    name = item.partition("=")[0].strip().lower()
+    for prefix in ("", "source.", "transaction."):
+        for field in METADATA_FIELDS:
+            if field.lower() == prefix + name:
+                return field
+    raise ValueError(f"{name!r} is no field of the envelope; choose from {', '.join(METADATA_FIELDS)}")
+
+
+def _known_fields(items: tuple[str, ...]) -> tuple[str, ...]:
+    for item in items:
+        metadata_field(item)
+    return items
+
+
+def _lengths(pairs: tuple[tuple[Pattern, str], ...]) -> tuple[tuple[Pattern, str], ...]:
+    for pattern, length in pairs:
+        if not (length.isdecimal() and int(length) <= 1_000_000):
+            raise ValueError(f"{length!r} is no length from 0 to 1000000; write, say, {pattern}=8")
+    return pairs
+
+
+def _templates(pairs: tuple[tuple[Pattern, str], ...]) -> tuple[tuple[Pattern, str], ...]:
+    for pattern, template in pairs:
+        if not template:
+            raise ValueError(f"nothing follows the = after {pattern}")
+        for group in re.findall(r"\$\{?(\d+)", template):
+            if int(group) > pattern.regex.groups:
+                raise ValueError(f"{template!r} uses ${group}, but {pattern} has no such group")
+        for name in re.findall(r"(?<!\$)\{(.*?)\}", template):
+            if name not in ("prefix", "schema", "table"):
+                raise ValueError(f"{template!r} uses {{{name}}}; there are {{prefix}}, {{schema}}, {{table}}")
+    return pairs
+
+
+def _topic(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{0,249}", name):
+        raise ValueError("a topic's name has up to 249 letters, digits, dots, underscores and hyphens")
+    return name
+
+
+def _outbox_topic(template: str) -> str:
+    _topic(template.replace("{route}", "_"))
+    return template
+
+
+Topic = Annotated[str, AfterValidator(_topic)]
+Templates = Annotated[Pairs[Pattern], AfterValidator(_templates)]
+Lengths = Annotated[Pairs[Pattern], AfterValidator(_lengths)]
+Metadata = Annotated[Items[str], AfterValidator(_known_fields)]
+
+
+class RecordSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+
+    # Format
+    compat: Choice[Literal["none", "debezium"]] = Field(
+        "none", description="`debezium` makes every default that shapes a record Debezium's."
+    )
+    format: Choice[Format] = Field("json", description="How values are written.")
+    key_format: Choice[Format] = Field("json", description="How keys are written; by default as `FORMAT`.")
+    envelope: Choice[Literal["debezium", "flat"]] = Field(
+        "debezium", description="`flat` publishes the row alone, without `before` and `source`."
+    )
+    flat_deletes: Choice[Literal["tombstone", "rewrite"]] = Field(
+        "tombstone", description="A flat delete is a tombstone, or the old row with `__deleted` set."
+    )
+    flat_fields: Metadata = Field(
+        (), description="Envelope fields to add to a flat row, such as `op,lsn,source.ts_ms=committed`."
+    )
+    flat_headers: Metadata = Field((), description="Envelope fields to add to a flat row's headers.")
+    flat_prefix: str = Field("__", description="What the names of added fields and headers start with.")
+
+    # Changes
+    unchanged_toast: Choice[Literal["reread", "placeholder"]] = Field(
+        "reread", description="What stands for a large value that an update left alone."
+    )
+    placeholder: str = Field(
+        "__debezium_unavailable_value", min_length=1, description="The text that marks a missing value."
+    )
+    on_truncate: Choice[Literal["delete", "record", "skip"]] = Field(
+        "delete", description="A `TRUNCATE` deletes each vanished key, gives one record, or gives none."
+    )
+    on_oversize: Choice[Literal["block", "trim"]] = Field(
+        "block", description="`trim` replaces an oversized record's largest values with the placeholder."
+    )
+    tombstones: bool = Field(True, description="Whether a tombstone follows each delete.")
+    skip_operations: Items[Choice[Literal["insert", "update", "delete"]]] = Field(
+        (), description="Streamed operations that give no record."
+    )
+    skip_origins: Items[Pattern] = Field(
+        (), description="Replication origins whose transactions give no record; `*` is any origin."
+    )
+
+    # Topics and keys
+    topic_prefix: str = Field(
+        "walferry", min_length=1, description="What topic names start with; by default `NAME`."
+    )
+    topic_routes: Templates = Field(
+        (), description="`pattern=topic` pairs that rename the topics of tables; the first match counts."
+    )
+    route_key_field: str = Field(
+        "", description="A field added to the keys of routed tables, so that several can share a topic."
+    )
+    route_key_values: Templates = Field(
+        (), description="`pattern=value` pairs that fill that field; by default it holds the unrouted topic."
+    )
+    key_columns: Pairs[Pattern] = Field((), description="`table=column+column` pairs that choose keys.")
+
+    # Values
+    decimal_mode: Choice[Literal["string", "logical", "precise", "double"]] = Field(
+        "string", description="How numeric and money are written; `logical` by default with Avro."
+    )
+    time_mode: Choice[
+        Literal["iso", "logical", "adaptive", "adaptive_time_microseconds", "connect", "isostring"]
+    ] = Field("iso", description="How dates and times are written; `logical` by default with Avro.")
+    interval_mode: Choice[Literal["string", "numeric"]] = Field(
+        "string", description="An interval is an ISO 8601 string, or approximate microseconds."
+    )
+    binary_mode: Choice[Literal["bytes", "base64", "base64-url-safe", "hex"]] = Field(
+        "bytes", description="How bytea is written; JSON shows `bytes` as base64."
+    )
+    hstore_mode: Choice[Literal["text", "json", "map"]] = Field(
+        "text", description="An hstore is PostgreSQL's text, a string of JSON, or a map."
+    )
+    json_mode: Choice[Literal["string", "embedded"]] = Field(
+        "string", description="json and jsonb are strings, or part of the record's own JSON."
+    )
+    unknown_types: Choice[Literal["text", "bytes", "drop"]] = Field(
+        "text", description="What becomes of a column whose type Debezium does not know."
+    )
+
+    # Privacy
+    exclude_columns: Items[Pattern] = Field(
+        (), description="Columns that are never published, as patterns such as `public.users.email`."
+    )
+    hash_columns: Items[Pattern] = Field((), description="Columns that are published as a keyed hash.")
+    hash_key: SecretStr | None = Field(None, description="The secret key, or the salt, of those hashes.")
+    hash_method: Choice[Literal["hmac", "salted", "salted-v1"]] = Field(
+        "hmac", description="`salted` is Debezium's `column.mask.hash.v2`, and `salted-v1` its older hash."
+    )
+    hash_algorithm: Choice[
+        Literal["md5", "sha-1", "sha-224", "sha-256", "sha-384", "sha-512", "sha3-256", "sha3-512"]
+    ] = Field("sha-256", description="The digest of those hashes.")
+    mask_columns: Lengths = Field((), description="`column=N` pairs: the value becomes N asterisks.")
+    truncate_columns: Lengths = Field((), description="`column=N` pairs: text is cut to N characters.")
+
+    # Outbox
+    outbox_tables: Items[Pattern] = Field((), description="Tables whose inserts are published as events.")
+    outbox_topic: Annotated[str, AfterValidator(_outbox_topic)] = Field(
+        "outbox.event.{route}",
+        min_length=1,
+        description="An event's topic, where `{route}` is the route column's value.",
+    )
+    outbox_route_column: str = Field("aggregatetype", description="The column that routes an event.")
+    outbox_key_column: str = Field("aggregateid", description="The column that is an event's key.")
+    outbox_payload_column: str = Field("payload", description="The column that is an event's value.")
+    outbox_id_column: str = Field("id", description="The column that is an event's `id` header.")
+    outbox_headers: Items[str] = Field((), description="More headers, each `column` or `column=header`.")
+    outbox_key_format: Choice[OutboxFormat] = Field(
+        "raw", description="How an event's key is written; under `COMPAT`, by default as `KEY_FORMAT`."
+    )
+    outbox_format: Choice[OutboxFormat] = Field(
+        "raw", description="How an event's value is written; under `COMPAT`, by default as `FORMAT`."
+    )
+
+    # Other events
+    logical_messages: bool = Field(False, description="Whether to publish `pg_logical_emit_message` calls.")
+    message_topic: Topic = Field("", description="Their topic; by default `<prefix>.message`.")
+    transaction_records: bool = Field(False, description="Whether to publish BEGIN and END records.")
+    transaction_topic: Topic = Field("", description="Their topic; by default `<prefix>.transaction`.")
+    heartbeat_seconds: float = Field(
+        0, ge=0, allow_inf_nan=False, description="How often to publish a heartbeat; 0 is never."
+    )
+    heartbeat_topic: Topic = Field("", description="Its topic; by default `__debezium-heartbeat.<prefix>`.")
+
+    # Schema registry
+    schema_registry_url: str = Field(
+        "", pattern=r"^(https?://[^@\s]+)?$", description="The registry that Avro needs, without credentials."
+    )
+    schema_registry_username: str = Field("", description="The user, or API key, for basic sign-in.")
+    schema_registry_password: SecretStr | None = Field(None, description="That user's password.")
+    schema_registry_token: SecretStr | None = Field(None, description="A bearer token, in place of a user.")
+    schema_registry_ca_location: str = Field(
+        "", description="A PEM file of authorities to trust, in place of the system's."
+    )
+    schema_registry_certificate_location: str = Field("", description="A PEM file with our certificate.")
+    schema_registry_key_location: str = Field("", description="A PEM file with that certificate's key.")
+
+    @property
+    def uses_avro(self) -> bool:
+        outbox = (self.outbox_format, self.outbox_key_format) if self.outbox_tables else ()
+        return "avro" in (self.format, self.key_format, *outbox)
+
+    @model_validator(mode="after")
+    def _settle_records(self) -> Self:
+        self._default(
+            key_format=self.format,
+            message_topic=f"{self.topic_prefix}.message",
+            transaction_topic=f"{self.topic_prefix}.transaction",
+            heartbeat_topic=f"__debezium-heartbeat.{self.topic_prefix}",
+        )
+        if self.compat == "debezium":
+            self._default(**_DEBEZIUM_DEFAULTS, outbox_format=self.format, outbox_key_format=self.key_format)
+        elif self.format == "avro":
+            self._default(**_AVRO_DEFAULTS)
+        if conflicts := self._record_conflicts():
+            raise ValueError("; ".join(conflicts))
+        return self
+
+    def _default(self, **values: object) -> None:
+        for name, value in values.items():
+            if name not in self.model_fields_set or getattr(self, name) == "":
+                self.__dict__[name] = value
+
+    def _record_conflicts(self) -> list[str]:
+        flat = self.envelope == "flat"
+        conflicts = {
+            "Avro needs a registry: set WALFERRY_SCHEMA_REGISTRY_URL": (
+                self.uses_avro and not self.schema_registry_url
+            ),
+            "hashing needs a secret: set WALFERRY_HASH_KEY": self.hash_columns and not self.hash_key,
+            "no schema describes embedded JSON: set WALFERRY_JSON_MODE=string, or WALFERRY_FORMAT=json": (
+                self.json_mode == "embedded" and self.format != "json"
+            ),
+            "the FLAT_ settings shape flat rows: set WALFERRY_ENVELOPE=flat, or remove them": (
+                not flat and (self.flat_fields or self.flat_headers or self.flat_deletes != "tombstone")
+            ),
+            "a flat row cannot say that a table was emptied: set WALFERRY_ON_TRUNCATE to delete or skip": (
+                flat and self.on_truncate == "record"
+            ),
+            "only routed tables get the key field: set WALFERRY_TOPIC_ROUTES": (
+                self.route_key_field and not self.topic_routes
+            ),
+            "WALFERRY_ROUTE_KEY_VALUES fills a field: name it in WALFERRY_ROUTE_KEY_FIELD": (
+                self.route_key_values and not self.route_key_field
+            ),
+            "set WALFERRY_SCHEMA_REGISTRY_USERNAME or WALFERRY_SCHEMA_REGISTRY_TOKEN, not both": (
+                self.schema_registry_username and self.schema_registry_token
+            ),
+            "the registry's password needs a user: set WALFERRY_SCHEMA_REGISTRY_USERNAME": (
+                self.schema_registry_password and not self.schema_registry_username
+            ),
+            "the registry's key needs a certificate: set WALFERRY_SCHEMA_REGISTRY_CERTIFICATE_LOCATION": (
+                self.schema_registry_key_location and not self.schema_registry_certificate_location
+            ),
+        }
+        return [message for message, found in conflicts.items() if found]
