@@ -1,0 +1,44 @@
+"""Reading a published table's rows with COPY, as the same text that the stream sends."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from walferry.replication.copy_data import read_copy_data
+from walferry.replication.publications import Leaf, PublishedTable
+
+CHUNK_BYTES = 256 * 1024
+
+
+def select_rows(
+    table: PublishedTable, leaf: Leaf, pages: range | None = None, where: str | None = None
+) -> sql.Composed:
+    """The query for what `leaf` holds of `table`. `where` must be a trusted expression."""
+    conditions = [each for each in (table.row_filter, where) if each]
+    if pages is not None:
+        conditions.insert(0, f"ctid >= '({pages.start},0)' AND ctid < '({pages.stop},0)'")
+    return sql.SQL("SELECT {columns} FROM ONLY {leaf} AS {name} WHERE {conditions}").format(
+        columns=sql.SQL(", ").join(map(sql.Identifier, table.columns)),
+        leaf=sql.Identifier(leaf.schema, leaf.name),
+        name=sql.Identifier(table.name),
+        # The line break ends a trailing comment.
+        conditions=sql.SQL(" AND ".join(f"({each}\n)" for each in conditions) or "true"),
+    )
+
+
+def copy_lines(
+    connection: psycopg.Connection[Any], query: sql.Composable, timeout: float = 0.2
+) -> Iterator[list[memoryview]]:
+    """The query's rows in COPY's text format, a chunk at a time. A quiet `timeout` gives an empty chunk.
+
+    The connection is busy until the iterator is exhausted.
+    """
+    pgconn = connection.pgconn
+    pgconn.send_query(sql.SQL("COPY ({}) TO STDOUT").format(query).as_bytes(connection))
+    result = connection.wait(psycopg.generators.execute(pgconn))[-1]
+    if result.status != psycopg.pq.ExecStatus.COPY_OUT:
+        raise psycopg.errors.error_from_result(result, encoding=connection.info.encoding)
+    while (lines := read_copy_data(pgconn, timeout, CHUNK_BYTES)) is not None:
+        yield lines

@@ -1,0 +1,222 @@
+"""The copy plan: which tables, columns and rows a set of publications sends.
+
+`pg_publication_tables` would be the obvious source, but it answers for one publication at a time,
+disagrees with the stream about generated columns on 15, and waits for a lock on every table. So this
+module reads the catalogs and applies pgoutput's own rules to each leaf.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg.rows import class_row, tuple_row
+
+
+class PublicationError(Exception):
+    """The publications are missing, or the server would refuse to stream them together."""
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """A table that stores rows: a published table itself, or one of its partitions."""
+
+    oid: int
+    schema: str
+    name: str
+    filenode: int
+    memberships: frozenset[str]
+    """The catalog rows that publish it. While one of them lasts, no change to it was left out."""
+
+
+@dataclass(frozen=True, slots=True)
+class PublishedTable:
+    """A table under the name that the stream uses for it."""
+
+    oid: int
+    schema: str
+    name: str
+    columns: tuple[str, ...]
+    has_column_list: bool
+    row_filter: str | None
+    operations: frozenset[str]
+    leaves: tuple[Leaf, ...]
+
+
+class _Publication(NamedTuple):
+    oid: int
+    name: str
+    all_tables: bool
+    via_root: bool
+    generated_columns: bool
+    operations: list[str]
+
+
+class _Relation(NamedTuple):
+    oid: int
+    schema_oid: int
+    schema: str
+    name: str
+    filenode: int
+    is_leaf: bool
+    parent: int | None
+    attachment: str | None
+
+
+class _Listing(NamedTuple):
+    """A publication's reason to include a relation."""
+
+    catalog_row: int
+    row_filter: str | None = None
+    columns: list[int] | None = None
+
+
+class _Route(NamedTuple):
+    """How one publication sends one leaf."""
+
+    publication: _Publication
+    level: int  # how far up the partition tree the name comes from
+    membership: str
+
+
+_PUBLICATIONS = """
+    SELECT oid, pubname AS name, puballtables AS all_tables, pubviaroot AS via_root,
+           coalesce(to_jsonb(p) ->> 'pubgencols' = 's', false) AS generated_columns,
+           array_remove(ARRAY[CASE WHEN pubinsert THEN 'insert' END, CASE WHEN pubupdate THEN 'update' END,
+                              CASE WHEN pubdelete THEN 'delete' END,
+                              CASE WHEN pubtruncate THEN 'truncate' END], NULL) AS operations
+    FROM pg_catalog.pg_publication p WHERE pubname = ANY(%s)
+"""
+_RELATIONS = """
+    SELECT c.oid, n.oid AS schema_oid, n.nspname AS schema, c.relname AS name, c.relfilenode AS filenode,
+           c.relkind = 'r' AS is_leaf, i.inhparent AS parent, i.xmin::text AS attachment
+    FROM pg_catalog.pg_class c
+    JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+    LEFT JOIN pg_catalog.pg_inherits i ON i.inhrelid = c.oid AND c.relispartition
+    WHERE c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND c.oid >= 16384
+    ORDER BY n.nspname, c.relname
+"""
+_LISTED_TABLES_BEFORE_15 = """
+    SELECT prpubid, prrelid, oid FROM pg_catalog.pg_publication_rel WHERE prpubid = ANY(%s::oid[])
+"""
+_LISTED_TABLES = """
+    SELECT prpubid, prrelid, oid, pg_catalog.pg_get_expr(prqual, prrelid), prattrs::int2[]
+    FROM pg_catalog.pg_publication_rel WHERE prpubid = ANY(%s::oid[])
+"""
+_LISTED_SCHEMAS = """
+    SELECT pnpubid, pnnspid, oid FROM pg_catalog.pg_publication_namespace WHERE pnpubid = ANY(%s::oid[])
+"""
+_COLUMNS = """
+    SELECT attrelid, attnum, attname, attgenerated::text FROM pg_catalog.pg_attribute
+    WHERE attrelid IN (SELECT unnest(%s::oid[])) AND attnum > 0 AND NOT attisdropped
+    ORDER BY attrelid, attnum
+"""
+
+
+def published_tables(
+    connection: psycopg.Connection[Any], publications: Sequence[str]
+) -> list[PublishedTable]:
+    """What the publications send. Call it in a repeatable-read transaction for a consistent answer."""
+    catalog = _Catalog(connection, publications)
+    leaves: dict[int, list[Leaf]] = defaultdict(list)
+    deciding: dict[int, dict[int, _Publication]] = defaultdict(dict)
+    operations: dict[int, set[str]] = defaultdict(set)
+    for leaf in catalog.relations.values():
+        lineage = catalog.lineage(leaf) if leaf.is_leaf else []
+        if not (routes := list(catalog.routes(lineage))):
+            continue
+        # The highest ancestor names the rows, and only its publications filter them.
+        level = max(route.level for route in routes)
+        oid = lineage[level].oid
+        memberships = frozenset(route.membership for route in routes)
+        leaves[oid].append(Leaf(leaf.oid, leaf.schema, leaf.name, leaf.filenode, memberships))
+        for route in routes:
+            operations[oid].update(route.publication.operations)
+            if route.level == level:
+                deciding[oid][route.publication.oid] = route.publication
+
+    attributes = defaultdict(list)
+    for oid, *attribute in connection.cursor(row_factory=tuple_row).execute(_COLUMNS, [list(leaves)]):
+        attributes[oid].append(attribute)
+    return [
+        catalog.table(oid, list(deciding[oid].values()), attributes[oid], operations[oid], leaves[oid])
+        for oid in leaves
+    ]
+
+
+class _Catalog:
+    def __init__(self, connection: psycopg.Connection[Any], names: Sequence[str]) -> None:
+        found = connection.cursor(row_factory=class_row(_Publication)).execute(_PUBLICATIONS, [list(names)])
+        self.publications = sorted(found)
+        if missing := set(names) - {publication.name for publication in self.publications}:
+            raise PublicationError(f"there is no publication named {', '.join(sorted(missing))}")
+        relations = connection.cursor(row_factory=class_row(_Relation)).execute(_RELATIONS)
+        self.relations = {relation.oid: relation for relation in relations}
+
+        cursor = connection.cursor(row_factory=tuple_row)
+        oids = [[publication.oid for publication in self.publications]]
+        since_15 = connection.info.server_version >= 150000
+        tables = cursor.execute(_LISTED_TABLES if since_15 else _LISTED_TABLES_BEFORE_15, oids).fetchall()
+        schemas = cursor.execute(_LISTED_SCHEMAS, oids).fetchall() if since_15 else []
+        self._tables = {(row[0], row[1]): _Listing(*row[2:]) for row in tables}
+        self._schemas = {(row[0], row[1]): _Listing(row[2]) for row in schemas}
+
+    def lineage(self, leaf: _Relation) -> list[_Relation]:
+        lineage = [leaf]
+        while (parent := lineage[-1].parent) in self.relations:
+            lineage.append(self.relations[parent])
+        return lineage
+
+    def listing(self, publication: _Publication, relation: _Relation) -> _Listing | None:
+        if publication.all_tables:
+            return _Listing(publication.oid)
+        by_schema = self._schemas.get((publication.oid, relation.schema_oid))
+        return by_schema or self._tables.get((publication.oid, relation.oid))
+
+    def routes(self, lineage: list[_Relation]) -> Iterator[_Route]:
+        for publication in self.publications:
+            for level in reversed(range(len(lineage))):
+                if listing := self.listing(publication, lineage[level]):
+                    attachments = [str(relation.attachment) for relation in lineage[:level]]
+                    membership = "/".join([str(listing.catalog_row), *attachments])
+                    yield _Route(publication, level if publication.via_root else 0, membership)
+                    break
+
+    def table(
+        self,
+        oid: int,
+        publications: list[_Publication],
+        attributes: list[list[Any]],
+        operations: set[str],
+        leaves: list[Leaf],
+    ) -> PublishedTable:
+        relation = self.relations[oid]
+        listings = [self.listing(publication, relation) or _Listing(0) for publication in publications]
+        column_sets = {
+            _columns(attributes, listing.columns, publication.generated_columns)
+            for publication, listing in zip(publications, listings, strict=True)
+        }
+        if len(column_sets) > 1:
+            names = ", ".join(publication.name for publication in publications)
+            raise PublicationError(
+                f"publications {names} send different columns of {relation.schema}.{relation.name}"
+            )
+        filters = [listing.row_filter for listing in listings]
+        return PublishedTable(
+            oid=oid,
+            schema=relation.schema,
+            name=relation.name,
+            columns=column_sets.pop(),
+            has_column_list=any(listing.columns for listing in listings),
+            row_filter=" OR ".join(f"({each})" for each in filters) if all(filters) else None,
+            operations=frozenset(operations),
+            leaves=tuple(leaves),
+        )
+
+
+def _columns(attributes: list[list[Any]], listed: list[int] | None, with_stored: bool) -> tuple[str, ...]:
+    if listed:
+        return tuple(name for number, name, _ in attributes if number in listed)
+    sent = ("", "s") if with_stored else ("",)
+    return tuple(name for _, name, generated in attributes if generated in sent)
