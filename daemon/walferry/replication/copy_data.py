@@ -1,0 +1,128 @@
+"""Drives libpq through commands and the COPY sub-protocol, where psycopg has no API for it.
+
+Every wait is a `poll` in Python, so it has a timeout and Ctrl-C interrupts it. Nothing here keeps
+state: whatever ends a copy stays in libpq until the data before it has been handed over.
+"""
+
+import select
+import time
+
+import psycopg
+from psycopg.errors import error_from_result
+from psycopg.pq import ConnStatus, ExecStatus
+from psycopg.pq.abc import PGconn, PGresult
+
+ANSWER_SECONDS = 30.0
+"""How long the server may take over a step that involves no work, such as ending a copy."""
+
+_COPYING = (ExecStatus.COPY_IN, ExecStatus.COPY_OUT, ExecStatus.COPY_BOTH)
+
+
+def read_copy_data(pgconn: PGconn, timeout: float, max_bytes: int) -> list[memoryview] | None:
+    """Like `receive`, and at the end of the copy also reads its results and raises the server's error."""
+    payloads = receive(pgconn, timeout, max_bytes)
+    if payloads is None:
+        read_results(pgconn, ANSWER_SECONDS)
+    return payloads
+
+
+def receive(pgconn: PGconn, timeout: float, max_bytes: int) -> list[memoryview] | None:
+    """Wait up to `timeout` for a CopyData payload, then take all that have arrived, to about `max_bytes`.
+
+    The list is empty after a timeout. None means that the copy is over and its results come next.
+    """
+    deadline = time.monotonic() + timeout
+    payloads: list[memoryview] = []
+    append, get_copy_data = payloads.append, pgconn.get_copy_data
+    try:
+        while True:
+            size, payload = get_copy_data(1)
+            if size > 0:
+                append(payload)
+                max_bytes -= size
+                if max_bytes <= 0:
+                    return payloads
+            elif size < 0:
+                return payloads or None
+            elif _wait(pgconn, select.POLLIN, 0 if payloads else deadline):
+                pgconn.consume_input()
+            else:
+                return payloads
+    except psycopg.OperationalError:
+        if payloads:
+            return payloads  # The next call meets the same fault.
+        if pgconn.status == ConnStatus.OK:
+            return None  # "No COPY in progress": the last call met the end, with payloads in hand.
+        raise
+
+
+def discard(pgconn: PGconn, deadline: float) -> None:
+    """Skip to the end of the copy, which must come before `deadline` on the monotonic clock."""
+    while receive(pgconn, deadline - time.monotonic(), 1 << 20) is not None:
+        if time.monotonic() >= deadline:
+            raise _give_up(pgconn)
+
+
+def send_command(pgconn: PGconn, command: bytes) -> None:
+    pgconn.send_query(command)
+    _flush(pgconn)
+
+
+def send_copy_data(pgconn: PGconn, payload: bytes) -> None:
+    while not pgconn.put_copy_data(payload):
+        _flush(pgconn)
+    _flush(pgconn)
+
+
+def send_copy_done(pgconn: PGconn) -> None:
+    while not pgconn.put_copy_end():
+        _flush(pgconn)
+    _flush(pgconn)
+
+
+def read_results(pgconn: PGconn, timeout: float | None) -> list[PGresult]:
+    """The results up to the end of the command, or up to and including one that starts a copy.
+
+    The server's error is raised once the connection is ready for another command.
+    """
+    deadline = None if timeout is None else time.monotonic() + timeout
+    results: list[PGresult] = []
+    try:
+        while (result := _next_result(pgconn, deadline)) is not None:
+            results.append(result)
+            if result.status in _COPYING:
+                break
+    except psycopg.OperationalError:
+        # A server that exits says why, or that it has finished, and then hangs up.
+        if not results or results[-1].status == ExecStatus.TUPLES_OK:
+            raise
+    for result in results:
+        if result.status == ExecStatus.FATAL_ERROR:
+            raise error_from_result(result)
+    return results
+
+
+def _next_result(pgconn: PGconn, deadline: float | None) -> PGresult | None:
+    while pgconn.is_busy():
+        if not _wait(pgconn, select.POLLIN, deadline):
+            raise _give_up(pgconn)
+        pgconn.consume_input()
+    return pgconn.get_result()
+
+
+def _flush(pgconn: PGconn) -> None:
+    while pgconn.flush():
+        if not _wait(pgconn, select.POLLOUT, time.monotonic() + ANSWER_SECONDS):
+            raise _give_up(pgconn)
+
+
+def _give_up(pgconn: PGconn) -> psycopg.OperationalError:
+    """A connection that is left in the middle of an exchange can serve nothing else."""
+    pgconn.finish()
+    return psycopg.OperationalError("the server did not answer in time, so the connection was closed")
+
+
+def _wait(pgconn: PGconn, event: int, deadline: float | None) -> bool:
+    poller = select.poll()
+    poller.register(pgconn.socket, event)
+    return bool(poller.poll(None if deadline is None else max(0, deadline - time.monotonic()) * 1000))
