@@ -1,0 +1,119 @@
+"""Translates Connect's converters to formats, and their schema registry."""
+
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+from walferry.cli.debezium.kafka import trust_store
+from walferry.cli.debezium.sheet import REFERENCE, Options
+
+_JSON = "org.apache.kafka.connect.json.JsonConverter"
+_AVRO = "io.confluent.connect.avro.AvroConverter"
+_RAW = ("StringConverter", "ByteArrayConverter", "BinaryDataConverter", "ByteBufferConverter")
+_AVRO_DEFAULTS = {
+    "auto.register.schemas": "true",
+    "use.latest.version": "false",
+    "connect.meta.data": "true",
+    "enhanced.avro.schema.support": "false",
+    "key.subject.name.strategy": "io.confluent.kafka.serializers.subject.topicnamestrategy",
+    "value.subject.name.strategy": "io.confluent.kafka.serializers.subject.topicnamestrategy",
+}
+
+
+@dataclass(frozen=True)
+class Formats:
+    """`raw` is a converter that writes a string or bytes as they are, which suits only outbox events."""
+
+    key: str
+    value: str
+
+
+def formats(connector: Options, worker: Options) -> Formats:
+    found = Formats(*(_side(f"{side}.converter", connector, worker) for side in ("key", "value")))
+    headers = connector if "header.converter" in connector.names() else worker
+    headers.only(
+        "header.converter",
+        "org.apache.kafka.connect.storage.simpleheaderconverter",
+        why="walferry writes headers as Connect's default header converter does.",
+    )
+    return found
+
+
+def _side(name: str, connector: Options, worker: Options) -> str:
+    if converter := connector.take(name):
+        options = connector.under(f"{name}.")
+    elif converter := worker.take(name):
+        options = worker.under(f"{name}.")
+        connector.under(f"{name}.").ignore_rest("Connect ignores it too unless the connector names the class")
+    else:
+        options = connector.under(f"{name}.")
+        found = _json(options)
+        connector.sheet.note(
+            f"Assumed: the worker's {name} is JsonConverter, with schemas.enable="
+            f"{'false' if found == 'json' else 'true'}. Give --worker to be sure."
+        )
+        return found
+
+    if converter in (_JSON, "JsonConverter"):
+        return _json(options)
+    if converter in (_AVRO, "AvroConverter"):
+        _registry(options)
+        return "avro"
+    if converter.endswith(_RAW):
+        options.ignore_rest("outbox events are written as they are")
+        return "raw"
+    connector.sheet.refuse(
+        f"{name}={converter}", "walferry writes what JsonConverter and Confluent's AvroConverter write."
+    )
+    options.ignore_rest("it belongs to a converter that was not translated")
+    return "json"
+
+
+def _json(options: Options) -> str:
+    options.choice("decimal.format", "base64")
+    options.ignore("replace.null.with.default", "walferry always publishes a NULL as null")
+    schemas = options.flag("schemas.enable", default=True)
+    options.ignore_rest("it does not change what JsonConverter writes")
+    return "json-with-schema" if schemas else "json"
+
+
+def _registry(options: Options) -> None:
+    sheet = options.sheet
+    url, *others = options.items("schema.registry.url") or [""]
+    if not url:
+        options.refuse("schema.registry.url", "Avro needs a registry, and none is named.", "add the option")
+    if others:
+        sheet.note("walferry uses one registry URL: the first was kept.")
+    login = options.take("basic.auth.user.info", "schema.registry.basic.auth.user.info")
+    if "@" in url and not REFERENCE.search(url):
+        parts = urlsplit(url)
+        in_url, _, host = parts.netloc.rpartition("@")
+        login = login or unquote(in_url)
+        url = parts._replace(netloc=host).geturl()
+    sheet.copy("SCHEMA_REGISTRY_URL", url)
+
+    # The colon between the two is the first one that is not inside a reference.
+    colon = REFERENCE.sub(lambda found: "_" * len(found[0]), login).find(":")
+    if colon >= 0:
+        sheet.copy("SCHEMA_REGISTRY_USERNAME", login[:colon])
+        sheet.copy("SCHEMA_REGISTRY_PASSWORD", login[colon + 1 :])
+    elif REFERENCE.fullmatch(login):
+        sheet.note(
+            f"Add WALFERRY_SCHEMA_REGISTRY_USERNAME and WALFERRY_SCHEMA_REGISTRY_PASSWORD from {login}."
+        )
+    elif login:
+        options.refuse("basic.auth.user.info", "It has no colon.", "write it as user:password")
+    options.choice("basic.auth.credentials.source", "url", "user_info")
+    options.choice("bearer.auth.credentials.source", "static_token")
+    sheet.copy("SCHEMA_REGISTRY_TOKEN", options.take("bearer.auth.token"))
+
+    trust_store(options.under("schema.registry.ssl.truststore."), "SCHEMA_REGISTRY_CA_LOCATION")
+    if store := options.take("schema.registry.ssl.keystore.location"):
+        sheet.note(
+            f"Convert {store} to PEM, and add WALFERRY_SCHEMA_REGISTRY_CERTIFICATE_LOCATION "
+            "and WALFERRY_SCHEMA_REGISTRY_KEY_LOCATION."
+        )
+    options.under("schema.registry.ssl.").ignore_rest("walferry reads PEM files")
+    for name, default in _AVRO_DEFAULTS.items():
+        options.only(name, default, why="walferry registers its own schemas, under the topic's name.")
+    for name in ("schemas.enable", "schemas.cache.config", "max.schemas.per.subject"):
+        options.ignore(name, "it does not change what AvroConverter writes")

@@ -1,0 +1,81 @@
+"""Accounts for the options that no setting stands for: each is harmless, or is refused."""
+
+from fnmatch import fnmatchcase
+
+from walferry.cli.debezium.sheet import Options
+
+# Options that walferry lacks: why that matters, then the values under which it does not.
+_LACKING = {
+    "converters": ("A custom converter is Java code that changes values.",),
+    "column.propagate.source.type": ("walferry adds no source types to schemas.",),
+    "datatype.propagate.source.type": ("walferry adds no source types to schemas.",),
+    "include.schema.comments": ("walferry adds no comments to schemas.", "false"),
+    "skip.messages.without.change": ("walferry publishes every update.", "false"),
+    "money.fraction.digits": ("walferry gives money two decimal places.", "2"),
+    "topic.delimiter": ("walferry joins the parts of a topic's name with dots.", "."),
+    "topic.naming.strategy": (
+        "walferry names a topic prefix.schema.table.",
+        "io.debezium.schema.schematopicnamingstrategy",
+    ),
+    "sourceinfo.struct.maker": (
+        "walferry writes Debezium's standard source block.",
+        "io.debezium.connector.postgresql.postgressourceinfostructmaker",
+    ),
+    "source.struct.version": ("walferry writes Debezium's current source block.", "v2"),
+    "transaction.metadata.factory": (
+        "walferry writes Debezium's standard transaction block.",
+        "io.debezium.pipeline.txmetadata.defaulttransactionmetadatafactory",
+    ),
+    "xmin.fetch.interval.ms": ("walferry leaves source.xmin null.", "0"),
+    "slot.stream.params": ("walferry sets pgoutput's options itself; see WALFERRY_SKIP_ORIGINS.",),
+    "snapshot.select.statement.overrides": (
+        "walferry copies what the publication streams; give the publication a row filter.",
+    ),
+    "database.initial.statements": ("walferry runs no statements of yours; use ALTER ROLE ... SET.",),
+    "database.sslfactory": (
+        "It is Java code; name the certificates in sslrootcert, sslcert and sslkey.",
+        "org.postgresql.ssl.libpqfactory",
+        "org.postgresql.ssl.nonvalidatingfactory",
+    ),
+    "debezium.sink.type": ("walferry publishes only to Kafka.", "kafka"),
+}
+
+_HARMLESS = {
+    "it only tunes Debezium or Kafka Connect": """
+        tasks.max tasks.max.enforce max.batch.size max.queue.size* poll.interval.ms query.fetch.size errors.*
+        retriable.restart.* slot.max.retries slot.retry.delay.ms status.update.interval.ms lsn.flush.*
+        flush.lsn.source streaming.delay.ms schema.refresh.mode table.ignore.builtin database.tcpKeepAlive
+        database.query.timeout.ms database.*Timeout database.ApplicationName connection.validation.*
+        executor.* internal.* guardrail.* memory.management.* custom.* statistics.* topic.cache.size
+        config.action.reload config.providers* connector.plugin.version offset.* offsets.* quarkus.*
+        debezium.sink.kafka.* openlineage.* consumer.override.* admin.override.* *.converter.plugin.version
+    """,
+    "walferry delivers exactly once by itself": "exactly.once.support transaction.boundary*",
+    "walferry stops at a change that it cannot publish, and skips none": "event.*.failure.handling.mode",
+    "walferry copies tables in its own way, with `walferry snapshot` in the place of signals": """
+        snapshot.* incremental.snapshot.* legacy.snapshot.* signal.* notification.* read.only
+    """,
+    "walferry lets go of WAL on a quiet database without writing to it": "heartbeat.action.query",
+    "walferry never alters a publication or a table": """
+        publication.autocreate.mode publish.via.partition.root replica.identity.autoset.values
+    """,
+    "a slot that walferry makes is a failover slot where the server has them": "slot.failover",
+    "walferry writes no __debezium.context headers": "extended.headers.enabled",
+    "Debezium does not use it in this configuration either": """
+        database.history* schema.history.* database.server.id include.schema.changes database.include.list
+        database.exclude.list database.whitelist database.blacklist topic.heartbeat.* heartbeat.topics.prefix
+        topic.transaction transaction.topic header.converter.* predicates.*
+    """,
+}
+
+
+def account_for(options: Options) -> None:
+    for name, (why, *harmless) in _LACKING.items():
+        options.only(name, *harmless, why=why)
+    for name in options.names():
+        for why, globs in _HARMLESS.items():
+            if any(fnmatchcase(name, glob) for glob in globs.split()):
+                options.ignore(name, why)
+                break
+        else:
+            options.refuse(name, "walferry does not know it, so it cannot tell whether records would change.")

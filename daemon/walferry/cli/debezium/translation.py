@@ -1,0 +1,112 @@
+"""Translates a whole connector, and settles what several of its options decide together."""
+
+import re
+from pathlib import Path
+
+from walferry.cli.debezium import converters, files, kafka, postgres, remainder, shape, transforms
+from walferry.cli.debezium.sheet import REFERENCE, Options, Sheet
+from walferry.errors import SetupError
+
+_CONNECTOR = "io.debezium.connector.postgresql.PostgresConnector"
+_RESELECT = "io.debezium.processors.reselect.ReselectColumnsPostProcessor"
+
+
+def translate(connector_file: Path, worker_file: Path | None) -> Sheet:
+    sheet = Sheet()
+    options = Options(sheet, files.read_connector(connector_file))
+    worker = Options(sheet, files.read_worker(worker_file) if worker_file else {})
+    if (java_class := options.take("connector.class")) not in (_CONNECTOR, "PostgresConnector"):
+        raise SetupError(f"connector.class is {java_class!r}", why=f"walferry stands in for {_CONNECTOR}.")
+
+    prefix = _names(options)
+    postgres.connection(options)
+    tables = postgres.tables(options, published=postgres.slot(options))
+    kafka.producer(options, worker)
+    kafka.new_topics(options)
+
+    sheet.put("COMPAT", "debezium")
+    formats = converters.formats(options, worker)
+    chain = transforms.chain(options, prefix, tables)
+    _formats(sheet, formats, chain)
+    _deletes(options, chain)
+    shape.values(options, formats)
+    shape.columns(options)
+    _rereading(options)
+    _other_topics(sheet, shape.other_events(options, prefix), prefix, chain)
+
+    remainder.account_for(options)
+    worker.ignore_rest("it is the worker's own, or the connector overrides it")
+    return sheet
+
+
+def _names(options: Options) -> str:
+    """Returns the topic prefix."""
+    sheet = options.sheet
+    if not (prefix := options.take("topic.prefix", "database.server.name")):
+        sheet.refuse("topic.prefix is missing", "Debezium needs it too.", "add it to the file")
+    name = options.take("name") or prefix
+    sheet.copy("NAME", name if REFERENCE.search(name) else re.sub(r"[^A-Za-z0-9._-]", "-", name))
+    sheet.copy("TOPIC_PREFIX", prefix)
+    return prefix
+
+
+def _formats(sheet: Sheet, formats: converters.Formats, chain: transforms.Chain) -> None:
+    value = "json" if formats.value == "raw" else formats.value
+    sheet.put("FORMAT", value)
+    if formats.key not in (value, "raw"):
+        sheet.put("KEY_FORMAT", formats.key)
+    for side, found, setting in (
+        ("key", formats.key, "OUTBOX_KEY_FORMAT"),
+        ("value", formats.value, "OUTBOX_FORMAT"),
+    ):
+        if found == "raw" and chain.only_outbox:
+            sheet.put(setting, "raw")
+        elif found == "raw":
+            sheet.refuse(
+                f"{side}.converter",
+                f"It prints a row's {side} as Java's Struct{{...}}. walferry writes JSON or Avro.",
+            )
+    if chain.expands_json and formats.value == "json":
+        sheet.put("OUTBOX_FORMAT", "raw")
+    elif chain.expands_json:
+        sheet.refuse("table.expand.json.payload", "walferry guesses no schema from a payload.")
+
+
+def _deletes(options: Options, chain: transforms.Chain) -> None:
+    sheet = options.sheet
+    skipped = shape.operations(options, flat=bool(chain.flat_deletes))
+    tombstones = options.flag("tombstones.on.delete", default=True)
+    match chain.flat_deletes:
+        case "tombstone" | "delete-to-tombstone":
+            tombstones = True  # the delete itself becomes one
+        case "only-tombstone" if tombstones:
+            pass
+        case "drop" | "only-tombstone":
+            skipped, tombstones = [*{*skipped} - {"delete"}, "delete"], True
+        case "rewrite" | "rewrite-with-tombstone":
+            sheet.put("FLAT_DELETES", "rewrite")
+            tombstones &= chain.flat_deletes != "rewrite"
+    sheet.put_list("SKIP_OPERATIONS", sorted(skipped))
+    if not tombstones:
+        sheet.put("TOMBSTONES", "false")
+
+
+def _rereading(options: Options) -> None:
+    for name in options.items("post.processors"):
+        processor = options.under(f"{name}.")
+        if f"post.processors.{name}.type" in options.names():
+            processor = options.under(f"post.processors.{name}.")
+        if processor.take("type") == _RESELECT:
+            options.sheet.put("UNCHANGED_TOAST", "reread")
+            processor.ignore_rest("walferry reads every unchanged TOAST value again, and no other value")
+        else:
+            processor.refuse("type", "A post processor is Java code that may change records.")
+            processor.ignore_rest("it belongs to a post processor that was not translated")
+
+
+def _other_topics(sheet: Sheet, topics: dict[str, str], prefix: str, chain: transforms.Chain) -> None:
+    """Connect's routers rename these topics too, whereas TOPIC_ROUTES is for tables."""
+    usual = (f"{prefix}.message", f"{prefix}.transaction", f"__debezium-heartbeat.{prefix}")
+    for setting, topic in topics.items():
+        if (renamed := chain.rename(topic)) not in usual:
+            sheet.copy(setting, renamed)
