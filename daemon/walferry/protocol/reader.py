@@ -80,4 +80,6 @@ class Reader:
             raise ProtocolError(f"a message of type {self._data[:1]!r} has {self.remaining} bytes too many")
 
     def _too_short(self) -> ProtocolError:
-        return ProtocolError(f"a message of type {self._data[:1]!r} ends early, after {len(self._data)} bytes")
+        return ProtocolError(
+            f"a message of type {self._data[:1]!r} ends early, after {len(self._data)} bytes"
+        )

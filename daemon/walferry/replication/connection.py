@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, BinaryIO, Literal, Self
 
 import psycopg
 
 from walferry.protocol import LSN, ProtocolError, TimelineHistory
+from walferry.replication import copy_data
+from walferry.replication.backup import BackupOptions, BaseBackup
 from walferry.replication.errors import require_version
 from walferry.replication.stream import ReplicationStream
 from walferry.replication.syntax import identifier, option_list
 
+_UPLOAD_CHUNK_BYTES = 64 * 1024
 _SNAPSHOT_KEYWORDS = {"export": "EXPORT_SNAPSHOT", "use": "USE_SNAPSHOT", "nothing": "NOEXPORT_SNAPSHOT"}
 
 
@@ -154,6 +157,23 @@ class ReplicationConnection:
         on_timeline = "" if timeline is None else f" TIMELINE {timeline:d}"
         return self._start(f"{using}PHYSICAL {LSN(start)}{on_timeline}")
 
+    def base_backup(self, options: BackupOptions | None = None) -> BaseBackup:
+        """Start a base backup. Returns once the server has finished the checkpoint that begins it."""
+        return BaseBackup(self.connection, options or BackupOptions())
+
+    def upload_manifest(self, manifest: BinaryIO) -> None:
+        """Send an earlier backup's manifest, on which this connection's incremental backups then build."""
+        require_version(self.connection, 17, "UPLOAD_MANIFEST")
+        pgconn = self.connection.pgconn
+        try:
+            copy_data.start_command(pgconn, b"UPLOAD_MANIFEST")
+            while chunk := manifest.read(_UPLOAD_CHUNK_BYTES):
+                copy_data.send_copy_data(pgconn, chunk)
+            copy_data.send_copy_done(pgconn)
+            copy_data.read_results(pgconn, timeout=None)
+        finally:
+            copy_data.abandon_command(self.connection)
+
     @property
     def _has_option_lists(self) -> bool:
         return self.connection.info.server_version >= 150000
@@ -173,11 +193,10 @@ class ReplicationConnection:
         return self.connection.execute(self._encode(command), prepare=False)
 
     def _raw_row(self, command: str) -> list[bytes]:
-        """The one row of an answer, with null as empty. Its column types differ between versions."""
         result = self._execute(command).pgresult
         if result is None or result.ntuples != 1:
             raise ProtocolError(f"the server did not answer {command.split()[0]} with one row")
-        return [bytes(result.get_value(0, column) or b"") for column in range(result.nfields)]
+        return copy_data.row_values(result)
 
     def _row(self, command: str) -> list[str]:
         return [value.decode(self.connection.info.encoding) for value in self._raw_row(command)]

@@ -6,14 +6,17 @@ state: whatever ends a copy stays in libpq until the data before it has been han
 
 import select
 import time
+from typing import Any
 
 import psycopg
 from psycopg.errors import error_from_result
-from psycopg.pq import ConnStatus, ExecStatus
+from psycopg.pq import ConnStatus, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGconn, PGresult
 
 ANSWER_SECONDS = 30.0
 """How long the server may take over a step that involves no work, such as ending a copy."""
+
+BATCH_BYTES = 1 << 20
 
 _COPYING = (ExecStatus.COPY_IN, ExecStatus.COPY_OUT, ExecStatus.COPY_BOTH)
 
@@ -34,6 +37,7 @@ def receive(pgconn: PGconn, timeout: float, max_bytes: int) -> list[memoryview] 
     deadline = time.monotonic() + timeout
     payloads: list[memoryview] = []
     append, get_copy_data = payloads.append, pgconn.get_copy_data
+    room_at_last_read = None
     try:
         while True:
             size, payload = get_copy_data(1)
@@ -44,7 +48,11 @@ def receive(pgconn: PGconn, timeout: float, max_bytes: int) -> list[memoryview] 
                     return payloads
             elif size < 0:
                 return payloads or None
-            elif _wait(pgconn, select.POLLIN, 0 if payloads else deadline):
+            elif room_at_last_read != max_bytes:
+                # Read before polling: TLS may hold decrypted bytes that the socket no longer shows.
+                room_at_last_read = max_bytes
+                pgconn.consume_input()
+            elif not payloads and _wait(pgconn, select.POLLIN, deadline):
                 pgconn.consume_input()
             else:
                 return payloads
@@ -56,16 +64,11 @@ def receive(pgconn: PGconn, timeout: float, max_bytes: int) -> list[memoryview] 
         raise
 
 
-def discard(pgconn: PGconn, deadline: float) -> None:
-    """Skip to the end of the copy, which must come before `deadline` on the monotonic clock."""
-    while receive(pgconn, deadline - time.monotonic(), 1 << 20) is not None:
-        if time.monotonic() >= deadline:
-            raise _give_up(pgconn)
-
-
-def send_command(pgconn: PGconn, command: bytes) -> None:
+def start_command(pgconn: PGconn, command: bytes) -> list[PGresult]:
+    """Send a command, and wait without limit for it to end or to start a copy. See `read_results`."""
     pgconn.send_query(command)
     _flush(pgconn)
+    return read_results(pgconn, timeout=None)
 
 
 def send_copy_data(pgconn: PGconn, payload: bytes) -> None:
@@ -100,6 +103,40 @@ def read_results(pgconn: PGconn, timeout: float | None) -> list[PGresult]:
         if result.status == ExecStatus.FATAL_ERROR:
             raise error_from_result(result)
     return results
+
+
+def finish_command(pgconn: PGconn, timeout: float) -> list[PGresult]:
+    """Close whichever directions of a copy are open, skip its unread data, and return the last results."""
+    deadline = time.monotonic() + timeout
+    while True:
+        results = read_results(pgconn, deadline - time.monotonic())
+        status = results[-1].status if results else None
+        if status in (ExecStatus.COPY_BOTH, ExecStatus.COPY_IN):
+            send_copy_done(pgconn)
+        elif status == ExecStatus.COPY_OUT:
+            while receive(pgconn, deadline - time.monotonic(), BATCH_BYTES) is not None:
+                if time.monotonic() >= deadline:
+                    raise _give_up(pgconn)
+        else:
+            return results
+
+
+def abandon_command(connection: psycopg.Connection[Any]) -> None:
+    """Cancel what the connection is doing, if anything. It is then either ready or closed."""
+    if connection.info.transaction_status != TransactionStatus.ACTIVE:
+        return
+    try:
+        connection.cancel_safe(timeout=ANSWER_SECONDS)
+        finish_command(connection.pgconn, ANSWER_SECONDS)
+    except psycopg.Error:
+        # Normally the cancellation itself. Nobody is waiting for this command's outcome.
+        if connection.info.transaction_status == TransactionStatus.ACTIVE:
+            connection.close()
+
+
+def row_values(result: PGresult, row: int = 0) -> list[bytes]:
+    """A row of a command's answer, with null as empty. The columns' types differ between versions."""
+    return [bytes(result.get_value(row, column) or b"") for column in range(result.nfields)]
 
 
 def _next_result(pgconn: PGconn, deadline: float | None) -> PGresult | None:

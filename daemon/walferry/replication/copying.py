@@ -6,7 +6,7 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
-from walferry.replication.copy_data import read_copy_data
+from walferry.replication.copy_data import read_copy_data, start_command
 from walferry.replication.publications import Leaf, PublishedTable
 
 CHUNK_BYTES = 256 * 1024
@@ -36,9 +36,6 @@ def copy_lines(
     The connection is busy until the iterator is exhausted.
     """
     pgconn = connection.pgconn
-    pgconn.send_query(sql.SQL("COPY ({}) TO STDOUT").format(query).as_bytes(connection))
-    result = connection.wait(psycopg.generators.execute(pgconn))[-1]
-    if result.status != psycopg.pq.ExecStatus.COPY_OUT:
-        raise psycopg.errors.error_from_result(result, encoding=connection.info.encoding)
+    start_command(pgconn, sql.SQL("COPY ({}) TO STDOUT").format(query).as_bytes(connection))
     while (lines := read_copy_data(pgconn, timeout, CHUNK_BYTES)) is not None:
         yield lines

@@ -22,7 +22,13 @@ class UnsupportedOptionError(psycopg.NotSupportedError):
     """The server is too old for an option or a command, which was therefore not sent."""
 
 
+class SnapshotError(psycopg.OperationalError):
+    """The copy would not be a whole baseline for the stream, so its slot is not kept."""
+
+
 def require_version(connection: psycopg.Connection[object], major: int, option: str) -> None:
     actual = connection.info.server_version // 10000
     if actual < major:
-        raise UnsupportedOptionError(f"{option} needs PostgreSQL {major} or later, and this server is {actual}")
+        raise UnsupportedOptionError(
+            f"{option} needs PostgreSQL {major} or later, and this server is {actual}"
+        )

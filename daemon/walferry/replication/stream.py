@@ -20,8 +20,6 @@ from walferry.protocol import (
 from walferry.replication import copy_data
 from walferry.replication.errors import StreamEnded
 
-_BATCH_BYTES = 1 << 20
-
 
 class ReplicationStream:
     """The frames of one START_REPLICATION. Use it from one thread at a time.
@@ -40,8 +38,7 @@ class ReplicationStream:
         self._status_sent_at = time.monotonic()
         self._ended: StreamEnded | None = None
 
-        copy_data.send_command(pgconn, command)
-        results = copy_data.read_results(pgconn, timeout=None)
+        results = copy_data.start_command(pgconn, command)
         # A physical stream that starts at the very end of an old timeline is over at once.
         if not results or results[-1].status != ExecStatus.COPY_BOTH:
             self._ended = _ending(results)
@@ -92,7 +89,7 @@ class ReplicationStream:
             if self._unread:
                 return self._take_frame()
             wake_at = min(deadline, self._status_sent_at + self.status_interval)
-            self._unread.extend(self.read_frames(wake_at - time.monotonic(), _BATCH_BYTES))
+            self._unread.extend(self.read_frames(wake_at - time.monotonic(), copy_data.BATCH_BYTES))
             if not self._unread and time.monotonic() >= deadline:
                 return None
 
@@ -151,23 +148,13 @@ class ReplicationStream:
         self.send(StandbyStatusUpdate(write=max(self._received, flush), flush=flush, apply=flush))
 
     def _finish(self, timeout: float) -> StreamEnded:
-        """Close whichever directions of the copy are still open, and read the command's results."""
         self._ended = StreamEnded()  # Stands if the server's error is raised below.
-        pgconn, deadline = self._pgconn, time.monotonic() + timeout
-        while True:
-            results = copy_data.read_results(pgconn, deadline - time.monotonic())
-            status = results[-1].status if results else None
-            if status in (ExecStatus.COPY_BOTH, ExecStatus.COPY_IN):
-                copy_data.send_copy_done(pgconn)
-            elif status == ExecStatus.COPY_OUT:
-                copy_data.discard(pgconn, deadline)
-            else:
-                return _ending(results)
+        return _ending(copy_data.finish_command(self._pgconn, timeout))
 
 
 def _ending(results: list[PGresult]) -> StreamEnded:
     for result in results:
         if result.ntuples:
-            timeline, start = (bytes(result.get_value(0, column) or b"").decode() for column in (0, 1))
-            return StreamEnded(int(timeline), LSN.parse(start))
+            timeline, start = copy_data.row_values(result)
+            return StreamEnded(int(timeline), LSN.parse(start.decode()))
     return StreamEnded()

@@ -1,0 +1,152 @@
+"""A copy of the published tables, and a slot whose stream begins exactly where that copy ends.
+
+What must hold: the slot exists only if the copy was read to its end. Creating the slot and dropping it
+on failure would not do, since a killed process drops nothing. So the copy runs under a temporary slot,
+which dies with the session, and the lasting slot is made from it at the handover. Meanwhile an empty
+temporary slot holds the name and the room, so that neither is found missing after hours of copying.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Self
+
+from psycopg import sql
+from psycopg.pq import TransactionStatus
+from psycopg.rows import scalar_row
+
+from walferry.replication import copy_data
+from walferry.replication.connection import ReplicationConnection
+from walferry.replication.copying import copy_lines, select_rows
+from walferry.replication.errors import SnapshotError, require_version
+from walferry.replication.publications import Leaf, PublishedTable, published_tables
+from walferry.replication.stream import ReplicationStream
+from walferry.replication.syntax import pgoutput_options, publication_names
+
+# With row security off, a policy that would hide rows raises an error instead.
+_BEGIN = """
+    BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
+    SET LOCAL row_security = off;
+    SET LOCAL statement_timeout = 0;
+    SET LOCAL lock_timeout = 0;
+    SET LOCAL idle_in_transaction_session_timeout = 0
+"""
+_OWN_TEMPORARY_SLOTS = """
+    SELECT slot_name FROM pg_catalog.pg_replication_slots WHERE temporary AND active_pid = pg_backend_pid()
+"""
+_ESCAPE = re.compile(r"\\(.)")
+_CONTROL_CHARACTERS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
+
+
+class Snapshot:
+    """Read each of `tables` with `rows`, then call `stream` or `keep_slot`. Anything less leaves no slot.
+
+    It occupies `replication`, a logical connection, and two free slots, from entering the block.
+    """
+
+    def __init__(
+        self,
+        replication: ReplicationConnection,
+        slot: str,
+        publications: str | Iterable[str],
+        *,
+        failover: bool = False,
+    ) -> None:
+        self._replication = replication
+        self._connection = replication.connection
+        self._slot = slot
+        self._scaffold = f"walferry_snapshot_{secrets.token_hex(8)}"
+        self._publications = publication_names(publications)
+        self._failover = failover
+        self._kept = False
+        if failover:
+            require_version(self._connection, 17, "failover")
+
+    def __enter__(self) -> Self:
+        try:
+            self._begin()
+        except BaseException:
+            self._abandon()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._kept:
+            self._abandon()
+
+    def rows(self, table: PublishedTable) -> Iterator[tuple[str | None, ...]]:
+        """The table's rows, with a value for each of its `columns`, in the text that the stream sends."""
+        if self._connection.info.transaction_status != TransactionStatus.INTRANS:
+            raise SnapshotError("read tables one at a time, each to its end, and before the handover")
+        encoding = self._connection.info.encoding
+        for leaf in table.leaves:
+            for lines in copy_lines(self._connection, select_rows(table, leaf)):
+                for line in lines:
+                    yield _parse_line(str(line, encoding)) if table.columns else ()
+        self._unread.pop(table.oid, None)
+
+    def keep_slot(self) -> None:
+        """End the snapshot and create the slot. Call it once the rows are safely stored."""
+        if self._kept:
+            return
+        if self._unread:
+            names = ", ".join(f"{table.schema}.{table.name}" for table in self._unread.values())
+            raise SnapshotError(f"the stream would have no baseline for {names}: read every table to its end")
+        self._connection.execute("COMMIT")
+        self._replication.drop_slot(self._slot)
+        copy = sql.SQL("SELECT pg_catalog.pg_copy_logical_replication_slot({}, {}, false)")
+        self._connection.execute(copy.format(self._scaffold, self._slot))
+        self._kept = True
+        self._replication.drop_slot(self._scaffold)
+        if self._failover:
+            self._replication.alter_slot(self._slot, failover=True)
+
+    def stream(self, options: Mapping[str, str] | None = None) -> ReplicationStream:
+        """`keep_slot`, then stream every later change. `options` default to these publications."""
+        self.keep_slot()
+        options = options or pgoutput_options(self._publications)
+        return self._replication.start_logical(self._slot, self.consistent_point, options)
+
+    def _begin(self) -> None:
+        self._replication.create_physical_slot(self._slot, temporary=True)
+        self._connection.execute(_BEGIN)
+        if self._connection.info.server_version >= 170000:
+            self._connection.execute("SET LOCAL transaction_timeout = 0")
+        created = self._replication.create_logical_slot(self._scaffold, snapshot="use", temporary=True)
+        self.consistent_point = created.consistent_point
+        self.tables = tuple(published_tables(self._connection, self._publications))
+        self._unread = {table.oid: table for table in self.tables}
+        for table in self.tables:
+            for leaf in table.leaves:
+                self._lock(leaf)
+
+    def _lock(self, leaf: Leaf) -> None:
+        """A table that is rewritten after the snapshot was taken would read as empty."""
+        name = sql.Identifier(leaf.schema, leaf.name)
+        cursor = self._connection.cursor(row_factory=scalar_row)
+        # LOCK TABLE would need a right to every column.
+        cursor.execute(sql.SQL("SELECT FROM ONLY {} LIMIT 0").format(name))
+        filenode = sql.SQL("SELECT pg_catalog.pg_relation_filenode({})").format(name.as_string(cursor))
+        if cursor.execute(filenode).fetchone() != leaf.filenode:
+            raise SnapshotError(f"{leaf.schema}.{leaf.name} was rewritten as the snapshot began: try again")
+
+    def _abandon(self) -> None:
+        copy_data.abandon_command(self._connection)
+        if self._connection.closed:
+            return
+        self._connection.rollback()
+        # After any error, the server has already dropped them.
+        for name in self._connection.cursor(row_factory=scalar_row).execute(_OWN_TEMPORARY_SLOTS).fetchall():
+            if name in (self._scaffold, self._slot):
+                self._replication.drop_slot(name)
+
+
+def _parse_line(line: str) -> tuple[str | None, ...]:
+    fields = line[:-1].split("\t")
+    if "\\" not in line:
+        return tuple(fields)
+    return tuple([None if field == r"\N" else _ESCAPE.sub(_unescape, field) for field in fields])
+
+
+def _unescape(match: re.Match[str]) -> str:
+    return _CONTROL_CHARACTERS.get(match[1], match[1])
