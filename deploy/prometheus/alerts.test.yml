@@ -1,0 +1,112 @@
+# promtool test rules deploy/prometheus/alerts.test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a blocked pipeline pages once, with its reason, until it recovers
+    interval: 1m
+    input_series:
+      - {series: 'up{job="walferry", pipeline="shop"}', values: 1x40}
+      - {series: 'walferry_blocked{pipeline="shop", reason="slot_missing"}', values: 1x30 0x10}
+      - {series: 'walferry_state{pipeline="shop", walferry_state="blocked"}', values: 1x30 0x10}
+      - {series: 'walferry_snapshot_tables_pending{pipeline="shop"}', values: 2x40}
+    alert_rule_test:
+      - alertname: WalferryBlocked
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, reason: slot_missing, severity: critical}
+            exp_annotations:
+              summary: shop is blocked (slot_missing) and needs an operator
+              runbook: docs/operations.md#walferryblocked
+      - {alertname: WalferryNoLeader, eval_time: 25m, exp_alerts: []}
+      - {alertname: WalferryCopyStalled, eval_time: 25m, exp_alerts: []}
+      - {alertname: WalferryBlocked, eval_time: 32m, exp_alerts: []}
+
+  - name: a takeover is quiet, but a standby that stays alone pages
+    interval: 1m
+    input_series:
+      - {series: 'up{job="walferry", pipeline="shop", pod="a"}', values: 1x4 0x20}
+      - {series: 'up{job="walferry", pipeline="shop", pod="b"}', values: 1x24}
+      - {series: 'walferry_state{pipeline="shop", pod="a", walferry_state="streaming"}', values: 1x4 stale}
+      - {series: 'walferry_state{pipeline="shop", pod="b", walferry_state="streaming"}', values: 0x5 1x18}
+      - {series: 'up{job="walferry", pipeline="stock"}', values: 1x24}
+      - {series: 'walferry_state{pipeline="stock", walferry_state="standby"}', values: 1x24}
+      - {series: 'walferry_state{pipeline="stock", walferry_state="streaming"}', values: 0x24}
+    alert_rule_test:
+      - alertname: WalferryNoLeader
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {pipeline: stock, severity: critical}
+            exp_annotations:
+              summary: No daemon of stock is copying or streaming
+              runbook: docs/operations.md#walferrynoleader
+
+  - name: a pipeline whose pods vanish pages, and a namesake in another namespace does not hide it
+    interval: 1m
+    input_series:
+      - {series: 'up{job="walferry", namespace="live", pipeline="shop"}', values: 1x4 stale}
+      - {series: 'walferry_state{namespace="live", pipeline="shop", walferry_state="streaming"}', values: 1x4 stale}
+      - {series: 'up{job="walferry", namespace="trial", pipeline="shop"}', values: 1x90}
+      - {series: 'walferry_state{namespace="trial", pipeline="shop", walferry_state="streaming"}', values: 1x90}
+    alert_rule_test:
+      - {alertname: WalferryNoLeader, eval_time: 8m, exp_alerts: []}
+      - alertname: WalferryNoLeader
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {namespace: live, pipeline: shop, severity: critical}
+            exp_annotations:
+              summary: No daemon of shop is copying or streaming
+              runbook: docs/operations.md#walferrynoleader
+      - {alertname: WalferryNoLeader, eval_time: 70m, exp_alerts: []}
+
+  - name: a slot pages in the last quarter of its allowance, and never without one
+    interval: 1m
+    input_series:
+      - {series: 'walferry_slot_retained_bytes{pipeline="shop"}', values: 0+100x9}
+      - {series: 'walferry_slot_safe_bytes{pipeline="shop"}', values: 1000-100x9}
+      - {series: 'walferry_slot_retained_bytes{pipeline="unlimited"}', values: 0+100x9}
+      - {series: 'walferry_slot_safe_bytes{pipeline="unlimited"}', values: Inf Inf Inf Inf Inf Inf Inf Inf Inf Inf}
+    alert_rule_test:
+      - {alertname: WalferrySlotNearInvalidation, eval_time: 7m, exp_alerts: []}
+      - alertname: WalferrySlotNearInvalidation
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: critical}
+            exp_annotations:
+              summary: The slot of shop has 10% of its WAL allowance left
+              runbook: docs/operations.md#walferryslotnearinvalidation
+
+  - name: lag that lasts warns, and the lag of a first copy does not
+    interval: 1m
+    input_series:
+      - {series: 'walferry_lag_seconds{pipeline="shop"}', values: 0+60x20}
+      - {series: 'walferry_lag_seconds{pipeline="copying"}', values: 0+60x10 500 400 0x8}
+    alert_rule_test:
+      - {alertname: WalferryLagging, eval_time: 12m, exp_alerts: []}
+      - alertname: WalferryLagging
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: warning}
+            exp_annotations:
+              summary: shop is 17m 0s behind
+              runbook: docs/operations.md#walferrylagging
+
+  - name: a copy that stops warns, and one that reads pages or publishes rows does not
+    interval: 1m
+    input_series:
+      - {series: 'walferry_snapshot_tables_pending{pipeline="shop"}', values: 2x30}
+      - {series: 'walferry_snapshot_progress_ratio{pipeline="shop", table="public.t"}', values: 0+0.1x3 0.3x27}
+      - {series: 'walferry_records_total{pipeline="shop", op="u"}', values: 0+100x30}
+      - {series: 'walferry_snapshot_tables_pending{pipeline="filtered"}', values: 1x30}
+      - {series: 'walferry_snapshot_progress_ratio{pipeline="filtered", table="public.t"}', values: 0+0.01x30}
+      - {series: 'walferry_snapshot_tables_pending{pipeline="unlabelled"}', values: 1x30}
+      - {series: 'walferry_records_total{pipeline="unlabelled", op="r"}', values: 0+100x30}
+    alert_rule_test:
+      - {alertname: WalferryCopyStalled, eval_time: 15m, exp_alerts: []}
+      - alertname: WalferryCopyStalled
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: warning}
+            exp_annotations:
+              summary: "The copy of shop is not advancing; tables waiting: 2"
+              runbook: docs/operations.md#walferrycopystalled

@@ -1,0 +1,63 @@
+# Targets need job="walferry" and a pipeline label, which prometheus.yml and the chart's PodMonitor set.
+groups:
+  - name: walferry
+    rules:
+      - alert: WalferryBlocked
+        expr: max by (namespace, pipeline, reason) (walferry_blocked) == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.pipeline }} is blocked ({{ $labels.reason }}) and needs an operator"
+          runbook: docs/operations.md#walferryblocked
+
+      # Looking back at `up` keeps this firing for an hour after the pods have vanished altogether.
+      - alert: WalferryNoLeader
+        expr: |
+          group by (namespace, pipeline) (last_over_time(up{job="walferry"}[1h]))
+          unless on (namespace, pipeline)
+          walferry_state{walferry_state=~"snapshotting|streaming|blocked"} == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "No daemon of {{ $labels.pipeline }} is copying or streaming"
+          runbook: docs/operations.md#walferrynoleader
+
+      # With no max_slot_wal_keep_size a slot is never invalidated, and this never fires.
+      - alert: WalferrySlotNearInvalidation
+        expr: |
+          min by (namespace, pipeline) (
+            walferry_slot_safe_bytes / (walferry_slot_safe_bytes + walferry_slot_retained_bytes)
+          ) < 0.25
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The slot of {{ $labels.pipeline }} has {{ $value | humanizePercentage }} of its WAL allowance left"
+          runbook: docs/operations.md#walferryslotnearinvalidation
+
+      # Fires later than the ten minutes for which a first copy may keep the stream waiting.
+      - alert: WalferryLagging
+        expr: max by (namespace, pipeline) (walferry_lag_seconds) > 300
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind"
+          runbook: docs/operations.md#walferrylagging
+
+      - alert: WalferryCopyStalled
+        expr: |
+          max by (namespace, pipeline) (walferry_snapshot_tables_pending) > 0
+          unless on (namespace, pipeline) (
+            changes(walferry_snapshot_progress_ratio[5m]) > 0
+            or rate(walferry_records_total{op="r"}[5m]) > 0
+            or walferry_state{walferry_state="blocked"} == 1
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The copy of {{ $labels.pipeline }} is not advancing; tables waiting: {{ $value }}"
+          runbook: docs/operations.md#walferrycopystalled

@@ -1,0 +1,90 @@
+image:
+  # Build the image from the Dockerfile and push it to a registry of yours.
+  repository: walferry
+  # The chart's appVersion when empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# walferry's settings, without the WALFERRY_ prefix. POSTGRES_URL and KAFKA_BOOTSTRAP_SERVERS are required.
+# NAME defaults to the release's name. Passwords and keys belong in secretSettings.
+#
+#   settings:
+#     POSTGRES_URL: postgresql://walferry@postgres/shop
+#     KAFKA_BOOTSTRAP_SERVERS: kafka:9092
+#     EXCLUDE_COLUMNS: [public.customers.email]
+settings: {}
+
+# Settings whose values are in existing Secrets. They are mounted as files and read again for each
+# connection, so a rotated password needs no restart.
+#
+#   secretSettings:
+#     POSTGRES_PASSWORD: {name: walferry-postgres, key: password}
+secretSettings: {}
+
+# Secrets or ConfigMaps to mount at /etc/walferry/certificates/<entry>/, for settings to point at.
+#
+#   certificates:
+#     kafka: {secret: walferry-kafka-tls}
+#     postgres: {configMap: postgres-ca}
+certificates: {}
+
+# Several pipelines in one release, each a Deployment. An entry's settings, secretSettings and resources
+# override those above. Its NAME, and so its slot, publication and topic prefix, is <release>-<entry>.
+#
+#   pipelines:
+#     orders: {settings: {PUBLICATIONS: orders}}
+#     rest: {settings: {PUBLICATIONS: rest}}
+pipelines: {}
+
+standby:
+  # A second pod for each pipeline, on another node where possible, with a disruption budget.
+  enabled: false
+
+# The daemon stays under 200 MB whatever the load. A CPU limit would only slow it down when it is behind.
+resources:
+  requests:
+    cpu: 250m
+    memory: 200Mi
+  limits:
+    memory: 384Mi
+
+scratch:
+  # Disk for a sweep, which holds the keys of one table's topic.
+  sizeLimit: 10Gi
+
+monitoring:
+  # These two need the Prometheus Operator. Set the labels that your Prometheus selects by.
+  podMonitor:
+    enabled: false
+    interval: 15s
+    labels: {}
+  # The rules and the dashboard cover every pipeline that Prometheus sees: enable them in one release.
+  rules:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+serviceAccount:
+  # For a cloud identity, such as the IAM role that signs in to Amazon MSK.
+  annotations: {}
+
+# On OpenShift, set the three ids to null.
+podSecurityContext:
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+
+# Variables that are not walferry's own, such as libpq's, in the form of a container's `env`.
+extraEnv: []
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+# Replaces the anti-affinity of a standby.
+affinity: {}

@@ -1,0 +1,194 @@
+"""The Helm chart: what it refuses and renders, and what a real API server and real daemons make of it."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.shipping.kubernetes import CHART, api_server, container_environment, pod_of, render, sample
+from tests.shipping.tools import ROOT
+from tests.support.waiting import wait_until
+from walferry.settings import load
+from walferry.settings.environment import NAMES, PREFIX
+
+SAMPLES = sorted(path.name.removesuffix("-values.yaml") for path in (CHART / "ci").iterdir())
+SECRETS = {
+    ("walferry-postgres", "password"): "postgres secret\n",
+    ("walferry-kafka", "password"): "kafka secret",
+    ("shop-app", "uri"): "postgresql://app:secret@postgres/shop",
+}
+# What Kubernetes adds to every pod in a namespace that has a Service named walferry.
+SERVICE_VARIABLES = {
+    "WALFERRY_SERVICE_HOST": "10.0.0.7",
+    "WALFERRY_SERVICE_PORT_HTTP": "8080",
+    "WALFERRY_PORT": "tcp://10.0.0.7:8080",
+    "WALFERRY_PORT_8080_TCP_ADDR": "10.0.0.7",
+}
+extended = pytest.mark.extended
+
+
+def with_settings(values, **settings):
+    return values | {"settings": values["settings"] | settings}
+
+
+def daemon_settings(deployment, folder):
+    """The pod's settings, in the form that `Pipeline` takes."""
+    environment = container_environment(deployment, folder, SECRETS)
+    return {name.removeprefix(PREFIX): value for name, value in environment.items()}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("kubernetes")) as server:
+        server.define("PodMonitor", "monitoring.coreos.com")
+        server.define("PrometheusRule", "monitoring.coreos.com")
+        yield server
+
+
+def test_the_schema_lists_every_setting_that_the_chart_leaves_open():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    _librdkafka, listed = schema["definitions"]["settingName"]["anyOf"]
+    assert set(listed["enum"]) == {name.removeprefix(PREFIX) for name in NAMES} - {"SCRATCH_DIR"}
+
+
+@extended
+@pytest.mark.parametrize("name", SAMPLES)
+def test_each_sample_installs_and_its_pods_pass_the_restricted_profile(cluster, name):
+    cluster.kubectl("create", "namespace", name)
+    cluster.kubectl("label", "namespace", name, "pod-security.kubernetes.io/enforce=restricted")
+    values = f"--values={CHART / 'ci' / name}-values.yaml"
+    cluster.helm("lint", "--strict", CHART, values)
+    cluster.helm("install", "shop", CHART, f"--namespace={name}", values)
+    cluster.helm("upgrade", "shop", CHART, f"--namespace={name}", values, "--set=image.tag=next")
+
+    stored = json.loads(cluster.kubectl("get", "deployments", f"--namespace={name}", "--output=json"))[
+        "items"
+    ]
+    assert len(stored) == len(sample(name).get("pipelines", ["one"]))
+    create = ["create", "--dry-run=server", "--warnings-as-errors", f"--namespace={name}", "--filename=-"]
+    for deployment in stored:
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": pod_of(deployment)}
+        cluster.kubectl(*create, stdin=json.dumps(pod))
+        del pod["spec"]["securityContext"]["seccompProfile"]
+        with pytest.raises(ChildProcessError, match="violates PodSecurity"):
+            cluster.kubectl(*create, stdin=json.dumps(pod))
+
+
+@extended
+def test_switching_an_installed_release_to_at_least_once_makes_it_recreate(cluster):
+    release = ["switch", CHART, f"--values={CHART / 'ci/minimal-values.yaml'}"]
+    cluster.helm("install", *release)
+    cluster.helm("upgrade", *release, "--set=settings.DELIVERY=At-Least-Once")
+    stored = json.loads(cluster.kubectl("get", "deployment/switch-walferry", "--output=json"))["spec"]
+    assert (stored["replicas"], stored["strategy"]) == (1, {"type": "Recreate"})
+
+
+@extended
+@pytest.mark.parametrize("name", SAMPLES)
+def test_each_samples_environment_is_accepted_and_its_grace_period_outlasts_the_drain(name, tmp_path):
+    deployments = render(sample(name), "Deployment")
+    assert deployments
+    for deployment in deployments:
+        settings = load(container_environment(deployment, tmp_path, SECRETS) | SERVICE_VARIABLES)
+        assert pod_of(deployment)["terminationGracePeriodSeconds"] >= settings.drain_seconds + 5
+        assert pod_of(deployment)["containers"][0]["ports"][0]["containerPort"] == settings.http_port
+        assert deployment["spec"]["template"]["metadata"]["annotations"]["walferry/pipeline"] == settings.name
+
+
+@extended
+def test_lists_numbers_booleans_secrets_and_dollars_reach_the_daemon_as_written(tmp_path):
+    route = r"re:public\.(a|b){1,2}$=all.$1"
+    values = with_settings(sample("production"), TOPIC_ROUTES=[route], PLACEHOLDER="$(HOME) $$")
+    (deployment,) = render(values, "Deployment")
+    settings = load(container_environment(deployment, tmp_path, SECRETS))
+    assert [f"{pattern}={topic}" for pattern, topic in settings.topic_routes] == [route]
+    assert settings.placeholder == "$(HOME) $$"
+    assert (settings.snapshot_rows_per_second, settings.create_topics) == (1_000_000, False)
+    assert settings.postgres_password.get_secret_value() == "postgres secret"
+    assert settings.librdkafka["sasl.password"].get_secret_value() == "kafka secret"
+
+
+@extended
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"standy": {"enabled": True}}, "standy"),
+        ({"monitoring": {"rules": {"enable": True}}}, "enable"),
+        ({"resources": {"limits": {"memory": "1 GB"}}}, "memory"),
+        ({"settings": {"TABELS": "public.t"}}, "TABELS"),
+        ({"settings": {"POSTGRES_URL": ""}}, "POSTGRES_URL is required"),
+        ({"settings": {"KAFKA_SASL_PASSWORD": "secret"}}, "move it to secretSettings"),
+        ({"settings": {"POSTGRES_URL": "postgresql://u:secret@db/shop"}}, "holds a password"),
+        ({"settings": {"POSTGRES_URL": "host=db password=secret"}}, "holds a password"),
+        ({"settings": {"DELIVERY": "at-least-once"}, "standby": {"enabled": True}}, "needs DELIVERY exactly"),
+        ({"settings": {"NAME": "one"}, "pipelines": {"a": {}, "b": {}}}, "share the NAME"),
+        ({"settings": {"TOPIC_PREFIX": "one"}, "pipelines": {"a": {}, "b": {}}}, "share the TOPIC_PREFIX"),
+    ],
+)
+def test_a_mistake_in_the_values_is_refused_by_name(change, message):
+    values = with_settings(
+        sample("minimal") | change, **sample("minimal")["settings"] | change.get("settings", {})
+    )
+    with pytest.raises(ChildProcessError, match=message):
+        render(values, "Deployment")
+
+
+@extended
+def test_the_chart_ships_the_rules_and_the_dashboard_that_are_under_deploy():
+    (rules,) = render(sample("production"), "PrometheusRule")
+    (dashboard,) = render(sample("production"), "ConfigMap")
+    assert rules["spec"] == yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())
+    assert dashboard["data"]["walferry.json"] == (ROOT / "deploy/grafana/dashboard.json").read_text()
+
+
+@extended
+def test_the_monitor_and_the_disruption_budget_select_the_pods():
+    (deployment,) = render(sample("production"), "Deployment")
+    labels = deployment["spec"]["template"]["metadata"]["labels"]
+    assert deployment["spec"]["replicas"] == 2
+    for kind in ("PodMonitor", "PodDisruptionBudget"):
+        (selecting,) = render(sample("production"), kind)
+        assert selecting["spec"]["selector"]["matchLabels"].items() <= labels.items()
+
+
+@extended
+def test_a_rolling_update_finds_the_new_pod_ready_beside_the_old_and_the_stream_goes_on(pipeline):
+    (deployment,) = render(sample("minimal"), "Deployment")
+    (container,) = pod_of(deployment)["containers"]
+    assert deployment["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}
+    pipeline.db.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    old = pipeline.start(tables="public.t")
+
+    new = pipeline.launch(tables="public.t")
+    new.wait_state("standby")
+    for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+        assert new.get(container[probe]["httpGet"]["path"]).status_code == 200
+    pipeline.db.execute("INSERT INTO t VALUES (2)")
+    wait_until(lambda: len(pipeline.records("t")) == 2, "the old pod to go on streaming")
+
+    assert old.stop(timeout=pod_of(deployment)["terminationGracePeriodSeconds"]) == 0
+    pipeline.db.execute("INSERT INTO t VALUES (3)")
+    pipeline.drain()
+    assert [record.key["id"] for record in pipeline.records("t")] == [1, 2, 3]
+
+
+@extended
+def test_two_pipelines_split_one_table_by_its_key_and_a_row_can_cross_over(db, kafka, own_pipeline, tmp_path):
+    filters = {"even": "id % 2 = 0", "odd": "id % 2 <> 0"}
+    db.execute("CREATE TABLE orders (id int PRIMARY KEY, v text)")
+    db.execute("INSERT INTO orders SELECT n, 'copied' FROM generate_series(1, 200) n")
+    values = with_settings(sample("scale-out"), POSTGRES_URL=db.url, KAFKA_BOOTSTRAP_SERVERS=kafka.bootstrap)
+    halves = {}
+    for deployment in render(values, "Deployment", release=db.name.replace("_", "-")):
+        half = deployment["metadata"]["labels"]["app.kubernetes.io/component"]
+        db.execute(f"CREATE PUBLICATION orders_{half} FOR TABLE orders WHERE ({filters[half]})")
+        settings = daemon_settings(deployment, tmp_path)
+        halves[half] = own_pipeline(db, kafka, settings.pop("NAME"), **settings)
+        halves[half].configure(slot=halves[half].name.replace("-", "_"))
+        halves[half].start(slot=None)
+    assert halves.keys() == filters.keys()
+
+    db.execute("UPDATE orders SET v = 'streamed' WHERE id % 3 = 0; DELETE FROM orders WHERE id % 7 = 0")
+    db.execute("UPDATE orders SET id = id + 1001 WHERE id <= 10")
+    for half, pipeline in halves.items():
+        pipeline.assert_mirrors("orders", where=filters[half])
