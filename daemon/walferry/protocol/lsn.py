@@ -32,5 +32,9 @@ class LSN(int):
     def __str__(self) -> str:
         return f"{self >> 32:X}/{self & 0xFFFFFFFF:X}"
 
+    def __format__(self, spec: str) -> str:
+        """Width and alignment apply to the text. A type such as `d` or `x` gives the number."""
+        return int.__format__(self, spec) if spec[-1:] not in "0123456789s" else format(str(self), spec)
+
     def __repr__(self) -> str:
         return f"LSN.parse('{self}')"

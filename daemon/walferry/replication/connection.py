@@ -52,6 +52,7 @@ class ReplicationConnection:
         if not connection.autocommit:
             raise ValueError("replication commands need a connection with autocommit=True")
         self.connection = connection
+        self._has_streamed = False
 
     @classmethod
     def connect(cls, conninfo: str = "", *, physical: bool = False, **libpq_parameters: Any) -> Self:
@@ -147,6 +148,9 @@ class ReplicationConnection:
         self, slot: str, start: int = 0, options: Mapping[str, str] | None = None
     ) -> ReplicationStream:
         """Stream what commits from `start`, or from the slot's confirmed position if that is later."""
+        if self._has_streamed:
+            # The server still remembers the end of the last stream, and would end this one at once.
+            raise psycopg.ProgrammingError("a logical stream must be its connection's first: connect again")
         return self._start(f"SLOT {identifier(slot)} LOGICAL {LSN(start)}{option_list(options or {})}")
 
     def start_physical(
@@ -179,7 +183,9 @@ class ReplicationConnection:
         return self.connection.info.server_version >= 150000
 
     def _start(self, arguments: str) -> ReplicationStream:
-        return ReplicationStream(self.connection.pgconn, self._encode(f"START_REPLICATION {arguments}"))
+        stream = ReplicationStream(self.connection.pgconn, self._encode(f"START_REPLICATION {arguments}"))
+        self._has_streamed = True
+        return stream
 
     def _create_slot(self, name: str, temporary: bool, kind: str) -> CreatedSlot:
         command = f"CREATE_REPLICATION_SLOT {identifier(name)}{' TEMPORARY' if temporary else ''} {kind}"

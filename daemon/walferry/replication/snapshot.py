@@ -50,6 +50,7 @@ class Snapshot:
         slot: str,
         publications: str | Iterable[str],
         *,
+        temporary: bool = False,
         failover: bool = False,
     ) -> None:
         self._replication = replication
@@ -57,8 +58,11 @@ class Snapshot:
         self._slot = slot
         self._scaffold = f"walferry_snapshot_{secrets.token_hex(8)}"
         self._publications = publication_names(publications)
+        self._temporary = temporary
         self._failover = failover
-        self._kept = False
+        self._open = self._kept = False
+        if failover and temporary:
+            raise ValueError("a temporary slot cannot be a failover slot")
         if failover:
             require_version(self._connection, 17, "failover")
 
@@ -76,26 +80,30 @@ class Snapshot:
 
     def rows(self, table: PublishedTable) -> Iterator[tuple[str | None, ...]]:
         """The table's rows, with a value for each of its `columns`, in the text that the stream sends."""
-        if self._connection.info.transaction_status != TransactionStatus.INTRANS:
-            raise SnapshotError("read tables one at a time, each to its end, and before the handover")
+        self._check_open()
+        if self._connection.info.transaction_status == TransactionStatus.ACTIVE:
+            raise SnapshotError("another table is partly read: read one at a time, each to its end")
         encoding = self._connection.info.encoding
         for leaf in table.leaves:
             for lines in copy_lines(self._connection, select_rows(table, leaf)):
                 for line in lines:
                     yield _parse_line(str(line, encoding)) if table.columns else ()
+                self._check_open()
         self._unread.pop(table.oid, None)
 
     def keep_slot(self) -> None:
         """End the snapshot and create the slot. Call it once the rows are safely stored."""
         if self._kept:
             return
+        self._check_open()
         if self._unread:
             names = ", ".join(f"{table.schema}.{table.name}" for table in self._unread.values())
             raise SnapshotError(f"the stream would have no baseline for {names}: read every table to its end")
+        self._open = False
         self._connection.execute("COMMIT")
         self._replication.drop_slot(self._slot)
-        copy = sql.SQL("SELECT pg_catalog.pg_copy_logical_replication_slot({}, {}, false)")
-        self._connection.execute(copy.format(self._scaffold, self._slot))
+        copy = sql.SQL("SELECT pg_catalog.pg_copy_logical_replication_slot({}, {}, {})")
+        self._connection.execute(copy.format(self._scaffold, self._slot, self._temporary))
         self._kept = True
         self._replication.drop_slot(self._scaffold)
         if self._failover:
@@ -119,18 +127,26 @@ class Snapshot:
         for table in self.tables:
             for leaf in table.leaves:
                 self._lock(leaf)
+        self._open = True
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise SnapshotError(
+                "the snapshot is not open: use it inside its `with` block, before the handover"
+            )
 
     def _lock(self, leaf: Leaf) -> None:
         """A table that is rewritten after the snapshot was taken would read as empty."""
         name = sql.Identifier(leaf.schema, leaf.name)
         cursor = self._connection.cursor(row_factory=scalar_row)
         # LOCK TABLE would need a right to every column.
-        cursor.execute(sql.SQL("SELECT FROM ONLY {} LIMIT 0").format(name))
+        cursor.execute(sql.SQL("SELECT 1 FROM ONLY {} LIMIT 0").format(name))
         filenode = sql.SQL("SELECT pg_catalog.pg_relation_filenode({})").format(name.as_string(cursor))
         if cursor.execute(filenode).fetchone() != leaf.filenode:
             raise SnapshotError(f"{leaf.schema}.{leaf.name} was rewritten as the snapshot began: try again")
 
     def _abandon(self) -> None:
+        self._open = False
         copy_data.abandon_command(self._connection)
         if self._connection.closed:
             return
