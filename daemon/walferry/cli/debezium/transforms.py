@@ -111,7 +111,7 @@ def _unwrap(step: Options, found: Chain) -> None:
     if len(prefixes) > 1:
         step.refuse("add.headers.prefix", "walferry gives added fields and headers the same prefix.")
     elif prefixes - {"__"}:
-        sheet.put("FLAT_PREFIX", prefixes.pop())
+        sheet.put("FLAT_PREFIX", prefixes.pop() or "none")
     step.only("route.by.field", why="walferry routes by a column's value only for outbox tables.")
     step.only("drop.fields.header.name", why="walferry drops no field by a header.")
     step.ignore("replace.null.with.default", "walferry always publishes a NULL as null")

@@ -45,7 +45,9 @@ def _names(options: Options) -> str:
     if not (prefix := options.take("topic.prefix", "database.server.name")):
         sheet.refuse("topic.prefix is missing", "Debezium needs it too.", "add it to the file")
     name = options.take("name") or prefix
-    sheet.copy("NAME", name if REFERENCE.search(name) else re.sub(r"[^A-Za-z0-9._-]", "-", name))
+    sheet.copy(
+        "NAME", name if REFERENCE.search(name) else re.sub(r"[^A-Za-z0-9._-]", "-", name).lstrip("._-")[:54]
+    )
     sheet.copy("TOPIC_PREFIX", prefix)
     return prefix
 

@@ -1,0 +1,22 @@
+-- One transaction for each line. These changes reach Kafka through the stream.
+CALL fill(100);
+UPDATE people SET visits = visits + 1, email = 'new@example.com' WHERE id = 1;
+UPDATE people SET id = 50 WHERE id = 2;
+DELETE FROM people WHERE id = 101;
+UPDATE toasted SET n = 1;
+UPDATE full_rows SET region = 2 WHERE id = 1;
+UPDATE full_rows SET id = 2 WHERE id = 1;
+DELETE FROM full_rows WHERE id = 2;
+UPDATE keyless SET word = 'two' WHERE n = 1;
+DELETE FROM keyless WHERE n = 1;
+UPDATE wide_keys SET n = 1;
+DELETE FROM wide_keys WHERE word LIKE '%100';
+DELETE FROM defaults WHERE id = 1; DELETE FROM numbers WHERE id = 1; DELETE FROM times WHERE id = 1;
+UPDATE tenant_1.visits SET id = 7 WHERE id = 1; DELETE FROM tenant_2.visits WHERE id = 1;
+ALTER TABLE growing ADD n int; INSERT INTO growing VALUES (2, 'two', 2);
+TRUNCATE growing;
+SELECT pg_logical_emit_message(true, 'note', 'in a transaction');
+SELECT pg_logical_emit_message(false, 'note', 'on its own');
+INSERT INTO events.outbox VALUES (md5('1')::uuid, 'order', '17', 'Placed', 1, '{"total": 12.5, "lines": ["é"]}');
+INSERT INTO events.outbox VALUES (md5('2')::uuid, 'parcel', 'é', 'Sent', NULL, '{"to": "Oslo"}'); DELETE FROM events.outbox;
+INSERT INTO events.outbox VALUES (md5('3')::uuid, 'order', '17', 'Emptied', 2, NULL);
