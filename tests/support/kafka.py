@@ -244,6 +244,11 @@ class Kafka(KafkaClient):
     def leader(self, topic: str, partition: int = 0) -> Broker:
         return self.brokers[self.topics()[topic].partitions[partition].leader]
 
+    def is_in_sync(self) -> bool:
+        """Whether every partition has a leader and all its replicas."""
+        partitions = [each for topic in self.topics().values() for each in topic.partitions.values()]
+        return all(each.leader >= 0 and len(each.isrs) == len(each.replicas) for each in partitions)
+
     def _topology(self) -> dict[str, object]:
         replicas = min(len(self.brokers), 3)
         in_sync = min(replicas, 2)

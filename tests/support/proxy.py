@@ -1,8 +1,9 @@
-"""A TCP proxy in front of a local server, which can stall and cut its connections."""
+"""A TCP proxy in front of a local server, which can slow, stall and cut its connections."""
 
 import contextlib
 import socket
 import threading
+import time
 from typing import Self
 
 from tests.support.ports import free_port
@@ -11,6 +12,7 @@ from tests.support.ports import free_port
 class Proxy:
     def __init__(self, target_port: int) -> None:
         self.port = free_port()
+        self.bytes_per_second: int | None = None  # for each connection, each way
         self._target = ("127.0.0.1", target_port)
         self._listener = socket.create_server(("127.0.0.1", self.port))
         self._flowing = threading.Event()
@@ -71,6 +73,8 @@ class Proxy:
             while data := source.recv(2**16):
                 self._flowing.wait()
                 sink.sendall(data)
+                if rate := self.bytes_per_second:
+                    time.sleep(len(data) / rate)
         self._flowing.wait()
         _shut_down(source)
         _shut_down(sink)

@@ -1,0 +1,55 @@
+# Every target makes .venv and builds the kernel first, if they are missing or out of date.
+
+PYTHON ?= python3
+JOBS ?= 3
+OLDER_MAJORS ?= 13 14 15 16 17
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+KERNEL := $(wildcard daemon/walferry/records/*.pyx daemon/walferry/records/*/*.pxi)
+PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --durations=10
+
+.PHONY: help demo demo-up lint test test-all soak bench fuzz image
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 10
+
+demo: $(INSTALLED) ## Carry a small shop from PostgreSQL into Kafka, through a kill -9
+	@$(BIN)/python -m demo
+
+demo-up: $(INSTALLED) ## The demo, left running for your own SQL until Ctrl-C
+	@$(BIN)/python -m demo --stay
+
+lint: $(INSTALLED) ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint ## The linters, and the suite on PostgreSQL 18 (or TEST_POSTGRES_MAJOR) and Kafka
+	$(BIN)/python -m tests.support
+	$(PYTEST) -m "not extended" $(ARGS)
+
+test-all: $(INSTALLED) ## What `test` leaves out: the extended tests, and PostgreSQL 13 to 17
+	$(BIN)/python -m tests.support $(OLDER_MAJORS)
+	$(PYTEST) -m extended $(ARGS)
+	for major in $(OLDER_MAJORS); do TEST_POSTGRES_MAJOR=$$major $(PYTEST) -m versions $(ARGS) || exit; done
+
+soak: $(INSTALLED) ## Random faults under load: ARGS="--faults 200 --seed 1"
+	@$(BIN)/python -m tests.recovery.soak $(ARGS)
+
+bench: $(INSTALLED) ## The benchmarks: ARGS=--help
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: $(INSTALLED) ## Fuzz the decoders: ARGS=--help
+	@$(BIN)/python -m tests.fuzz $(ARGS)
+
+image: $(INSTALLED) ## Build the container image, and run a pipeline from it
+	@$(BIN)/python -m tests.shipping.image
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml setup.py $(KERNEL) | $(BIN)/python
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	@touch $@
