@@ -51,7 +51,7 @@ def source_options(db: Database, name: str, options: Mapping[str, object] | None
 
 
 class Connect:
-    """A standalone worker in a temporary folder, writing JSON without schemas. `with` starts and removes it."""
+    """A standalone worker that writes JSON without schemas. `with` starts and removes it."""
 
     def __init__(
         self,

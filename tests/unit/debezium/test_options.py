@@ -89,7 +89,7 @@ def test_a_list_of_included_columns_excludes_every_other(imported):
             {"transaction_records": True, "transaction_topic": "shop.tx"},
         ),
         ({"heartbeat.interval.ms": 1500}, {"heartbeat_seconds": 1.5}),
-        ({"name": "_my connector"}, {"name": "my-connector", "topic_prefix": "shop"}),
+        ({"name": "my connector"}, {"name": "shop", "topic_prefix": "shop"}),
         (
             {
                 "post.processors": "p",
@@ -219,6 +219,7 @@ def test_harmless_options_are_listed_as_ignored(imported):
         ({"time.precision.mode": "nanoseconds"}, "time.precision.mode=nanoseconds"),
         ({"snapshot.mode": "initial_only"}, "snapshot.mode=initial_only"),
         ({"slot.drop.on.stop": "true"}, "slot.drop.on.stop"),
+        ({"topic.prefix": "my shop"}, "topic.prefix"),
         ({"converters": "isbn"}, "converters"),
         ({"topic.delimiter": "-"}, "topic.delimiter"),
         ({"field.name.adjustment.mode": "avro"}, "field.name.adjustment.mode"),

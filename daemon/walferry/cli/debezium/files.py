@@ -80,7 +80,7 @@ def _members(document: dict[str, Any]) -> list[dict[str, Any]]:
 def _parse(path: Path) -> list[Any]:
     text = _text(path)
     try:
-        if text.lstrip().startswith(("{", "[")):
+        if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[")):
             parsed = json.loads(text, parse_float=str, parse_int=str)
             return parsed if isinstance(parsed, list) else [parsed]
         if path.suffix.lower() in (".yaml", ".yml") or re.search(r"^apiVersion:", text, re.MULTILINE):

@@ -8,6 +8,7 @@ from walferry.cli.debezium.sheet import REFERENCE, Options, Sheet
 from walferry.errors import SetupError
 
 _CONNECTOR = "io.debezium.connector.postgresql.PostgresConnector"
+_PIPELINE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,53}")
 _RESELECT = "io.debezium.processors.reselect.ReselectColumnsPostProcessor"
 
 
@@ -44,10 +45,10 @@ def _names(options: Options) -> str:
     sheet = options.sheet
     if not (prefix := options.take("topic.prefix", "database.server.name")):
         sheet.refuse("topic.prefix is missing", "Debezium needs it too.", "add it to the file")
-    name = options.take("name") or prefix
-    sheet.copy(
-        "NAME", name if REFERENCE.search(name) else re.sub(r"[^A-Za-z0-9._-]", "-", name).lstrip("._-")[:54]
-    )
+    elif not re.fullmatch(r"[A-Za-z0-9._-]+", REFERENCE.sub("_", prefix)):
+        options.refuse("topic.prefix", "It has a character that no topic's name may have.", "correct it")
+    names = (each for each in (options.take("name"), prefix) if _PIPELINE_NAME.fullmatch(each))
+    sheet.put("NAME", next(names, "walferry"))
     sheet.copy("TOPIC_PREFIX", prefix)
     return prefix
 

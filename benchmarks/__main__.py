@@ -1,0 +1,79 @@
+"""Runs the chosen scenarios on throwaway servers, and prints their figures as a Markdown table."""
+
+import argparse
+import os
+import platform
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from benchmarks import growth, promptness, report, throughput
+from benchmarks.bench import Bench
+from benchmarks.workloads import SHAPES
+from tests.support import debezium, kafka, postgres
+
+SCENARIOS = {
+    "stream": throughput.stream,
+    "snapshot": throughput.snapshot,
+    "latency": promptness.latency,
+    "start": promptness.start,
+    "idle": promptness.idle,
+    "avro": throughput.avro,
+    **{name: partial(throughput.shape, name) for name in SHAPES},
+    "ten-times": throughput.ten_times,
+    "verify": growth.verify,
+    "tables": growth.tables,
+}
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog="`stream` gives CPU per row and peak memory too. `verify --scale 10` checks ten million rows.",
+    )
+    add = parser.add_argument
+    add("scenarios", nargs="*", metavar="SCENARIO", help=f"by default all of: {', '.join(SCENARIOS)}")
+    add("-c", "--contender", action="append", choices=report.CONTENDERS, help="repeatable; by default all")
+    add("--scale", type=float, default=1, help="multiplies the numbers of rows")
+    add("--json", type=Path, default=Path("build/benchmarks.json"), help="where the figures are saved")
+    add("--chart", type=Path, help="an SVG file to draw the stream and snapshot rates in")
+    add("--saved", action="store_true", help="measure nothing, and report the figures in the JSON file")
+    chosen = parser.parse_args()
+    if unknown := set(chosen.scenarios) - set(SCENARIOS):
+        parser.error(f"there is no scenario {min(unknown)}; choose from {', '.join(SCENARIOS)}")
+    if not chosen.scale > 0:
+        parser.error("--scale must be above 0")
+    return chosen
+
+
+def measure(chosen: argparse.Namespace) -> None:
+    began = time.monotonic()
+    run = {
+        "machine": f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}",
+        "servers": f"PostgreSQL {postgres.MAJOR}, Kafka {kafka.VERSION}, Debezium {debezium.VERSION}",
+        "scale": chosen.scale,
+    }
+    with ExitStack() as cleanup:
+        bench = Bench(cleanup, chosen.contender or list(report.CONTENDERS), chosen.scale)
+        steps = [("warm-up", throughput.warm_up)]
+        for name, step in steps + [(name, SCENARIOS[name]) for name in chosen.scenarios or SCENARIOS]:
+            print(f"[{time.monotonic() - began:3.0f} s] {name}", file=sys.stderr, flush=True)
+            step(bench)
+            report.save(chosen.json, run, bench.figures)
+    print(f"[{time.monotonic() - began:3.0f} s] {run['machine']}; {run['servers']}\n", file=sys.stderr)
+
+
+def main() -> None:
+    chosen = arguments()
+    if not chosen.saved:
+        measure(chosen)
+    figures = report.load(chosen.json)
+    print(report.table(figures))
+    if chosen.chart:
+        chosen.chart.write_text(report.chart(figures))
+
+
+main()

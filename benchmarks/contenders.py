@@ -1,0 +1,89 @@
+"""The programs that carry a database into Kafka, each started on a slot and a topic prefix of one name."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from tests.support.daemon import Pipeline
+from tests.support.debezium import Connect, source_options
+from tests.support.kafka import Kafka
+from tests.support.postgres import Database
+from tests.support.process import Process
+from tests.support.waiting import wait_until
+
+TUNED_OPTIONS = {
+    "max.batch.size": 16384,
+    "max.queue.size": 65536,
+    "poll.interval.ms": 5,
+    "extended.headers.enabled": "false",
+    "decimal.handling.mode": "string",
+    "producer.override.compression.type": "lz4",
+    "producer.override.batch.size": 524288,
+    "producer.override.linger.ms": 5,
+}
+TUNED_JVM = ("-Xmx2g", "-XX:+UseParallelGC")
+# What Kafka's connect-standalone.sh passes.
+DEFAULT_JVM = ("-Xms256m", "-Xmx2g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")
+
+
+class Walferry:
+    name = "walferry"
+
+    def __init__(self, kafka: Kafka, note: str = "", **settings: object) -> None:
+        self.note = note
+        self._kafka = kafka
+        self._settings = settings
+
+    def pipeline(self, db: Database, job: str, **settings: object) -> Pipeline:
+        """Every setting that could bear on speed is left at its default."""
+        return Pipeline(
+            db, self._kafka, job, publications="app", check_seconds=None, **self._settings, **settings
+        )
+
+    @contextmanager
+    def running(self, db: Database, job: str, *, copy: bool, cold: bool = False) -> Iterator[Process]:
+        with self.pipeline(db, job, snapshot="initial" if copy else "never", on_blocked="exit") as pipeline:
+            yield pipeline.launch()
+
+
+class Debezium:
+    """One JVM serves every scenario, so that each finds it warm. With no connector it is idle."""
+
+    note = ""
+
+    def __init__(self, kafka: Kafka, cleanup: ExitStack, *, tuned: bool) -> None:
+        self.name = "debezium-tuned" if tuned else "debezium-defaults"
+        self._bootstrap = kafka.bootstrap
+        self._cleanup = cleanup
+        self._options = TUNED_OPTIONS if tuned else {}
+        self._jvm = TUNED_JVM if tuned else DEFAULT_JVM
+        self._warm: Connect | None = None
+
+    @contextmanager
+    def running(self, db: Database, job: str, *, copy: bool, cold: bool = False) -> Iterator[Process]:
+        mode = {"name": job, "snapshot.mode": "initial" if copy else "no_data"}
+        options = source_options(db, job, mode | self._options)
+        with ExitStack() as stack:
+            if cold:
+                worker = Connect(self._bootstrap, jvm=self._jvm)
+                stack.callback(worker.close)
+                worker.launch(options)
+            else:
+                worker = self._warm = self._warm or self._cleanup.enter_context(
+                    Connect(self._bootstrap, jvm=self._jvm)
+                )
+                worker.put(job, options)
+                stack.callback(worker.call, "DELETE", job)
+            yield worker.process
+
+
+Contender = Walferry | Debezium
+
+
+def drop_slot(db: Database, name: str) -> None:
+    query = (
+        "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE slot_name = %s AND active"
+    )
+    wait_until(lambda: not db.rows(query, [name]), f"the slot {name} to be released")
+    db.execute(
+        "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = %s", [name]
+    )

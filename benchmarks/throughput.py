@@ -1,0 +1,140 @@
+"""Scenarios that measure rates: a backlog in the WAL, and the copy of a table.
+
+A backlog is written once, behind one slot for each contender. Two marker rows in it, after a quarter of the
+rows and after the last, bound the time that counts, so no contender's start is part of its rate. The clock
+starts when the first marker is written to Kafka and stops when the last is committed.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks import walsender
+from benchmarks.bench import Bench, Job, cpu_seconds, peak_megabytes, time_of
+from benchmarks.contenders import Contender, Walferry, drop_slot
+from benchmarks.workloads import SHAPES, Workload
+from tests.support.postgres import Database
+from tests.support.registry import Registry
+
+FIRST, LAST = Job.MARKS
+
+
+@dataclass(frozen=True)
+class Result:
+    contender: str
+    note: str
+    rows: int
+    seconds: float
+    cpu_seconds: float = 0
+    megabytes: float = 0
+
+    @property
+    def rate(self) -> float:
+        return self.rows / self.seconds
+
+
+def warm_up(bench: Bench) -> None:
+    """Has the broker's and Debezium's JVMs compile their hot paths. It is not reported."""
+    list(_backlog(bench, bench.scaled(Workload(200_000)), bench.contenders(), alone=False))
+
+
+def stream(bench: Bench) -> None:
+    for result in _backlog(bench, bench.scaled(Workload(1_000_000)), bench.contenders()):
+        record = partial(bench.record, "stream", result.contender)
+        record("rows/s", result.rate)
+        if result.megabytes:
+            record("CPU per row, µs", result.cpu_seconds / result.rows * 1e6)
+            record("peak memory, MB", result.megabytes)
+
+
+def shape(name: str, bench: Bench) -> None:
+    contenders = bench.contenders(but="debezium-defaults")
+    if name == "toast-updates":  # by default walferry reads the value again, and Debezium leaves it out
+        contenders += bench.walferry(" with placeholders", unchanged_toast="placeholder")
+    for result in _backlog(bench, bench.scaled(SHAPES[name]), contenders):
+        bench.record(name, result.contender, f"rows/s{result.note}", result.rate)
+
+
+def avro(bench: Bench) -> None:
+    if not bench.walferry():
+        return
+    with Registry() as registry:
+        contenders = bench.walferry("JSON") + bench.walferry(
+            "Avro", format="avro", schema_registry_url=registry.url
+        )
+        for result in _backlog(bench, bench.scaled(Workload(400_000)), contenders, alone=False):
+            bench.record("avro", result.contender, f"rows/s as {result.note}", result.rate)
+
+
+def ten_times(bench: Bench) -> None:
+    for rows in (200_000, 2_000_000):
+        workload = bench.scaled(Workload(rows))
+        for result in _backlog(bench, workload, bench.walferry(), alone=False):
+            record = partial(bench.record, "ten-times", result.contender)
+            record(f"rows/s, {workload.rows:,} rows", result.rate)
+            record(f"peak memory, {workload.rows:,} rows, MB", result.megabytes)
+
+
+def snapshot(bench: Bench) -> None:
+    workload = bench.scaled(Workload(1_000_000))
+    with bench.database(workload) as db:
+        workload.fill(db)
+        db.execute("VACUUM")  # or the first reader would pay for setting the hint bits
+        db.execute("CHECKPOINT")
+        for contender in bench.contenders():
+            with bench.job(db, bench.job_name(), workload) as job:
+                result = _copy(db, job, workload, contender)
+            bench.record("snapshot", contender.name, "rows/s", result.rate)
+            if isinstance(contender, Walferry):  # the JVMs' peaks date from earlier scenarios
+                bench.record("snapshot", contender.name, "peak memory, MB", result.megabytes)
+
+
+def _copy(db: Database, job: Job, workload: Workload, contender: Contender) -> Result:
+    with contender.running(db, job.name, copy=True) as process:
+        time_of(lambda: job.end(committed=False) >= workload.rows // 4, process)
+        done = job.end(committed=False)
+        start = time_of(lambda: True, process)
+        stop = time_of(lambda: job.end(committed=True) >= workload.rows, process)
+        megabytes = peak_megabytes(process.pid)
+        job.check_arrival(workload.rows, process)
+    return Result(contender.name, contender.note, max(0, workload.rows - done), stop - start, 0, megabytes)
+
+
+def _backlog(
+    bench: Bench, workload: Workload, contenders: Sequence[Contender], *, alone: bool = True
+) -> Iterator[Result]:
+    alone = alone and "walsender" in bench.chosen
+    if not contenders and not alone:
+        return
+    names = [bench.job_name() for _ in contenders]
+    quarter = workload.rows // 4
+    with bench.database(workload) as db:
+        for mark in Job.MARKS:
+            db.execute(f"CREATE TABLE {mark} (id int PRIMARY KEY)")
+        for slot in [*names, *["walsender"] * alone]:
+            db.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [slot])
+        for mark, after, last in ((FIRST, 0, quarter), (LAST, quarter, workload.rows)):
+            workload.change(db, after, last)
+            db.execute(f"INSERT INTO {mark} VALUES (1)")
+        db.execute("CHECKPOINT")
+
+        if alone:
+            seconds = walsender.seconds_between(db, "walsender", FIRST.encode(), LAST.encode())
+            drop_slot(db, "walsender")
+            yield Result("walsender", "", workload.rows - quarter, seconds)
+        for name, contender in zip(names, contenders, strict=True):
+            with bench.job(db, name, workload) as job:
+                yield _catch_up(db, job, workload, contender)
+
+
+def _catch_up(db: Database, job: Job, workload: Workload, contender: Contender) -> Result:
+    with contender.running(db, job.name, copy=False) as process:
+        start = time_of(lambda: job.end(FIRST, committed=False), process)
+        cpu_before = cpu_seconds(process)
+        stop = time_of(lambda: job.end(LAST, committed=True), process)
+        cpu = cpu_seconds(process) - cpu_before
+        megabytes = peak_megabytes(process.pid)
+        job.check_arrival(workload.rows, process)
+    return Result(
+        contender.name, contender.note, workload.rows - workload.rows // 4, stop - start, cpu, megabytes
+    )
