@@ -160,6 +160,9 @@ class RecordSettings(BaseModel):
     json_mode: Choice[Literal["string", "embedded"]] = Field(
         "string", description="json and jsonb are strings, or part of the record's own JSON."
     )
+    array_mode: Choice[Literal["array", "text"]] = Field(
+        "array", description="`text` writes arrays as PostgreSQL does, which suits any number of dimensions."
+    )
     unknown_types: Choice[Literal["text", "bytes", "drop"]] = Field(
         "text", description="What becomes of a column whose type Debezium does not know."
     )

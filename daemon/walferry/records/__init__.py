@@ -1,0 +1,21 @@
+"""A change becomes topic, key, value and headers. No I/O, apart from what a given registry does."""
+
+from walferry.records._kernel import Incomplete
+from walferry.records.encoder import Encoder
+from walferry.records.formats import SchemaRegistry
+from walferry.records.plan import UNAVAILABLE, Plan, Record
+from walferry.records.planner import Planner
+from walferry.records.table import Column, PgType, Table
+
+__all__ = [
+    "UNAVAILABLE",
+    "Column",
+    "Encoder",
+    "Incomplete",
+    "PgType",
+    "Plan",
+    "Planner",
+    "Record",
+    "SchemaRegistry",
+    "Table",
+]

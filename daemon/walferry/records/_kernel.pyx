@@ -1,0 +1,34 @@
+# cython: language_level=3, cdivision=True, auto_pickle=False
+"""The compiled kernel: a row's bytes become a record's bytes.
+
+It decides nothing. A plan hands it templates, which are constant bytes with slots between them, and a
+converter for each column. Input is read only through a Cursor, and output written only to a Buffer, so any
+bytes either convert or raise ProtocolError. Each part below uses only those before it.
+"""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
+from cpython.object cimport PyObject
+from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport strtod, strtof
+from libc.string cimport memchr, memcmp, memcpy, memmove
+
+import json
+from decimal import Decimal
+from time import time_ns
+
+from walferry.errors import UnpublishableError
+from walferry.protocol import ProtocolError
+
+include "kernel/cursor.pxi"
+include "kernel/buffer.pxi"
+include "kernel/text.pxi"
+include "kernel/numbers.pxi"
+include "kernel/times.pxi"
+include "kernel/converter.pxi"
+include "kernel/change.pxi"
+include "kernel/template.pxi"
+include "kernel/writer.pxi"
+include "kernel/stream.pxi"

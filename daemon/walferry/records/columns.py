@@ -1,0 +1,181 @@
+"""Which of a table's columns are published, in which form, and which of them make the key."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from walferry.errors import SetupError, UnpublishableError
+from walferry.protocol import ProtocolError
+from walferry.records import privacy
+from walferry.records.formats import Format
+from walferry.records.forms import UUID_NAME, Form
+from walferry.records.schemas import avro_name
+from walferry.records.serializing import serialize
+from walferry.records.table import Column, Table
+from walferry.records.types import CHARACTER_TYPES, TypeTable, type_name
+from walferry.settings.records import RecordSettings
+from walferry.settings.values import matches_any
+
+_LITERAL = re.compile(r"\(*(?:'((?:[^']|'')*)'|(-?[\d.]+|true|false))(?:\)|::[^:|+*/-]+)*")
+
+
+@dataclass(frozen=True, slots=True)
+class Published:
+    """A column as it is published."""
+
+    name: str
+    position: int
+    form: Form
+    mask: str | None = None  # what stands in place of every value
+    hidden: bool = False  # hashed, masked or shortened
+
+
+class Columns:
+    def __init__(self, table: Table, settings: RecordSettings, types: TypeTable) -> None:
+        self._table = table
+        self._settings = settings
+        self._types = types
+        self._compat = settings.compat == "debezium"
+        self.warnings: list[str] = []
+        found = (self._publish(position, column) for position, column in enumerate(table.columns))
+        self.published = {each.name: each for each in found if each}
+
+    def _publish(self, position: int, column: Column) -> Published | None:
+        settings, label = self._settings, f"{self._table}.{column.name}"
+        if matches_any(settings.exclude_columns, label):
+            return None
+        mask = privacy.length_for(settings.mask_columns, label)
+        if mask is not None:
+            return Published(
+                column.name, position, self._nullable(Form(privacy.MASKED), column), "*" * mask, True
+            )
+        if matches_any(settings.hash_columns, label):
+            form = self._nullable(privacy.hashed(settings, column.type), column)
+            return Published(column.name, position, form, hidden=True)
+
+        clear = self._types.form(column.type)
+        if clear is None:
+            self.warnings.append(
+                f"column {label} is dropped, as Debezium drops its type {column.type.name}; "
+                "to publish it, set WALFERRY_UNKNOWN_TYPES=text"
+            )
+            return None
+        length = privacy.length_for(settings.truncate_columns, label)
+        if length is not None and type_name(column.type) not in (*CHARACTER_TYPES, "bytea"):
+            self.warnings.append(
+                f"WALFERRY_TRUNCATE_COLUMNS leaves {label} whole: it is neither text nor bytea"
+            )
+            length = None
+        form = clear if length is None else privacy.shortened(clear, length)
+        if self._compat and column.default:
+            form = form.described(replace(form.schema, default=_default(form, column.default)))
+        return Published(column.name, position, self._nullable(form, column), hidden=length is not None)
+
+    def _nullable(self, form: Form, column: Column) -> Form:
+        """Our own schemas require no column, so that a registry accepts any that is added or dropped."""
+        return (
+            form if self._compat and (column.not_null or column.name in self._table.key) else form.or_null()
+        )
+
+    def key(self) -> tuple[Published, ...]:
+        table = self._table
+        chosen = next(
+            (names for pattern, names in self._settings.key_columns if pattern.matches(str(table))), None
+        )
+        if chosen is None:
+            self._check_debezium_key()
+        key = tuple(
+            self._key_column(name) for name in (table.key if chosen is None else self._chosen(chosen))
+        )
+        return tuple(
+            replace(each, form=each.form.described(replace(each.form.schema, optional=False)))
+            if each.name in table.key
+            else each
+            for each in key
+        )
+
+    def find(self, name: str, setting: str) -> Column:
+        """The column that a setting names, in any letter case if that leaves no doubt."""
+        columns = self._table.columns
+        found = [each for each in columns if each.name == name]
+        found = found or [each for each in columns if each.name.lower() == name.lower()]
+        if len(found) != 1:
+            raise SetupError(
+                f"table {self._table} has no published column {name!r}, which WALFERRY_{setting} names",
+                fix=f"choose from {', '.join(each.name for each in columns)}",
+            )
+        return found[0]
+
+    def _chosen(self, names: str) -> tuple[str, ...]:
+        columns = [self.find(name.strip(), "KEY_COLUMNS") for name in re.split("[+,]", names)]
+        unsent = [column.name for column in columns if not column.in_identity]
+        # Without any replica identity, PostgreSQL lets a publication carry only inserts.
+        if unsent and any(column.in_identity for column in self._table.columns):
+            raise SetupError(
+                f"WALFERRY_KEY_COLUMNS keys {self._table} by {', '.join(unsent)}, which its deletes do not carry",
+                why="A deleted row would stay in the topic for ever.",
+                fix=f"choose columns of the replica identity, or run: {self._alter('FULL')}",
+            )
+        return tuple(dict.fromkeys(column.name for column in columns))
+
+    def _check_debezium_key(self) -> None:
+        table = self._table
+        if self._compat and table.primary_key and table.key != table.primary_key:
+            raise SetupError(
+                f"Debezium keys {table} by its primary key, but that key is deferrable, "
+                "or is not covered by the table's replica identity",
+                why="Keying it as Debezium does would delete the wrong rows, and any other key moves its records.",
+                fix=f"make the key immediate and run: {self._alter('DEFAULT')} "
+                f"or choose a key with WALFERRY_KEY_COLUMNS={table}={'+'.join(table.key or table.primary_key)}",
+            )
+
+    def _key_column(self, name: str) -> Published:
+        label = f"{self._table}.{name}"
+        column = self.published.get(name)
+        if column is None and not matches_any(self._settings.exclude_columns, label):
+            raise SetupError(
+                f"key column {label} has a type that WALFERRY_UNKNOWN_TYPES=drop leaves out",
+                fix="set WALFERRY_UNKNOWN_TYPES=text",
+            )
+        hashed = matches_any(self._settings.hash_columns, label) and self._settings.hash_method == "hmac"
+        if column is None or column.mask is not None or (column.hidden and not hashed):
+            raise SetupError(
+                f"key column {label} is excluded, masked, shortened or given a salted hash",
+                why="Its rows could no longer be told apart, or their keys would show the clear value.",
+                fix="narrow the pattern, hash the column with WALFERRY_HASH_METHOD=hmac, "
+                "or choose another key with WALFERRY_KEY_COLUMNS",
+            )
+        return column
+
+    def check_field_names(self, names: list[str], target: Format) -> None:
+        counts = Counter(map(avro_name, names) if target.avro else names)
+        if clashing := [name for name in names if counts[avro_name(name) if target.avro else name] > 1]:
+            raise SetupError(
+                f"records of {self._table} would have two fields of one name, from {', '.join(map(repr, clashing))}",
+                why="Avro's names have only letters, digits and underscores." if target.avro else "",
+                fix="rename one, or leave a column out with WALFERRY_EXCLUDE_COLUMNS",
+            )
+
+    def _alter(self, identity: str) -> str:
+        name = ".".join(_quoted(part) for part in (self._table.schema, self._table.name))
+        return f"ALTER TABLE {name} REPLICA IDENTITY {identity};"
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _default(form: Form, expression: str) -> object:
+    """Debezium's schemas hold a column's default if that is a constant, and a zero if it is a call."""
+    if form.schema.type in ("array", "map", "struct") or expression.startswith("NULL"):
+        return None
+    literal = _LITERAL.fullmatch(expression)
+    if literal is None:
+        zero = "00000000-0000-0000-0000-000000000000" if form.schema.name == UUID_NAME else form.stand_in
+        return json.loads(serialize(form.schema, zero, avro=False))
+    text = {"true": "t", "false": "f"}.get(literal[2], literal[2]) or literal[1].replace("''", "'")
+    try:
+        return json.loads(form.converter("", Format(), "-").convert(text.encode()))
+    except (ProtocolError, UnpublishableError):
+        return None  # a constant of another type, which PostgreSQL casts: Debezium leaves it out too

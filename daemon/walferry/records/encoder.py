@@ -1,0 +1,79 @@
+"""Turns the messages of one pgoutput stream into records. Rows go through the kernel, the rest through here."""
+
+from collections.abc import Container
+from datetime import UTC, datetime, timedelta
+
+from walferry.protocol import Begin, Commit, Message, Origin, Truncate
+from walferry.records._kernel import Stamp, Stream
+from walferry.records.plan import Record
+from walferry.records.planner import Planner
+from walferry.settings.values import matches_any
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_MESSAGES = "message"  # what END counts logical messages under
+
+
+class Encoder(Stream):
+    """`plans` holds each relation's plan by its oid, or None to drop its changes.
+
+    A change whose LSN is not above `floor` is published with `floor + 1`.
+    """
+
+    def __init__(self, planner: Planner) -> None:
+        self._settings = planner.settings
+        self._others = planner.events
+        self._numbered = planner.settings.transaction_records
+
+    def begin(
+        self, begin: Begin, *, done: tuple[int, int] | None = None, muted: Container[int] = ()
+    ) -> list[Record]:
+        """Changes up to `done`, a former `progress`, and those of `muted` relations give no records."""
+        micros = (begin.commit_time - _EPOCH) // _MICROSECOND
+        self._begin(begin.xid, begin.final_lsn, micros, done, muted, self._numbered)
+        return []
+
+    def origin(self, origin: Origin) -> None:
+        skipping = matches_any(self._settings.skip_origins, origin.name)
+        self._set_origin(origin.name.encode(), origin.commit_lsn, skipping)
+
+    @property
+    def skipping(self) -> bool:
+        """Whether SKIP_ORIGINS drops this transaction."""
+        return self._skipping
+
+    def truncate(self, truncate: Truncate, lsn: int) -> list[Record]:
+        new = self._advance(lsn)
+        records: list[Record] = []
+        for oid in truncate.relation_oids:
+            plan = self.plans[oid]
+            if plan is None or self._skipping or oid in self._muted or not plan.records_truncates:
+                continue
+            self._number(str(plan.table), new, records)
+            if new:
+                self._tally_truncate(str(plan.table))
+                records += plan.streamed_truncate(self._stamp)
+        return records
+
+    def message(self, message: Message) -> list[Record]:
+        wanted = self._settings.logical_messages
+        if not message.transactional:
+            return [self._others.message(message, Stamp(message.lsn))] if wanted else []
+        new = self._advance(message.lsn)
+        records: list[Record] = []
+        if wanted and not self._skipping:
+            self._number(_MESSAGES, new, records)
+            if new:
+                records.append(self._others.message(message, self._stamp))
+        return records
+
+    def commit(self, commit: Commit) -> list[Record]:
+        self._end(commit.end_lsn)
+        events = self._events_by_table
+        return [self._others.end(self._stamp, events)] if events else []
+
+    def heartbeat(self) -> list[Record]:
+        return [self._others.heartbeat()] if self._settings.heartbeat_seconds else []
+
+    def _opening(self) -> Record:
+        return self._others.begin(self._stamp)

@@ -1,0 +1,150 @@
+"""What surrounds a row: Debezium's envelope, or a flat row's added fields. Schemas, and values with holes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from walferry.records._kernel import Dialect, Field, Template
+from walferry.records.schemas import INT64, STRING, Schema
+from walferry.records.serializing import Hole, template
+from walferry.settings.records import RecordSettings, metadata_field
+
+Values = dict[str, Any]
+
+_SNAPSHOT_STATES = "true,first,first_in_data_collection,last_in_data_collection,last,false,incremental"
+SOURCE = Schema(
+    "struct",
+    "io.debezium.connector.postgresql.Source",
+    1,
+    fields={
+        "version": STRING,
+        "connector": STRING,
+        "name": STRING,
+        "ts_ms": INT64,
+        "snapshot": Schema(
+            "string",
+            "io.debezium.data.Enum",
+            1,
+            True,
+            parameters={"allowed": _SNAPSHOT_STATES},
+            default="false",
+        ),
+        "db": STRING,
+        "sequence": STRING.or_null(),
+        "ts_us": INT64.or_null(),
+        "ts_ns": INT64.or_null(),
+        "schema": STRING,
+        "table": STRING,
+        "txId": INT64.or_null(),
+        "lsn": INT64.or_null(),
+        "xmin": INT64.or_null(),
+        "origin": STRING.or_null(),
+        "origin_lsn": INT64.or_null(),
+    },
+)
+TRANSACTION = Schema(
+    "struct",
+    "event.block",
+    1,
+    True,
+    fields={"id": STRING, "total_order": INT64, "data_collection_order": INT64},
+)
+TRANSACTION_HOLES = {
+    "id": Hole(Field.TRANSACTION_ID),
+    "total_order": Hole(Field.TOTAL_ORDER),
+    "data_collection_order": Hole(Field.TABLE_ORDER),
+}
+_METADATA = {
+    "source": SOURCE,
+    "transaction": TRANSACTION,
+    "op": STRING,
+    "ts_ms": INT64.or_null(),
+    "ts_us": INT64.or_null(),
+    "ts_ns": INT64.or_null(),
+}
+DELETED_FIELD = "__deleted"
+
+
+@cache
+def _version() -> str:
+    return metadata.version("walferry")
+
+
+def metadata_values(
+    settings: RecordSettings, database: str, schema: str, table: str, op: str, *, in_transaction: bool
+) -> Values:
+    source = {
+        "version": _version(),
+        "connector": "postgresql",
+        "name": settings.topic_prefix,
+        "ts_ms": Hole(Field.COMMIT_MS),
+        "snapshot": "true" if op == "r" else "false",
+        "db": database,
+        "sequence": Hole(Field.SEQUENCE),
+        "ts_us": Hole(Field.COMMIT_US),
+        "ts_ns": Hole(Field.COMMIT_NS),
+        "schema": schema,
+        "table": table,
+        "txId": Hole(Field.XID),
+        "lsn": Hole(Field.LSN),
+        "xmin": None,
+        "origin": Hole(Field.ORIGIN),
+        "origin_lsn": Hole(Field.ORIGIN_LSN),
+    }
+    return {
+        "source": source,
+        "transaction": TRANSACTION_HOLES if in_transaction and settings.transaction_records else None,
+        "op": op,
+        "ts_ms": Hole(Field.NOW_MS),
+        "ts_us": Hole(Field.NOW_US),
+        "ts_ns": Hole(Field.NOW_NS),
+    }
+
+
+def enveloped(
+    name: str, row: Mapping[str, Schema], before: Values | None, after: Values | None, values: Values
+) -> tuple[Schema, Values]:
+    image = Schema("struct", f"{name}.Value", optional=True, fields=row)
+    schema = Schema("struct", f"{name}.Envelope", 2, fields={"before": image, "after": image, **_METADATA})
+    return schema, {"before": before, "after": after, **values}
+
+
+def flattened(
+    settings: RecordSettings, name: str, row: Mapping[str, Schema], image: Values, values: Values
+) -> tuple[Schema, Values]:
+    fields, flat = dict(row), dict(image)
+    if settings.flat_deletes == "rewrite":
+        fields[DELETED_FIELD] = STRING.or_null()
+        flat[DELETED_FIELD] = "true" if values["op"] == "d" else "false"
+    for item in settings.flat_fields:
+        field_name = added_name(settings, item)
+        fields[field_name], flat[field_name] = _added(item, values)
+    return Schema("struct", f"{name}.Value", fields=fields), flat
+
+
+def flat_headers(settings: RecordSettings, values: Values) -> tuple[tuple[str, Template], ...]:
+    headers = []
+    for item in settings.flat_headers:
+        schema, value = _added(item, values)
+        if isinstance(value, Hole):
+            headers.append((added_name(settings, item), template(schema, value, Dialect.PLAIN)))
+        elif value is not None:
+            headers.append((added_name(settings, item), Template(Dialect.PLAIN, [], value.encode())))
+    return tuple(headers)
+
+
+def added_name(settings: RecordSettings, item: str) -> str:
+    given, _, renamed = (part.strip() for part in item.partition("="))
+    path = metadata_field(item)
+    return settings.flat_prefix + (
+        renamed or (path.replace(".", "_") if "." in given else path.split(".")[-1])
+    )
+
+
+def _added(item: str, values: Values) -> tuple[Schema, Any]:
+    block, _, name = metadata_field(item).rpartition(".")
+    schema = _METADATA[block].fields[name] if block else _METADATA[name]
+    value = (values[block] or {}).get(name) if block else values[name]
+    return replace(schema, optional=True, default=None), value

@@ -1,0 +1,111 @@
+"""A form is how one type's values are published, whatever the format. It builds the kernel's converters."""
+
+import hashlib
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from walferry.records._kernel import Converter, Kind
+from walferry.records.formats import Format
+from walferry.records.schemas import Schema
+from walferry.records.serializing import avro_branch, serialize
+
+REFUSED = object()
+"""Stands in `specials` for a value that the form cannot hold."""
+
+UUID_NAME = "io.debezium.data.Uuid"
+
+_ZEROS: dict[str, object] = {"string": "", "bytes": b"", "boolean": False, "array": [], "map": {}}
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    schema: Schema
+    kind: Kind = Kind.TEXT
+    scale: int = 0  # decimal places, or the microseconds in the unit that is counted
+    prepare: Callable[[bytes], bytes] | None = None  # rewrites PostgreSQL's text for the kernel
+    parse: Callable[[bytes], object] | None = None  # or gives the whole value, for Kind.VERBATIM
+    specials: Mapping[bytes, object] = field(default_factory=dict)  # for NaN and the infinities
+    element: "Form | None" = None
+    delimiter: str = ","
+    zero: object = None  # Debezium's stand-in for a required value, if it is not the schema's zero
+
+    def described(self, schema: Schema) -> "Form":
+        return replace(self, schema=schema)
+
+    def or_null(self) -> "Form":
+        return self.described(self.schema.or_null())
+
+    @property
+    def stand_in(self) -> object:
+        """What is written where the schema requires a value and there is none."""
+        given = (self.schema.default, self.zero)
+        return next((value for value in given if value is not None), _zero(self.schema))
+
+    def converter(
+        self, label: str, target: Format, placeholder: str, *, fill_unsent: bool = False
+    ) -> Converter:
+        """`label` is the column's name in errors."""
+        schema = self.schema
+        encode = partial(serialize, schema, avro=target.avro)
+        stand_in = encode(None if schema.optional else self.stand_in)
+        null = stand_in if target.has_schema else b"null"
+        specials = {
+            text: None if value is REFUSED else null if value is None else encode(value)
+            for text, value in self.specials.items()
+        }
+        prepare = self.prepare
+        if self.parse:
+            prepare = partial(_parsed, self.parse, replace(schema, optional=False), target.avro)
+        return Converter(
+            label,
+            self.kind,
+            avro=target.avro,
+            scale=self.scale,
+            prepare=prepare,
+            specials=specials or None,
+            element=self.element and self.element.converter(label, target, placeholder),
+            delimiter=ord(self.delimiter),
+            nests=not target.has_schema,
+            present=avro_branch(schema, null=False),
+            null=null,
+            unsent=stand_in if fill_unsent else null,
+            unavailable=encode(unavailable(schema, placeholder)),
+        )
+
+
+def _parsed(parse: Callable[[bytes], object], schema: Schema, avro: bool, text: bytes) -> bytes:
+    return serialize(schema, parse(text), avro=avro)
+
+
+def _zero(schema: Schema) -> object:
+    if schema.type == "struct":
+        return {name: None if each.optional else _zero(each) for name, each in schema.fields.items()}
+    return _ZEROS.get(schema.type, 0)
+
+
+def unavailable(schema: Schema, placeholder: str) -> object:
+    """The placeholder as a value of this schema. Debezium chose these, for the types that it has one for."""
+    data = placeholder.encode()
+    match schema.type, [member.type for member in schema.members]:
+        case "string", _ if schema.name == UUID_NAME:
+            return str(uuid.UUID(bytes=hashlib.md5(data, usedforsecurity=False).digest(), version=3))
+        case "string", _:
+            return placeholder
+        case "bytes", _:
+            return data
+        case "struct", _:
+            return {name: unavailable(each, placeholder) for name, each in schema.fields.items()}
+        case "map", ["string", _]:
+            return {placeholder: placeholder}
+        case "map", _:
+            return dict(enumerate(data))
+        case "array", ["boolean"]:
+            return [bool(byte >> shift & 1) for byte in data for shift in range(7, -1, -1)]
+        case "array", ["int16" | "int32" | "int64" | "float" | "double"]:
+            return list(data)
+        case "array", _:
+            return [unavailable(schema.members[0], placeholder)]
+    # Of the types that are published as plain numbers, only a numeric of thousands of digits is ever TOASTed.
+    return float(int.from_bytes(data[:100])) if schema.type == "double" else 0

@@ -1,0 +1,114 @@
+# The growing buffer to which all output is written, and the ways that JSON and Avro write an integer.
+
+cdef enum:
+    FIRST_CAPACITY = 4096
+    KEPT_CAPACITY = 1 << 20
+    LONGEST_VARINT = 10
+
+
+cdef inline int encode_varint(uint8_t* target, int64_t number) noexcept:
+    """Writes Avro's zigzag form, and returns its size."""
+    cdef uint64_t bits = ~(<uint64_t>number << 1) if number < 0 else <uint64_t>number << 1
+    cdef int size = 0
+    while bits > 0x7F:
+        target[size] = <uint8_t>(bits | 0x80)
+        bits >>= 7
+        size += 1
+    target[size] = <uint8_t>bits
+    return size + 1
+
+
+@cython.final
+cdef class Buffer:
+    cdef uint8_t* data
+    cdef Py_ssize_t size
+    cdef Py_ssize_t capacity
+
+    def __cinit__(self):
+        self.resize(FIRST_CAPACITY)
+
+    def __dealloc__(self):
+        PyMem_Free(self.data)
+
+    cdef int resize(self, Py_ssize_t capacity) except -1:
+        cdef void* data = PyMem_Realloc(self.data, capacity)
+        if data == NULL:
+            raise MemoryError
+        self.data = <uint8_t*>data
+        self.capacity = capacity
+        return 0
+
+    cdef inline int clear(self) except -1:
+        """Also gives back the memory that one large row took."""
+        self.size = 0
+        return self.resize(FIRST_CAPACITY) if self.capacity > KEPT_CAPACITY else 0
+
+    cdef inline int reserve(self, Py_ssize_t more) except -1:
+        if more > self.capacity - self.size:
+            self.resize(self.size + more + self.capacity // 2)
+        return 0
+
+    cdef inline uint8_t* extend(self, Py_ssize_t more) except NULL:
+        """Adds `more` bytes, which the caller fills."""
+        self.reserve(more)
+        self.size += more
+        return self.data + self.size - more
+
+    cdef inline int put(self, const void* data, Py_ssize_t size) except -1:
+        memcpy(self.extend(size), data, size)
+        return 0
+
+    cdef inline int put_byte(self, uint8_t byte) except -1:
+        self.extend(1)[0] = byte
+        return 0
+
+    cdef inline int put_bytes(self, bytes data) except -1:
+        return self.put(PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
+
+    cdef inline int put_rest(self, Cursor text) except -1:
+        return self.put(text.at, left(&text))
+
+    cdef int put_digits(self, uint64_t number, int width) except -1:
+        """Decimal digits, with zeros before them up to `width`, which is from 1 to 20."""
+        cdef uint8_t digits[20]
+        cdef int start = 20
+        while number or start > 20 - width:
+            start -= 1
+            digits[start] = c'0' + number % 10
+            number //= 10
+        return self.put(digits + start, 20 - start)
+
+    cdef inline int put_varint(self, int64_t number) except -1:
+        self.reserve(LONGEST_VARINT)
+        self.size += encode_varint(self.data + self.size, number)
+        return 0
+
+    cdef int insert_varint(self, Py_ssize_t position, int64_t number) except -1:
+        """Avro puts a length or a count first, but it is known only afterwards."""
+        cdef uint8_t varint[LONGEST_VARINT]
+        cdef int size = encode_varint(varint, number)
+        cdef Py_ssize_t moved = self.size - position
+        self.extend(size)
+        memmove(self.data + position + size, self.data + position, moved)
+        memcpy(self.data + position, varint, size)
+        return 0
+
+    cdef inline int put_integer(self, int64_t number, bint avro) except -1:
+        if avro:
+            return self.put_varint(number)
+        if number >= 0:
+            return self.put_digits(number, 1)
+        self.put_byte(c'-')
+        return self.put_digits(0 - <uint64_t>number, 1)
+
+    cdef inline Py_ssize_t open_string(self, bint avro) except -1:
+        """Starts a string that needs no escapes. Pass the result to close_string."""
+        if not avro:
+            self.put_byte(c'"')
+        return self.size
+
+    cdef inline int close_string(self, Py_ssize_t start, bint avro) except -1:
+        return self.insert_varint(start, self.size - start) if avro else self.put_byte(c'"')
+
+    cdef inline bytes contents(self):
+        return PyBytes_FromStringAndSize(<const char*>self.data, self.size)

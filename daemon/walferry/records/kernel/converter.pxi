@@ -1,0 +1,180 @@
+# A converter writes one column's values in one format. It also parses arrays, whose elements have their own.
+
+cpdef enum Kind:
+    TEXT
+    VERBATIM  # already in the target format
+    BOOLEAN
+    INTEGER
+    FLOAT
+    DOUBLE
+    DECIMAL
+    BYTEA
+    MOMENT_TEXT
+    ZONED_TEXT
+    MOMENT_COUNT
+    CLOCK_COUNT
+    ARRAY
+
+
+cdef enum:
+    MOST_DIMENSIONS = 6  # PostgreSQL's own limit
+
+
+@cython.final
+cdef class Converter:
+    cdef str label
+    cdef Kind kind
+    cdef bint avro
+    cdef int64_t scale
+    cdef object prepare
+    cdef dict specials
+    cdef Converter element
+    cdef uint8_t delimiter
+    cdef bint nests
+    cdef bytes present, null, unsent, unavailable
+
+    def __cinit__(
+        self,
+        str label not None,
+        Kind kind,
+        *,
+        bint avro,
+        int64_t scale,
+        prepare,
+        dict specials,
+        Converter element,
+        uint8_t delimiter,
+        bint nests,
+        bytes present not None,
+        bytes null not None,
+        bytes unsent not None,
+        bytes unavailable not None,
+    ):
+        if kind == Kind.ARRAY and element is None:
+            raise ValueError("an array needs its element's converter")
+        if scale < (1 if kind == Kind.MOMENT_COUNT or kind == Kind.CLOCK_COUNT else 0):
+            raise ValueError("the scale is out of range")
+        self.label, self.kind, self.avro, self.scale = label, kind, avro, scale
+        self.prepare, self.specials = prepare, specials
+        self.element, self.delimiter, self.nests = element, delimiter, nests
+        self.present, self.null, self.unsent, self.unavailable = present, null, unsent, unavailable
+
+    def convert(self, bytes text not None):
+        cdef Buffer out = Buffer()
+        self.write(out, cursor_of(text))
+        return out.contents()
+
+    cdef int write(self, Buffer out, Cursor text) except -1:
+        cdef bytes prepared
+        # NaN and the infinities are the only numbers and times that end in one of these letters.
+        if self.specials is not None and left(&text) and (text.end[-1] == c'N' or text.end[-1] == c'y'):
+            return self.write_special(out, rest_of(text))
+        if self.prepare is not None:
+            prepared = self.prepared(text)
+            text = cursor_of(prepared)
+        if self.avro:
+            out.put_bytes(self.present)
+
+        if self.kind == Kind.TEXT:
+            write_string(out, text, self.avro)
+        elif self.kind == Kind.VERBATIM:
+            out.put_rest(text)
+        elif self.kind == Kind.BOOLEAN:
+            write_boolean(out, text, self.avro)
+        elif self.kind == Kind.INTEGER:
+            write_integer(out, text, self.avro)
+        elif self.kind == Kind.FLOAT or self.kind == Kind.DOUBLE:
+            write_float(out, text, self.avro, self.kind == Kind.FLOAT)
+        elif self.kind == Kind.DECIMAL:
+            write_decimal(out, text, self.avro, self.scale)
+        elif self.kind == Kind.BYTEA:
+            write_bytea(out, text, self.avro)
+        elif self.kind == Kind.MOMENT_TEXT or self.kind == Kind.ZONED_TEXT:
+            write_moment_text(out, text, self.avro, self.scale, self.kind == Kind.ZONED_TEXT)
+        elif self.kind == Kind.CLOCK_COUNT:
+            write_clock_count(out, text, self.avro, self.scale)
+        elif self.kind == Kind.ARRAY:
+            self.write_array(out, text)
+        elif not write_moment_count(out, text, self.avro, self.scale):
+            self.refuse("a time beyond 64 bits of microseconds", "WALFERRY_TIME_MODE=iso")
+        return 0
+
+    cdef bytes prepared(self, Cursor text):
+        try:
+            return self.prepare(rest_of(text))
+        except ValueError:
+            pass  # its message may quote the cell, so it must not become the next error's context
+        malformed(f"a value for {self.label} that is not of its type's form")
+
+    cdef int write_special(self, Buffer out, bytes text) except -1:
+        if text not in self.specials:
+            malformed(f"a value for {self.label} that is not of its type's form")
+        cdef bytes encoded = self.specials[text]
+        if encoded is None:
+            self.refuse("NaN or an infinity", "WALFERRY_DECIMAL_MODE=string")
+        return out.put_bytes(encoded)
+
+    cdef int refuse(self, str value, str setting) except -1:
+        raise UnpublishableError(
+            f"column {self.label} holds {value}",
+            why="The form in which this column is published has no way to say that.",
+            fix=f"set {setting}, or leave the column out with WALFERRY_EXCLUDE_COLUMNS",
+            reason="unrepresentable",
+        )
+
+    cdef int write_array(self, Buffer out, Cursor text) except -1:
+        if peek(&text) == c'[':  # bounds, as in [5:6]={1,2}
+            read_until(&text, c'=')
+            expect(&text, c'=')
+        self.write_dimension(out, &text, 1)
+        return expect_end(&text)
+
+    cdef int write_dimension(self, Buffer out, Cursor* text, int depth) except -1:
+        cdef Py_ssize_t start = out.size, count = 0
+        if depth > MOST_DIMENSIONS:
+            malformed("an array of more than six dimensions")
+        if depth > 1 and not self.nests:
+            self.refuse("an array of several dimensions", "WALFERRY_ARRAY_MODE=text")
+        expect(text, c'{')
+        if not self.avro:
+            out.put_byte(c'[')
+        while not accept(text, c'}'):
+            if count:
+                expect(text, self.delimiter)
+                if not self.avro:
+                    out.put_byte(c',')
+            if peek(text) == c'{':
+                self.write_dimension(out, text, depth + 1)
+            elif accept(text, c'"'):
+                self.write_quoted_element(out, text)
+            else:
+                self.write_bare_element(out, text)
+            count += 1
+        if self.avro and count:
+            out.insert_varint(start, count)
+        return out.put_byte(0 if self.avro else c']')
+
+    cdef int write_bare_element(self, Buffer out, Cursor* text) except -1:
+        cdef Cursor element = text[0]
+        while peek(text) != self.delimiter and peek(text) != c'}':
+            read_byte(text)
+        element.end = text.at
+        if left(&element) == 4 and accept_word(&element, b"NULL", 4):
+            return out.put_bytes(self.element.null)
+        return self.element.write(out, element)
+
+    cdef int write_quoted_element(self, Buffer out, Cursor* text) except -1:
+        cdef Cursor element = text[0]
+        cdef bint escaped = False
+        while peek(text) != c'"':
+            escaped |= accept(text, c'\\')
+            read_byte(text)
+        element.end = text.at
+        expect(text, c'"')
+        if not escaped:
+            return self.element.write(out, element)
+        cdef Buffer unescaped = Buffer()
+        while left(&element):
+            accept(&element, c'\\')
+            unescaped.put_byte(read_byte(&element))
+        return self.element.write(out, cursor_over(unescaped.data, unescaped.size))

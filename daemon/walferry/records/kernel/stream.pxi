@@ -1,0 +1,143 @@
+# The row messages of one pgoutput stream: where each stands in its transaction, and whether it is published.
+
+cdef enum:
+    FRAME_HEADER = 25  # XLogData: 'w', the message's LSN, the server's LSN, the time
+
+
+@cython.final
+cdef class Tally:
+    cdef int64_t creates, updates, deletes, truncates
+
+    cdef inline void add(self, int gives) noexcept:
+        self.creates += gives & CREATES != 0
+        self.updates += gives & UPDATES != 0
+        self.deletes += gives & DELETES != 0
+
+
+cdef class Stream:
+    cdef public dict plans
+    cdef public uint64_t floor
+    cdef readonly Stamp _stamp
+    cdef readonly dict _events_by_table  # of this transaction; None unless events are numbered
+    cdef int64_t _events
+    cdef readonly bint _skipping
+    cdef readonly object _muted
+    cdef Change change
+    cdef dict tallies
+    cdef uint64_t row_lsn, row_count, done_lsn, done_count
+
+    def __cinit__(self):
+        self.plans, self.tallies, self._muted = {}, {}, ()
+        self._stamp = Stamp(0)
+        self.change = Change(self._stamp)
+
+    def _begin(self, uint32_t xid, uint64_t commit_lsn, int64_t micros, done, muted, bint numbered):
+        self._stamp.set(Field.XID, xid)
+        self._stamp.set(Field.ORIGIN_LSN, NO_NUMBER)
+        self._stamp.set_commit_time(micros)
+        self._stamp.numbers.commit_lsn = commit_lsn
+        self._stamp.origin = None
+        self.done_lsn, self.done_count = done or (0, 0)
+        self.row_lsn = self.row_count = self._events = 0
+        self._muted, self._skipping = muted, False
+        self._events_by_table = {} if numbered else None
+
+    def _set_origin(self, bytes name not None, uint64_t lsn, bint skipping):
+        self._stamp.origin, self._skipping = name, skipping
+        self._stamp.set(Field.ORIGIN_LSN, lsn)
+
+    def _end(self, uint64_t end_lsn):
+        self._stamp.numbers.previous_commit_lsn = end_lsn
+
+    @property
+    def progress(self):
+        return max((self.row_lsn, self.row_count), (self.done_lsn, self.done_count))
+
+    def take_counts(self):
+        cdef Tally tally
+        counts = {}
+        for label, tally in self.tallies.items():
+            for op, count in zip("cudt", (tally.creates, tally.updates, tally.deletes, tally.truncates)):
+                if count:
+                    counts[label, op] = count
+        self.tallies = {}
+        return counts
+
+    def rows(self, list frames not None, Py_ssize_t start, list out not None):
+        cdef Py_buffer view
+        self._stamp.read_clock()
+        while start < len(frames):
+            PyObject_GetBuffer(frames[start], &view, PyBUF_SIMPLE)
+            try:
+                if not self.convert(cursor_over(view.buf, view.len), out):
+                    break
+            finally:
+                PyBuffer_Release(&view)
+            start += 1
+        return start
+
+    cdef bint convert(self, Cursor frame, list out) except -1:
+        """False for a frame that holds no row, or a row of a relation that is not yet planned."""
+        if left(&frame) <= FRAME_HEADER or not accept(&frame, c'w'):
+            return False
+        cdef uint64_t lsn = read_unsigned(&frame, 8)
+        take(&frame, 16)
+        cdef uint8_t operation = read_byte(&frame)
+        if operation != c'I' and operation != c'U' and operation != c'D':
+            return False
+
+        cdef object oid = read_unsigned(&frame, 4)
+        if oid not in self.plans:
+            return False
+        cdef bint new = self.advance(lsn)
+        cdef Writer plan = self.plans[oid]
+        if plan is None or self._skipping or oid in self._muted or not (new or self._events_by_table is not None):
+            return True
+        cdef int gives = plan.read(self.change, operation, frame)
+        if gives:
+            self.number(plan.label, 2 if gives == DELETES | CREATES else 1, new, out)
+        if not (gives and new):
+            return True
+        self.tally(plan.label).add(gives)
+        if plan.reread and gives != DELETES and plan.lacks_values(self.change):
+            out.append(Incomplete.of(plan, self.change, operation, frame))
+        else:
+            plan.write(self.change, operation, gives, out)
+        return True
+
+    cdef bint advance(self, uint64_t lsn) noexcept:
+        """Counts a change, and says whether it comes after those that were published before a restart."""
+        self.row_count = self.row_count + 1 if lsn == self.row_lsn else 1
+        self.row_lsn = lsn
+        self._stamp.set(Field.LSN, lsn if lsn > self.floor else self.floor + 1)
+        return lsn > self.done_lsn or (lsn == self.done_lsn and self.row_count > self.done_count)
+
+    def _advance(self, uint64_t lsn):
+        self._stamp.read_clock()
+        return self.advance(lsn)
+
+    cdef int number(self, str label, int count, bint new, list out) except -1:
+        """Gives the next events their places. BEGIN waits for the first, so an empty transaction has none."""
+        if self._events_by_table is None:
+            return 0
+        if new and not self._events:
+            out.append(self._opening())
+        cdef int64_t earlier = self._events_by_table.get(label, 0)
+        self._stamp.set(Field.TOTAL_ORDER, self._events + 1)
+        self._stamp.set(Field.TABLE_ORDER, earlier + 1)
+        self._events += count
+        self._events_by_table[label] = earlier + count
+        return 0
+
+    def _number(self, str label not None, bint new, list out not None):
+        self.number(label, 1, new, out)
+
+    cdef Tally tally(self, str label):
+        tally = self.tallies.get(label)
+        if tally is None:
+            tally = self.tallies[label] = Tally()
+        return tally
+
+    def _tally_truncate(self, str label not None):
+        cdef Tally tally = self.tally(label)
+        tally.truncates += 1

@@ -1,0 +1,130 @@
+# A template is a key, a value or a header with its constant bytes built once, and slots for the rest.
+
+cpdef enum Dialect:
+    JSON
+    AVRO
+    PLAIN  # a header's: text without quotes
+
+
+cdef struct Slot:
+    Cursor preceding  # the constant bytes before it
+    Field field
+    int column
+    bint optional
+    PyObject* converter
+
+
+@cython.final
+cdef class Template:
+    cdef Dialect dialect
+    cdef Slot* slots
+    cdef int count
+    cdef int width  # the columns that a change must have
+    cdef bytes ending
+    cdef tuple parts  # keeps alive what the slots point to
+
+    def __cinit__(self, Dialect dialect, slots, bytes ending not None):
+        cdef Slot* slot
+        cdef Converter converter
+        self.dialect, self.ending = dialect, ending
+        self.parts = tuple([tuple(each) for each in slots])
+        self.slots = <Slot*>PyMem_Calloc(len(self.parts) + 1, sizeof(Slot))
+        if self.slots == NULL:
+            raise MemoryError
+        for preceding, field, optional, column, converter in self.parts:
+            slot = &self.slots[self.count]
+            slot[0] = Slot(cursor_of(preceding), field, column, optional, <PyObject*>converter)
+            if is_cell(slot):
+                if converter is None or not 0 <= slot.column < MOST_COLUMNS:
+                    raise ValueError("a cell's slot needs a column and a converter")
+                self.width = max(self.width, slot.column + 1)
+            self.count += 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.slots)
+
+    def fill(self, Stamp stamp not None, list texts not None):
+        """Renders with `texts` as the new row."""
+        cdef Change change = Change(stamp)
+        change.start(len(texts))
+        change.point_at(change.after, texts, HAS_TEXT, IS_NULL)
+        return self.render(change, change.after)
+
+    cdef bytes render(self, Change change, const Cell* after):
+        """None for a header whose field is null. A key's template takes either row as `after`."""
+        cdef Buffer out = change.out
+        cdef const Slot* slot
+        cdef int index
+        if change.width < self.width:
+            raise ValueError("the template is for a wider row")
+        out.clear()
+        for index in range(self.count):
+            slot = &self.slots[index]
+            out.put_rest(slot.preceding)
+            if slot.field == Field.AFTER:
+                write_cell(out, <Converter>slot.converter, &after[slot.column])
+            elif slot.field == Field.BEFORE:
+                write_cell(out, <Converter>slot.converter, &change.before[slot.column])
+            elif has_field(change.stamp, slot.field):
+                if slot.optional and self.dialect == Dialect.AVRO:
+                    out.put_varint(1)
+                write_field(out, change.stamp, slot.field, self.dialect)
+            elif self.dialect == Dialect.PLAIN:
+                return None
+            else:
+                out.put_bytes(b"\0" if self.dialect == Dialect.AVRO else b"null")
+        out.put_bytes(self.ending)
+        return out.contents()
+
+
+cdef inline bint is_cell(const Slot* slot) noexcept:
+    return slot.field == Field.BEFORE or slot.field == Field.AFTER
+
+
+cdef inline int write_cell(Buffer out, Converter converter, const Cell* cell) except -1:
+    if cell.state == HAS_TEXT:
+        return converter.write(out, cell.text)
+    if cell.state == IS_NULL:
+        return out.put_bytes(converter.null)
+    if cell.state == UNSENT:
+        return out.put_bytes(converter.unsent)
+    if cell.state == UNAVAILABLE:
+        return out.put_bytes(converter.unavailable)
+    return out.put_rest(cell.text)
+
+
+cdef inline bint has_field(Stamp stamp, Field field) noexcept:
+    if field == Field.ORIGIN:
+        return stamp.origin is not None
+    return <int>field >= NUMBER_FIELDS or stamp.get(field) != NO_NUMBER
+
+
+cdef int write_field(Buffer out, Stamp stamp, Field field, Dialect dialect) except -1:
+    cdef bint avro = dialect == Dialect.AVRO, plain = dialect == Dialect.PLAIN
+    if <int>field < NUMBER_FIELDS:
+        return out.put_integer(stamp.get(field), avro)
+    if field == Field.ORIGIN:
+        return out.put_bytes(stamp.origin) if plain else write_string(out, cursor_of(stamp.origin), avro)
+
+    cdef Py_ssize_t start = 0 if plain else out.open_string(avro)
+    if field == Field.TRANSACTION_ID:
+        out.put_digits(stamp.get(Field.XID), 1)
+        out.put_byte(c':')
+        out.put_digits(stamp.numbers.commit_lsn, 1)
+    else:
+        out.put_byte(c'[')
+        write_sequence_item(out, stamp.numbers.previous_commit_lsn, dialect)
+        out.put_byte(c',')
+        write_sequence_item(out, stamp.get(Field.LSN), dialect)
+        out.put_byte(c']')
+    return 0 if plain else out.close_string(start, avro)
+
+
+cdef int write_sequence_item(Buffer out, int64_t lsn, Dialect dialect) except -1:
+    """The sequence is a JSON array of strings, inside a string."""
+    cdef bytes quote = b'\\"' if dialect == Dialect.JSON else b'"'
+    if lsn == NO_NUMBER:
+        return out.put(b"null", 4)
+    out.put_bytes(quote)
+    out.put_digits(lsn, 1)
+    return out.put_bytes(quote)

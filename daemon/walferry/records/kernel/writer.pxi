@@ -1,0 +1,254 @@
+# A writer turns one table's changes into records: which ones, in which order, and within which size.
+
+cpdef enum Variant:
+    """The templates that a writer asks its plan for, each when it is first needed."""
+    KEY
+    KEY_HEADER
+    READ
+    CREATE
+    UPDATE
+    UPDATE_WITH_BEFORE
+    DELETE
+    TRUNCATE
+    SWEEP_DELETE
+    COPY_TRUNCATE
+
+
+cdef enum:
+    VARIANTS = 10
+    NEVER_TRIMMED = 100  # no value of a fixed-size type, which has no placeholder, is longer
+
+cdef enum:  # what a change gives, as bits: a change of key gives a delete and a create
+    CREATES = 1
+    UPDATES = 2
+    DELETES = 4
+
+
+cdef Py_ssize_t size_of(bytes key, bytes value, list headers) except -1:
+    cdef Py_ssize_t size = (0 if key is None else len(key)) + (0 if value is None else len(value))
+    if headers is not None:
+        for name, content in headers:
+            size += len(name.encode()) + len(content)
+    return size
+
+
+cdef class Writer:
+    cdef public Py_ssize_t size_limit
+    cdef public bint reread
+    cdef readonly str topic
+    cdef readonly bint trims
+    cdef str label
+    cdef tuple names, key_columns, identity_columns, needed_columns
+    cdef bytes in_identity
+    cdef int width, wanted
+    cdef bint tombstones
+    cdef list layouts
+
+    def __cinit__(self):
+        self.layouts = [None] * VARIANTS
+        self.in_identity = b""
+        self.size_limit = 2**31 - 1
+
+    def __init__(
+        self, table, str topic, *, key_columns, needed_columns, operations, bint tombstones, bint trims
+    ):
+        self.label, self.topic, self.tombstones, self.trims = str(table), topic, tombstones, trims
+        self.names = tuple([column.name for column in table.columns])
+        self.in_identity = bytes([column.in_identity for column in table.columns])
+        self.width = len(self.in_identity)
+        positions = {name: index for index, name in enumerate(self.names)}
+        self.key_columns = tuple([positions[name] for name in key_columns])
+        self.needed_columns = tuple([positions[name] for name in needed_columns])
+        self.identity_columns = tuple([positions[name] for name in table.key])
+        bits = {"insert": CREATES, "update": UPDATES, "delete": DELETES}
+        self.wanted = sum([bits[operation] for operation in operations])
+
+    def copied(self, list rows not None, uint64_t lsn):
+        cdef Change change = Change(Stamp(lsn))
+        cdef Py_buffer view
+        cdef list out = []
+        change.start(self.width)
+        for row in rows:
+            PyObject_GetBuffer(row, &view, PyBUF_SIMPLE)
+            try:
+                change.read_copy_line(cursor_over(view.buf, view.len))
+                self.write_new_row(change, Variant.READ, None, out)
+            finally:
+                PyBuffer_Release(&view)
+        return out
+
+    def _rowless(self, Variant variant, Stamp stamp not None):
+        cdef Change change = Change(stamp)
+        cdef list out = []
+        change.start(0)
+        self.write_record(change, variant, None, None, out)
+        return out
+
+    def _swept(self, bytes key not None, list encoded not None, uint64_t lsn):
+        cdef Change change = Change(Stamp(lsn))
+        cdef list out = []
+        change.start(self.width)
+        change.point_at(change.before, encoded, ENCODED, UNSENT)
+        self.write_delete(change, Variant.SWEEP_DELETE, key, None, out)
+        return out
+
+    cdef inline tuple layout(self, Variant variant):
+        layout = self.layouts[<int>variant]
+        if layout is None:
+            layout = self.layouts[<int>variant] = self._layout(variant)
+        return <tuple?>layout
+
+    cdef bytes key(self, Change change, Variant variant, const Cell* row):
+        if not self.key_columns:
+            return None
+        return (<Template?>self.layout(variant)[0]).render(change, row)
+
+    cdef int read(self, Change change, uint8_t operation, Cursor message) except -1:
+        """Parses a message into `change`, and says what it gives."""
+        change.start(self.width)
+        change.read_message(operation, message, <const uint8_t*>PyBytes_AS_STRING(self.in_identity))
+        if operation != c'U':
+            return self.wanted & (CREATES if operation == c'I' else DELETES)
+        if self.wanted & UPDATES and change.has_before and self.key_changes(change):
+            return self.wanted & (DELETES | CREATES)
+        return self.wanted & UPDATES
+
+    cdef bint key_changes(self, Change change) except -1:
+        return self.key(change, Variant.KEY, change.before) != self.key(change, Variant.KEY, change.after)
+
+    cdef bint lacks_values(self, Change change) except -1:
+        """Whether the new row has unchanged TOAST values, and can be looked up."""
+        cdef int index
+        for index in range(self.width):
+            if change.after[index].state == UNAVAILABLE and index in self.needed_columns:
+                break
+        else:
+            return False
+        for index in self.identity_columns:
+            if change.after[index].state != HAS_TEXT:
+                return False
+        return len(self.identity_columns) > 0
+
+    cdef int write(self, Change change, uint8_t operation, int gives, list out) except -1:
+        cdef bint moves = operation == c'U' and gives != UPDATES
+        cdef list headers = None
+        if gives & DELETES:
+            if moves:
+                headers = [("__debezium.newkey", self.key(change, Variant.KEY_HEADER, change.after))]
+            self.write_delete(change, Variant.DELETE, self.key(change, Variant.KEY, change.before), headers, out)
+            change.stamp.numbers.of[<int>Field.TOTAL_ORDER] += 1
+            change.stamp.numbers.of[<int>Field.TABLE_ORDER] += 1
+        if gives & CREATES:
+            if moves:
+                headers = [("__debezium.oldkey", self.key(change, Variant.KEY_HEADER, change.before))]
+            self.write_new_row(change, Variant.CREATE, headers, out)
+        if gives & UPDATES:
+            self.write_new_row(change, Variant.UPDATE_WITH_BEFORE if change.has_before else Variant.UPDATE, None, out)
+        return 0
+
+    cdef int write_new_row(self, Change change, Variant variant, list headers, list out) except -1:
+        if self.topic is not None:
+            return self.write_record(change, variant, self.key(change, Variant.KEY, change.after), headers, out)
+        cdef list texts = []
+        cdef Cell* cell
+        for cell in change.after[:self.width]:
+            texts.append(rest_of(cell.text) if cell.state == HAS_TEXT else None if cell.state == IS_NULL else ...)
+        out.append(self._event(texts))
+        return 0
+
+    cdef int write_delete(self, Change change, Variant variant, bytes key, list headers, list out) except -1:
+        self.write_record(change, variant, key, headers, out)
+        if self.tombstones and key is not None:
+            out.append((self.topic, key, None, headers))
+        return 0
+
+    cdef int write_record(self, Change change, Variant variant, bytes key, list headers, list out) except -1:
+        cdef Template template, header
+        cdef tuple header_templates
+        template, header_templates = self.layout(variant)
+        for name, header in header_templates:
+            content = header.render(change, change.after)
+            if content is not None:
+                headers = [*(headers or ()), (name, content)]
+        cdef bytes value = None if template is None else template.render(change, change.after)
+        if size_of(key, value, headers) > self.size_limit:
+            value, headers = self.trimmed(change, template, key, value, headers or [])
+        out.append((self.topic, key, value, headers))
+        return 0
+
+    cdef tuple trimmed(self, Change change, Template template, bytes key, bytes value, list headers):
+        cdef Py_ssize_t size = size_of(key, value, headers)
+        cdef list names = []
+        cdef int column
+        while self.trims and template is not None:
+            column = self.drop_largest_cell(change, template)
+            if column < 0:
+                break
+            if self.names[column] not in names:
+                names.append(self.names[column])
+            value = template.render(change, change.after)
+            noted = [*headers, trimmed_header(names)]
+            if size_of(key, value, noted) <= self.size_limit:
+                return value, noted
+        raise self._oversize(self.topic, key, size)
+
+    cdef int drop_largest_cell(self, Change change, Template template) except -2:
+        """Returns its column, or -1 if only small cells and the key are left."""
+        cdef Cell* largest = NULL
+        cdef Cell* cell
+        cdef Slot* slot
+        cdef int column = -1
+        cdef Py_ssize_t size = NEVER_TRIMMED
+        for slot in template.slots[:template.count]:
+            if not is_cell(slot) or slot.column in self.key_columns:
+                continue
+            cell = &(change.before if slot.field == Field.BEFORE else change.after)[slot.column]
+            if cell.state == HAS_TEXT and left(&cell.text) > size:
+                largest, column, size = cell, slot.column, left(&cell.text)
+        if largest != NULL:
+            largest.state = UNAVAILABLE
+        return column
+
+
+cpdef tuple trimmed_header(list names):
+    return "__walferry.trimmed", json.dumps(names, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+@cython.final
+cdef class Incomplete:
+    """A change that waits for its unchanged TOAST values. It holds all it needs, so it can wait long."""
+
+    cdef readonly Writer plan
+    cdef readonly object xid
+    cdef readonly tuple columns, identity
+    cdef uint8_t operation
+    cdef bytes message
+    cdef Stamp stamp
+
+    @staticmethod
+    cdef Incomplete of(Writer plan, Change change, uint8_t operation, Cursor message):
+        cdef Incomplete self = Incomplete.__new__(Incomplete)
+        cdef int index
+        self.plan, self.operation, self.message = plan, operation, rest_of(message)
+        self.stamp, self.xid = change.stamp.copy(), change.stamp.get(Field.XID)
+        self.identity = tuple([rest_of(change.after[index].text) for index in plan.identity_columns])
+        self.columns = tuple(
+            [plan.names[index] for index in plan.needed_columns if change.after[index].state == UNAVAILABLE]
+        )
+        return self
+
+    def complete(self, values):
+        cdef Change change = Change(self.stamp.copy())
+        cdef int index, gives = self.plan.read(change, self.operation, cursor_of(self.message))
+        cdef list out = [], kept = []
+        for index in self.plan.needed_columns:
+            if change.after[index].state != UNAVAILABLE or self.plan.names[index] not in values:
+                continue
+            text = values[self.plan.names[index]]
+            if text is None:
+                change.after[index].state = IS_NULL
+            else:
+                kept.append(bytes(text))
+                change.after[index] = Cell(HAS_TEXT, cursor_of(kept[-1]))
+        self.plan.write(change, self.operation, gives, out)
+        return out

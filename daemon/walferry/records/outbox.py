@@ -1,0 +1,159 @@
+"""An outbox table's plan: each inserted row becomes one event, in the topic that the row itself chooses."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from types import EllipsisType
+
+from walferry.errors import SetupError, UnpublishableError
+from walferry.records import literals
+from walferry.records._kernel import Field, Kind, Stamp, Template, trimmed_header
+from walferry.records.columns import Columns, Published
+from walferry.records.forms import Form
+from walferry.records.plan import Context, Plan, Record, shown
+from walferry.records.schemas import STRING
+from walferry.records.serializing import Hole
+from walferry.records.table import Table
+from walferry.records.topics import clash_name, topic_fault
+from walferry.records.types import type_name
+
+Text = bytes | EllipsisType | None
+"""PostgreSQL's text of a cell, or `...` if that is unavailable, or NULL."""
+
+_REMEMBERED_TEMPLATES = 4096
+
+
+class OutboxPlan(Plan):
+    incomparable = "it is an outbox, whose events outlive their rows"
+
+    def __init__(self, table: Table, context: Context, taken: Mapping[str, str]) -> None:
+        """`taken` says what uses a topic, by its clash_name."""
+        settings = context.settings
+        self.table, self._context, self._settings, self._taken = table, context, settings, taken
+        self._columns = Columns(table, settings, context.types)
+        routes = "{route}" in settings.outbox_topic
+        self._route = self._column(settings.outbox_route_column, "OUTBOX_ROUTE_COLUMN") if routes else None
+        self._key = self._column(settings.outbox_key_column, "OUTBOX_KEY_COLUMN")
+        self._payload = self._column(settings.outbox_payload_column, "OUTBOX_PAYLOAD_COLUMN")
+        self._id = self._column(settings.outbox_id_column, "OUTBOX_ID_COLUMN")
+        self._headers = [("id", self._id)]
+        for item in settings.outbox_headers:
+            name, _, header = (part.strip() for part in item.partition("="))
+            self._headers.append((header or name, self._column(name, "OUTBOX_HEADERS")))
+
+        used = [self._route, self._key, self._payload, *(column for _, column in self._headers)]
+        self._plain = {column.position: self._plain_form(column) for column in used if column}
+        self._template = lru_cache(_REMEMBERED_TEMPLATES)(self._build_template)
+        self._stamp = Stamp(0)
+        super().__init__(
+            table,
+            None,
+            key_columns=(),
+            needed_columns=list(
+                dict.fromkeys(column.name for column in used if column and column.mask is None)
+            ),
+            operations={"insert"} - set(settings.skip_operations),
+            tombstones=False,
+            trims=settings.on_oversize == "trim",
+        )
+        self.reread = settings.unchanged_toast == "reread"
+
+    def _column(self, name: str, setting: str) -> Published:
+        column = self._columns.published.get(self._columns.find(name, setting).name)
+        if column is None:
+            raise SetupError(
+                f"column {self.table}.{name} is left out of records, but WALFERRY_{setting} needs it",
+                fix=f"narrow WALFERRY_EXCLUDE_COLUMNS, or set WALFERRY_{setting} to another column",
+            )
+        return column
+
+    def _plain_form(self, column: Published) -> Callable[[bytes], bytes]:
+        """A column's bytes with no format around them: a bytea's own, and else its text."""
+        if column.mask is not None:
+            mask = column.mask.encode()
+            return lambda _text: mask
+        prepare = (column.hidden and column.form.prepare) or bytes
+        is_bytea = type_name(self.table.columns[column.position].type) == "bytea"
+        if is_bytea and (column.form.kind == Kind.BYTEA or not column.hidden):
+            return lambda text: literals.bytea(prepare(text))
+        if column.hidden or column.form.kind in (Kind.TEXT, Kind.VERBATIM):
+            return prepare
+        converter = column.form.converter(f"{self.table}.{column.name}", self._context.formats["json"], "-")
+        return lambda text: converter.convert(text).strip(b'"')
+
+    def _event(self, texts: Sequence[Text]) -> Record:
+        topic = self._topic(texts)
+        key = self._written(self._key, texts, self._settings.outbox_key_format, f"{topic}-key")
+        value = self._written(self._payload, texts, self._settings.outbox_format, f"{topic}-value")
+        headers = [
+            (name, data) for name, column in self._headers if (data := self._raw(column, texts)) is not None
+        ]
+        size = _size(key, value, headers)
+        if size <= self.size_limit:
+            return topic, key, value, headers
+        if self.trims:
+            without = [... if index == self._payload.position else text for index, text in enumerate(texts)]
+            value = self._written(self._payload, without, self._settings.outbox_format, f"{topic}-value")
+            headers.append(trimmed_header([self._payload.name]))
+            if _size(key, value, headers) <= self.size_limit:
+                return topic, key, value, headers
+        raise self._oversize(topic, self._raw(self._key, texts), size)
+
+    def _raw(self, column: Published, texts: Sequence[Text]) -> bytes | None:
+        text = texts[column.position]
+        if text is ...:
+            return self._settings.placeholder.encode()
+        return None if text is None else self._plain[column.position](text)
+
+    def _written(
+        self, column: Published, texts: Sequence[Text], format_name: str, subject: str
+    ) -> bytes | None:
+        raw = self._raw(column, texts)
+        if raw is None or format_name == "raw":
+            return raw
+        text = texts[column.position]
+        converted = text if isinstance(text, bytes) and column.mask is None else None
+        template = self._template(column.name, format_name, subject, converted is None)
+        return template.fill(self._stamp, [raw if converted is None else converted])
+
+    def _build_template(self, name: str, format_name: str, subject: str, stand_in: bool) -> Template:
+        target = self._context.formats[format_name]
+        form = self._columns.published[name].form
+        if stand_in:
+            form = (
+                Form(form.schema, Kind.BYTEA, prepare=literals.as_bytea)
+                if form.kind == Kind.BYTEA
+                else Form(STRING)
+            )
+        form = form.described(
+            replace(form.schema, default=None, optional=form.schema.optional and not target.avro)
+        )
+        converter = form.converter(f"{self.table}.{name}", target, self._settings.placeholder)
+        return target.template(form.schema, Hole(Field.AFTER, 0, converter), subject, f"table {self.table}")
+
+    def _topic(self, texts: Sequence[Text]) -> str:
+        topic, fault = self._settings.outbox_topic, ""
+        if self._route:
+            route = self._raw(self._route, texts)
+            if not route:
+                fault = f"its {self._route.name} is {'NULL' if route is None else 'empty'}"
+            topic = topic.replace("{route}", (route or b"").decode(errors="replace"))
+        if not fault and (problem := topic_fault(topic)):
+            fault = f"its topic's name {problem}"
+        if not fault and (owner := self._taken.get(clash_name(topic))):
+            fault = f"its topic would be that of {owner}"
+        if fault:
+            event_id = (self._raw(self._id, texts) or b"").decode(errors="replace")
+            raise UnpublishableError(
+                f"event {json.dumps(shown(event_id))} of outbox {self.table} cannot be routed: {fault}",
+                why="Skipping it would lose the event, so nothing after it is published.",
+                fix="until it has passed, set WALFERRY_OUTBOX_TOPIC to a fixed topic, "
+                "or WALFERRY_OUTBOX_ROUTE_COLUMN to another column",
+                reason="unroutable",
+            )
+        return topic
+
+
+def _size(key: bytes | None, value: bytes | None, headers: list[tuple[str, bytes]]) -> int:
+    return len(key or b"") + len(value or b"") + sum(len(name.encode()) + len(data) for name, data in headers)

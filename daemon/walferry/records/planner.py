@@ -1,0 +1,131 @@
+"""Makes each table's plan, and finds what is wrong only between tables or between them and the settings."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from walferry.errors import SetupError
+from walferry.records import topics
+from walferry.records.events import Events
+from walferry.records.formats import Avro, Format, JsonWithSchema, SchemaRegistry
+from walferry.records.outbox import OutboxPlan
+from walferry.records.plan import Context, Plan, TablePlan
+from walferry.records.table import Table
+from walferry.records.types import TypeTable
+from walferry.settings.records import RecordSettings
+from walferry.settings.values import Pattern, matches_any
+
+
+class Planner:
+    """Planning does no I/O: a schema is registered when a plan first writes a record with it."""
+
+    def __init__(
+        self,
+        settings: RecordSettings,
+        database: str,
+        registry: SchemaRegistry | None,
+        *,
+        read_only: bool = False,
+    ) -> None:
+        formats = {
+            "json": Format(exact_numbers=settings.json_mode == "embedded"),
+            "json-with-schema": JsonWithSchema(),
+        }
+        if registry is not None:
+            formats["avro"] = Avro(registry, read_only=read_only)
+        self.settings = settings
+        self._context = Context(settings, database, TypeTable(settings), formats)
+        self.events = Events(self._context)
+        self.event_topics = tuple(self.events.topics.values())
+        self._event_owners = {topics.clash_name(topic): kind for kind, topic in self.events.topics.items()}
+        self._owners = dict(self._event_owners)
+
+    def plan(self, table: Table) -> Plan:
+        if matches_any(self.settings.outbox_tables, str(table)):
+            return OutboxPlan(table, self._context, self._owners)
+        route = topics.route(table, self.settings)
+        self._owners[topics.clash_name(route.topic)] = f"table {table}"
+        return TablePlan(table, route, self._context)
+
+    def check(self, plans: Sequence[Plan]) -> list[SetupError]:
+        sharing: defaultdict[str, dict[str, Plan]] = defaultdict(dict)
+        for plan in plans:
+            if plan.topic is not None:
+                sharing[topics.clash_name(plan.topic)][str(plan.table)] = plan
+        problems = []
+        for name, by_table in sharing.items():
+            group = list(by_table.values())
+            if name in self._event_owners:
+                what = f"table {group[0].table} and {self._event_owners[name]} would share topic {group[0].topic}"
+                problems.append(SetupError(what, fix=_send_elsewhere(group[0])))
+            elif len(group) > 1 and (problem := _sharing_problem(group)):
+                problems.append(problem)
+        return problems
+
+    def unmatched(self, tables: Sequence[Table]) -> list[SetupError]:
+        settings = self.settings
+        names = [str(table) for table in tables]
+        columns = [f"{table}.{column.name}" for table in tables for column in table.columns]
+        routable = names + [topics.default_topic(table, settings) for table in tables]
+        column, table = "column (as schema.table.column)", "table (as schema.table)"
+        uses = (
+            ("EXCLUDE_COLUMNS", settings.exclude_columns, columns, column),
+            ("HASH_COLUMNS", settings.hash_columns, columns, column),
+            ("MASK_COLUMNS", _patterns(settings.mask_columns), columns, column),
+            ("TRUNCATE_COLUMNS", _patterns(settings.truncate_columns), columns, column),
+            ("KEY_COLUMNS", _patterns(settings.key_columns), names, table),
+            ("OUTBOX_TABLES", settings.outbox_tables, names, table),
+            ("TOPIC_ROUTES", _patterns(settings.topic_routes), routable, f"{table}, nor its topic"),
+        )
+        return [
+            SetupError(
+                f"{pattern.text!r} in WALFERRY_{setting} matches no published {kind}",
+                why="A misspelt pattern would publish records in a shape, or with values, that you did not mean.",
+                fix="correct the pattern, or remove it",
+            )
+            for setting, patterns, candidates, kind in uses
+            for pattern in patterns
+            if not any(map(pattern.matches, candidates))
+        ]
+
+
+def _patterns(pairs: Iterable[tuple[Pattern, str]]) -> tuple[Pattern, ...]:
+    return tuple(pattern for pattern, _ in pairs)
+
+
+def _send_elsewhere(plan: Plan) -> str:
+    return f"send one elsewhere, as with WALFERRY_TOPIC_ROUTES={plan.table}=ANOTHER-TOPIC"
+
+
+def _sharing_problem(group: list[Plan]) -> SetupError | None:
+    first = group[0]
+    tagged: dict[str | None, Plan] = {}
+    for plan in group:
+        tables = f"tables {first.table} and {(group[1] if plan is first else plan).table}"
+        if plan.topic != first.topic:
+            return SetupError(
+                f"{tables} would have the topics {first.topic} and {plan.topic}",
+                why="Kafka refuses two topics whose names differ only in '.' against '_'.",
+                fix=_send_elsewhere(plan),
+            )
+        if plan.route is None or not plan.route.routed:
+            return SetupError(
+                f"{tables} would share topic {plan.topic}",
+                why="Their rows would overwrite each other.",
+                fix=_send_elsewhere(plan),
+            )
+        if bool(plan.key) != bool(first.key):
+            return SetupError(
+                f"{tables} are routed to topic {plan.topic}, but only one has a key",
+                why="Keyed rows need a compacted topic, which takes no record without a key.",
+                fix=_send_elsewhere(plan),
+            )
+        twin = tagged.setdefault(plan.route.tag, plan)
+        if plan.key and twin is not plan:
+            return SetupError(
+                f"tables {twin.table} and {plan.table} are routed to topic {plan.topic}, with keys that look alike",
+                why="Their rows would overwrite each other, and a sweep of one would delete the other's.",
+                fix="keep them apart with a field in the key, as with WALFERRY_ROUTE_KEY_FIELD=source"
+                if plan.route.tag is None
+                else f"make WALFERRY_ROUTE_KEY_VALUES differ for them: both get {plan.route.tag!r}",
+            )
+    return None

@@ -1,0 +1,55 @@
+"""Hashed, masked and shortened columns: the form that each takes in place of its type's."""
+
+import hashlib
+import hmac
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from walferry.records._kernel import Kind
+from walferry.records.forms import Form
+from walferry.records.schemas import STRING
+from walferry.records.table import PgType
+from walferry.records.types import character_limit
+from walferry.settings.records import RecordSettings
+from walferry.settings.values import Pattern
+
+MASKED = replace(STRING, parameters={"masked": "true"})
+
+
+def length_for(pairs: Iterable[tuple[Pattern, str]], column: str) -> int | None:
+    return next((int(length) for pattern, length in pairs if pattern.matches(column)), None)
+
+
+def hashed(settings: RecordSettings, pg_type: PgType) -> Form:
+    """Hexadecimal digits of PostgreSQL's text, so that equal values in different tables still join."""
+    key = settings.hash_key.get_secret_value().encode() if settings.hash_key else b""
+    algorithm = settings.hash_algorithm.replace("sha-", "sha").replace("-", "_")
+    if settings.hash_method == "hmac":
+        return Form(MASKED, prepare=lambda text: hmac.digest(key, text, algorithm).hex().encode())
+    spelling: Callable[[bytes], bytes] = _java_serialized if settings.hash_method == "salted-v1" else bytes
+    limit = character_limit(pg_type)
+    return Form(
+        MASKED, prepare=lambda text: hashlib.new(algorithm, key + spelling(text)).hexdigest()[:limit].encode()
+    )
+
+
+def _java_serialized(text: bytes) -> bytes:
+    """What Java's ObjectOutputStream writes for a string. It encodes each half of a surrogate pair alone."""
+    units = memoryview(text.decode().encode("utf-16")).cast("H")[1:]  # without the byte order mark
+    data = "".join(map(chr, units)).encode(errors="surrogatepass")
+    length = b"\x74" + len(data).to_bytes(2) if len(data) < 2**16 else b"\x7c" + len(data).to_bytes(8)
+    return b"\xac\xed\x00\x05" + length + data
+
+
+def shortened(form: Form, length: int) -> Form:
+    """For text and bytea."""
+    schema = replace(form.schema, parameters={"truncateLength": str(length)})
+    if form.kind == Kind.BYTEA or form.prepare:
+        prepare = form.prepare or bytes
+        return replace(form, schema=schema, prepare=lambda text: prepare(text[: len(b"\\x") + 2 * length]))
+    return replace(form, schema=schema, prepare=partial(_first_characters, length))
+
+
+def _first_characters(length: int, text: bytes) -> bytes:
+    return text.decode()[:length].encode()

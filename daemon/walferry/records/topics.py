@@ -1,0 +1,78 @@
+"""Which topic a table's records go to."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from walferry.errors import SetupError
+from walferry.records.table import Table
+from walferry.settings.records import RecordSettings
+from walferry.settings.values import Pattern
+
+LONGEST_TOPIC = 249
+
+_ILLEGAL = re.compile(r"[^A-Za-z0-9._-]")
+_REFERENCE = re.compile(r"\$(\d+)|\$\{(\d+)\}|\{(prefix|schema|table)\}")
+_RESERVED = re.compile(r"\.\.?|__consumer_offsets|__transaction_state|.*[._]walferry-(state|requests)")
+
+
+def legal_topic(name: str) -> str:
+    # Debezium counts a character beyond U+FFFF as two.
+    return _ILLEGAL.sub(lambda match: "__" if match[0] > "\uffff" else "_", name)
+
+
+def topic_fault(name: str) -> str:
+    """Why records cannot go to a topic of this name, or nothing."""
+    if not 0 < len(name) <= LONGEST_TOPIC:
+        return f"has {len(name)} characters, where Kafka allows 1 to {LONGEST_TOPIC}"
+    if _ILLEGAL.search(name):
+        return "has characters other than letters, digits, dots, underscores and hyphens"
+    return "is reserved for Kafka or for walferry itself" if _RESERVED.fullmatch(name) else ""
+
+
+def clash_name(topic: str) -> str:
+    """Kafka refuses two topics that differ only in `.` against `_`."""
+    return topic.replace(".", "_")
+
+
+def default_topic(table: Table, settings: RecordSettings) -> str:
+    return legal_topic(f"{settings.topic_prefix}.{table}")
+
+
+def route_match(pattern: Pattern, table: Table, settings: RecordSettings) -> re.Match[str] | None:
+    return pattern.regex.fullmatch(default_topic(table, settings)) or pattern.regex.fullmatch(str(table))
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    topic: str
+    schema_name: str  # what the names of the records' schemas start with
+    routed: bool = False
+    tag: str | None = None  # the value of the key field that tells the tables of a shared topic apart
+
+
+def route(table: Table, settings: RecordSettings) -> Route:
+    default = default_topic(table, settings)
+    renamed = _rewritten(settings.topic_routes, table, settings)
+    topic = default if renamed is None else legal_topic(renamed)
+    if fault := topic_fault(topic):
+        raise SetupError(
+            f"the topic of table {table}, {topic!r}, {fault}",
+            fix=f"send the table elsewhere with WALFERRY_TOPIC_ROUTES={table}=ANOTHER-TOPIC",
+        )
+    if renamed is None or not settings.route_key_field:
+        return Route(topic, default, routed=renamed is not None)
+    tag = _rewritten(settings.route_key_values, table, settings)
+    return Route(topic, topic, routed=True, tag=default if tag is None else tag)
+
+
+def _rewritten(rules: Iterable[tuple[Pattern, str]], table: Table, settings: RecordSettings) -> str | None:
+    for pattern, text in rules:
+        if match := route_match(pattern, table, settings):
+            names = {"prefix": settings.topic_prefix, "schema": table.schema, "table": table.name}
+            return _expanded(text, match, names)
+    return None
+
+
+def _expanded(text: str, match: re.Match[str], names: dict[str, str]) -> str:
+    return _REFERENCE.sub(lambda ref: names[ref[3]] if ref[3] else match[int(ref[1] or ref[2])] or "", text)

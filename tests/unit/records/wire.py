@@ -1,0 +1,114 @@
+"""Builds tables and pgoutput frames by hand, and runs them through an encoder."""
+
+import json
+import struct
+from datetime import UTC, datetime
+
+from walferry.protocol import LSN, Begin, Commit
+from walferry.records import Column, Encoder, PgType, Planner, Table
+from walferry.settings.records import RecordSettings
+
+UNCHANGED = object()
+COMMITTED = datetime(2024, 2, 29, 11, 14, 15, 123456, tzinfo=UTC)
+BEGIN = Begin(LSN(9000), COMMITTED, 77)
+COMMIT = Commit(LSN(9000), LSN(9048), COMMITTED)
+
+
+def pg_type(name, modifier=-1):
+    if name.endswith("[]"):
+        element = pg_type(name[:-2], modifier)
+        return PgType(0, f"_{element.name}", modifier=modifier, element=element)
+    return PgType(0, name, modifier=modifier, delimiter=";" if name == "box" else ",")
+
+
+def numeric(precision, scale):
+    return pg_type("numeric", (precision << 16 | scale & 0x7FF) + 4)
+
+
+def table(name="public.t", key=("id",), *, full=False, oid=1, **types):
+    types = types or {"id": "int4", "v": "text"}
+    columns = tuple(
+        Column(column, pg_type(kind) if isinstance(kind, str) else kind, full or column in key, column in key)
+        for column, kind in types.items()
+    )
+    return Table(oid, *name.split(".", 1), columns, key, key, "f" if full else "d")
+
+
+def _cell(value):
+    if value is None or value is UNCHANGED:
+        return b"n" if value is None else b"u"
+    data = value if isinstance(value, bytes) else str(value).encode()
+    return b"t" + struct.pack("!I", len(data)) + data
+
+
+def _tuple(tag, values):
+    return b"" if values is None else tag + struct.pack("!H", len(values)) + b"".join(map(_cell, values))
+
+
+def frame(operation, *, new=None, key=None, old=None, lsn=100, oid=1):
+    header = struct.pack("!cQQqcI", b"w", lsn, lsn, 0, operation, oid)
+    return header + _tuple(b"K", key) + _tuple(b"O", old) + _tuple(b"N", new)
+
+
+def insert(*values, **where):
+    return frame(b"I", new=values, **where)
+
+
+def update(*values, **where):
+    return frame(b"U", new=values, **where)
+
+
+def delete(**where):
+    return frame(b"D", **where)
+
+
+class DictRegistry:
+    """The simplest thing that is a SchemaRegistry."""
+
+    def __init__(self):
+        self.schemas = []
+        self.subjects = {}
+
+    def register(self, subject, schema, _owner):
+        if schema not in self.schemas:
+            self.schemas.append(schema)
+        self.subjects.setdefault(subject, set()).add(schema)
+        return self.find(subject, schema)
+
+    def find(self, subject, schema):
+        return self.schemas.index(schema) + 1 if schema in self.subjects.get(subject, ()) else None
+
+    def fetch(self, schema_id):
+        return self.schemas[schema_id - 1] if 0 < schema_id <= len(self.schemas) else None
+
+
+def planner(registry=None, *, read_only=False, **settings):
+    given = RecordSettings(**{"topic_prefix": "shop", "schema_registry_url": "http://unused"} | settings)
+    return Planner(given, "db", registry or DictRegistry(), read_only=read_only)
+
+
+def encoder(*tables, registry=None, **settings):
+    """An encoder at the start of a transaction."""
+    plans = planner(registry, **settings)
+    stream = Encoder(plans)
+    stream.plans.update({each.oid: plans.plan(each) for each in tables or [table()]})
+    stream.begin(BEGIN)
+    return stream
+
+
+def run(stream, *frames):
+    out = []
+    assert stream.rows(list(frames), 0, out) == len(frames)
+    return out
+
+
+def brief(records):
+    """Each record's key and, unless it is a tombstone, its op and images."""
+    values = [record[2] and json.loads(record[2]) for record in records]
+    return [
+        (
+            record[1] and json.loads(record[1]),
+            *((value["op"], value["before"], value["after"]) if value else ()),
+        )
+        for record, value in zip(records, values, strict=True)
+    ]
