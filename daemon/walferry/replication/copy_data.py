@@ -25,7 +25,9 @@ def read_copy_data(pgconn: PGconn, timeout: float, max_bytes: int) -> list[memor
     """Like `receive`, and at the end of the copy also reads its results and raises the server's error."""
     payloads = receive(pgconn, timeout, max_bytes)
     if payloads is None:
-        read_results(pgconn, ANSWER_SECONDS)
+        results = read_results(pgconn, ANSWER_SECONDS)
+        if not results or results[-1].status != ExecStatus.COMMAND_OK:
+            raise psycopg.OperationalError("the copy stopped before the server had completed it")
     return payloads
 
 
@@ -66,9 +68,22 @@ def receive(pgconn: PGconn, timeout: float, max_bytes: int) -> list[memoryview] 
 
 def start_command(pgconn: PGconn, command: bytes) -> list[PGresult]:
     """Send a command, and wait without limit for it to end or to start a copy. See `read_results`."""
+    send_command(pgconn, command)
+    return read_results(pgconn, timeout=None)
+
+
+def send_command(pgconn: PGconn, command: bytes) -> None:
     pgconn.send_query(command)
     _flush(pgconn)
-    return read_results(pgconn, timeout=None)
+
+
+def wait_for_result(pgconn: PGconn, deadline: float | None) -> bool:
+    """Whether the next result, or the command's end, came before `deadline` on the monotonic clock."""
+    while pgconn.is_busy():
+        if not _wait(pgconn, select.POLLIN, deadline):
+            return False
+        pgconn.consume_input()
+    return True
 
 
 def send_copy_data(pgconn: PGconn, payload: bytes) -> None:
@@ -140,10 +155,8 @@ def row_values(result: PGresult, row: int = 0) -> list[bytes]:
 
 
 def _next_result(pgconn: PGconn, deadline: float | None) -> PGresult | None:
-    while pgconn.is_busy():
-        if not _wait(pgconn, select.POLLIN, deadline):
-            raise _give_up(pgconn)
-        pgconn.consume_input()
+    if not wait_for_result(pgconn, deadline):
+        raise _give_up(pgconn)
     return pgconn.get_result()
 
 

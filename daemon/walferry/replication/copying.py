@@ -1,12 +1,13 @@
 """Reading a published table's rows with COPY, as the same text that the stream sends."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import psycopg
 from psycopg import sql
 
-from walferry.replication.copy_data import read_copy_data, start_command
+from walferry.replication import copy_data
 from walferry.replication.publications import Leaf, PublishedTable
 
 CHUNK_BYTES = 256 * 1024
@@ -36,6 +37,10 @@ def copy_lines(
     The connection is busy until the iterator is exhausted.
     """
     pgconn = connection.pgconn
-    start_command(pgconn, sql.SQL("COPY ({}) TO STDOUT").format(query).as_bytes(connection))
-    while (lines := read_copy_data(pgconn, timeout, CHUNK_BYTES)) is not None:
+    copy_data.send_command(pgconn, sql.SQL("COPY ({}) TO STDOUT").format(query).as_bytes(connection))
+    # The server announces the copy only with its first rows, which a lock or a filter can delay for long.
+    while not copy_data.wait_for_result(pgconn, time.monotonic() + timeout):
+        yield []
+    copy_data.read_results(pgconn, copy_data.ANSWER_SECONDS)
+    while (lines := copy_data.read_copy_data(pgconn, timeout, CHUNK_BYTES)) is not None:
         yield lines

@@ -62,6 +62,7 @@ class _Relation(NamedTuple):
     is_leaf: bool
     parent: int | None
     attachment: str | None
+    attribute_count: int
 
 
 class _Listing(NamedTuple):
@@ -90,7 +91,8 @@ _PUBLICATIONS = """
 """
 _RELATIONS = """
     SELECT c.oid, n.oid AS schema_oid, n.nspname AS schema, c.relname AS name, c.relfilenode AS filenode,
-           c.relkind = 'r' AS is_leaf, i.inhparent AS parent, i.xmin::text AS attachment
+           c.relkind = 'r' AS is_leaf, i.inhparent AS parent, i.xmin::text AS attachment,
+           c.relnatts AS attribute_count
     FROM pg_catalog.pg_class c
     JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
     LEFT JOIN pg_catalog.pg_inherits i ON i.inhrelid = c.oid AND c.relispartition
@@ -156,7 +158,8 @@ class _Catalog:
 
         cursor = connection.cursor(row_factory=tuple_row)
         oids = [[publication.oid for publication in self.publications]]
-        since_15 = connection.info.server_version >= 150000
+        self._major = connection.info.server_version // 10000
+        since_15 = self._major >= 15
         tables = cursor.execute(_LISTED_TABLES if since_15 else _LISTED_TABLES_BEFORE_15, oids).fetchall()
         schemas = cursor.execute(_LISTED_SCHEMAS, oids).fetchall() if since_15 else []
         self._tables = {(row[0], row[1]): _Listing(*row[2:]) for row in tables}
@@ -197,7 +200,7 @@ class _Catalog:
             _columns(attributes, listing.columns, publication.generated_columns)
             for publication, listing in zip(publications, listings, strict=True)
         }
-        if len(column_sets) > 1:
+        if len(column_sets) > 1 or self._lists_differ_on_15(relation, listings):
             names = ", ".join(publication.name for publication in publications)
             raise PublicationError(
                 f"publications {names} send different columns of {relation.schema}.{relation.name}"
@@ -213,6 +216,11 @@ class _Catalog:
             operations=frozenset(operations),
             leaves=tuple(leaves),
         )
+
+    def _lists_differ_on_15(self, relation: _Relation, listings: list[_Listing]) -> bool:
+        """There, having no list counts as listing the dropped and generated columns too."""
+        counts = {len(listing.columns or ()) or relation.attribute_count for listing in listings}
+        return self._major == 15 and len(counts) > 1
 
 
 def _columns(attributes: list[list[Any]], listed: list[int] | None, with_stored: bool) -> tuple[str, ...]:

@@ -117,9 +117,8 @@ class Snapshot:
 
     def _begin(self) -> None:
         self._replication.create_physical_slot(self._slot, temporary=True)
-        self._connection.execute(_BEGIN)
-        if self._connection.info.server_version >= 170000:
-            self._connection.execute("SET LOCAL transaction_timeout = 0")
+        since_17 = self._connection.info.server_version >= 170000
+        self._connection.execute(_BEGIN + ("; SET LOCAL transaction_timeout = 0" if since_17 else ""))
         created = self._replication.create_logical_slot(self._scaffold, snapshot="use", temporary=True)
         self.consistent_point = created.consistent_point
         self.tables = tuple(published_tables(self._connection, self._publications))
