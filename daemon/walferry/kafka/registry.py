@@ -40,7 +40,8 @@ class Registry:
             raise UnpublishableError(
                 f"the schema registry refuses the schema of {owner}: {_reason(response)}",
                 why=f"Consumers of subject {subject} might be unable to read its records.",
-                fix=f'once they are ready, allow it: PUT {{"compatibility": "NONE"}} to {self._url}/config/{subject}',
+                fix='once they are ready, allow it: PUT {"compatibility": "NONE"} '
+                f"to {self._url}/config/{subject}",
                 reason="schema-refused",
             )
         return int(self._field(response, "id"))
@@ -112,7 +113,7 @@ class Registry:
         except OSError as error:
             raise SetupError(
                 f"the schema registry's TLS files cannot be loaded: {error}",
-                fix="point each WALFERRY_SCHEMA_REGISTRY_*_LOCATION at a readable PEM file without a password",
+                fix="point each WALFERRY_SCHEMA_REGISTRY_*_LOCATION at a readable, unencrypted PEM file",
             ) from None
         return context
 

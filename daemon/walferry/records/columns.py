@@ -9,15 +9,23 @@ from walferry.errors import SetupError, UnpublishableError
 from walferry.protocol import ProtocolError
 from walferry.records import privacy
 from walferry.records.formats import Format
-from walferry.records.forms import UUID_NAME, Form
+from walferry.records.forms import Form
 from walferry.records.schemas import avro_name
-from walferry.records.serializing import serialize
 from walferry.records.table import Column, Table
 from walferry.records.types import CHARACTER_TYPES, TypeTable, type_name
 from walferry.settings.records import RecordSettings
 from walferry.settings.values import matches_any
 
 _LITERAL = re.compile(r"\(*(?:'((?:[^']|'')*)'|(-?[\d.]+|true|false))(?:\)|::[^:|+*/-]+)*")
+_ZERO_TEXTS = {
+    **dict.fromkeys(("int2", "int4", "int8", "float4", "float8", "numeric"), "0"),
+    **dict.fromkeys(("timestamp", "timestamptz"), "1970-01-01 00:00:00"),
+    **dict.fromkeys(("time", "interval"), "00:00:00"),
+    **dict.fromkeys(("json", "jsonb"), "{}"),
+    "bool": "f",
+    "date": "1970-01-01",
+    "uuid": "00000000-0000-0000-0000-000000000000",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +77,7 @@ class Columns:
             length = None
         form = clear if length is None else privacy.shortened(clear, length)
         if self._compat and column.default:
-            form = form.described(replace(form.schema, default=_default(form, column.default)))
+            form = form.described(replace(form.schema, default=_default(form, column)))
         return Published(column.name, position, self._nullable(form, column), hidden=length is not None)
 
     def _nullable(self, form: Form, column: Column) -> Form:
@@ -113,7 +121,8 @@ class Columns:
         # Without any replica identity, PostgreSQL lets a publication carry only inserts.
         if unsent and any(column.in_identity for column in self._table.columns):
             raise SetupError(
-                f"WALFERRY_KEY_COLUMNS keys {self._table} by {', '.join(unsent)}, which its deletes do not carry",
+                f"WALFERRY_KEY_COLUMNS keys {self._table} by {', '.join(unsent)}, "
+                "which its deletes do not carry",
                 why="A deleted row would stay in the topic for ever.",
                 fix=f"choose columns of the replica identity, or run: {self._alter('FULL')}",
             )
@@ -122,12 +131,12 @@ class Columns:
     def _check_debezium_key(self) -> None:
         table = self._table
         if self._compat and table.primary_key and table.key != table.primary_key:
+            usable = "+".join(table.key or table.primary_key)
             raise SetupError(
-                f"Debezium keys {table} by its primary key, but that key is deferrable, "
-                "or is not covered by the table's replica identity",
-                why="Keying it as Debezium does would delete the wrong rows, and any other key moves its records.",
-                fix=f"make the key immediate and run: {self._alter('DEFAULT')} "
-                f"or choose a key with WALFERRY_KEY_COLUMNS={table}={'+'.join(table.key or table.primary_key)}",
+                f"Debezium keys {table} by its primary key, which its deletes do not carry",
+                why="Debezium's key would delete the wrong rows, and any other moves the table's records.",
+                fix=f"run: {self._alter('DEFAULT')} "
+                f"or choose a key with WALFERRY_KEY_COLUMNS={table}={usable}",
             )
 
     def _key_column(self, name: str) -> Published:
@@ -152,7 +161,8 @@ class Columns:
         counts = Counter(map(avro_name, names) if target.avro else names)
         if clashing := [name for name in names if counts[avro_name(name) if target.avro else name] > 1]:
             raise SetupError(
-                f"records of {self._table} would have two fields of one name, from {', '.join(map(repr, clashing))}",
+                f"records of {self._table} would have two fields of one name, "
+                f"from {', '.join(map(repr, clashing))}",
                 why="Avro's names have only letters, digits and underscores." if target.avro else "",
                 fix="rename one, or leave a column out with WALFERRY_EXCLUDE_COLUMNS",
             )
@@ -166,15 +176,16 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def _default(form: Form, expression: str) -> object:
+def _default(form: Form, column: Column) -> object:
     """Debezium's schemas hold a column's default if that is a constant, and a zero if it is a call."""
+    expression = column.default or "NULL"
     if form.schema.type in ("array", "map", "struct") or expression.startswith("NULL"):
         return None
     literal = _LITERAL.fullmatch(expression)
     if literal is None:
-        zero = "00000000-0000-0000-0000-000000000000" if form.schema.name == UUID_NAME else form.stand_in
-        return json.loads(serialize(form.schema, zero, avro=False))
-    text = {"true": "t", "false": "f"}.get(literal[2], literal[2]) or literal[1].replace("''", "'")
+        text = _ZERO_TEXTS.get(type_name(column.type), "")
+    else:
+        text = {"true": "t", "false": "f"}.get(literal[2], literal[2]) or literal[1].replace("''", "'")
     try:
         return json.loads(form.converter("", Format(), "-").convert(text.encode()))
     except (ProtocolError, UnpublishableError):

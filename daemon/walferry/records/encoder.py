@@ -1,4 +1,4 @@
-"""Turns the messages of one pgoutput stream into records. Rows go through the kernel, the rest through here."""
+"""Turns the messages of one pgoutput stream into records: rows in the kernel, and the rest here."""
 
 from collections.abc import Container
 from datetime import UTC, datetime, timedelta
@@ -23,14 +23,15 @@ class Encoder(Stream):
     def __init__(self, planner: Planner) -> None:
         self._settings = planner.settings
         self._others = planner.events
-        self._numbered = planner.settings.transaction_records
+        compat = self._settings.compat == "debezium"
+        super().__init__(numbered=self._settings.transaction_records, like_debezium=compat)
 
     def begin(
         self, begin: Begin, *, done: tuple[int, int] | None = None, muted: Container[int] = ()
     ) -> list[Record]:
         """Changes up to `done`, a former `progress`, and those of `muted` relations give no records."""
         micros = (begin.commit_time - _EPOCH) // _MICROSECOND
-        self._begin(begin.xid, begin.final_lsn, micros, done, muted, self._numbered)
+        self._begin(begin.xid, begin.final_lsn, micros, done, muted)
         return []
 
     def origin(self, origin: Origin) -> None:
@@ -43,8 +44,8 @@ class Encoder(Stream):
         return self._skipping
 
     def truncate(self, truncate: Truncate, lsn: int) -> list[Record]:
-        new = self._advance(lsn)
         records: list[Record] = []
+        new = self._advance(lsn, records)
         for oid in truncate.relation_oids:
             plan = self.plans[oid]
             if plan is None or self._skipping or oid in self._muted or not plan.records_truncates:
@@ -59,8 +60,8 @@ class Encoder(Stream):
         wanted = self._settings.logical_messages
         if not message.transactional:
             return [self._others.message(message, Stamp(message.lsn))] if wanted else []
-        new = self._advance(message.lsn)
         records: list[Record] = []
+        new = self._advance(message.lsn, records)
         if wanted and not self._skipping:
             self._number(_MESSAGES, new, records)
             if new:
@@ -69,8 +70,7 @@ class Encoder(Stream):
 
     def commit(self, commit: Commit) -> list[Record]:
         self._end(commit.end_lsn)
-        events = self._events_by_table
-        return [self._others.end(self._stamp, events)] if events else []
+        return [self._others.end(self._stamp, self._events_by_table or {})] if self._opened else []
 
     def heartbeat(self) -> list[Record]:
         return [self._others.heartbeat()] if self._settings.heartbeat_seconds else []

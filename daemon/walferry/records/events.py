@@ -1,4 +1,4 @@
-"""The records that come from no table: logical messages, BEGIN and END, and heartbeats, in Debezium's shape."""
+"""Records that come from no table, in Debezium's shape: logical messages, BEGIN and END, and heartbeats."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +15,9 @@ from walferry.records.serializing import Hole, serialize
 from walferry.records.topics import legal_topic
 from walferry.records.types import TEXT
 
-_COUNT = Schema("struct", "event.collection", 1, fields={"data_collection": STRING, "event_count": INT64})
+_COUNT = Schema(
+    "struct", "event.collection", 1, True, fields={"data_collection": STRING, "event_count": INT64}
+)
 _COUNTS = Schema("array", optional=True, members=(_COUNT,))
 
 

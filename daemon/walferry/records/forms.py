@@ -30,6 +30,7 @@ class Form:
     element: "Form | None" = None
     delimiter: str = ","
     zero: object = None  # Debezium's stand-in for a required value, if it is not the schema's zero
+    marker: Callable[[str], object] | None = None  # the placeholder, if not the usual one of the schema
 
     def described(self, schema: Schema) -> "Form":
         return replace(self, schema=schema)
@@ -42,6 +43,10 @@ class Form:
         """What is written where the schema requires a value and there is none."""
         given = (self.schema.default, self.zero)
         return next((value for value in given if value is not None), _zero(self.schema))
+
+    def unavailable(self, placeholder: str) -> object:
+        """The placeholder as a value of this form."""
+        return self.marker(placeholder) if self.marker else _unavailable(self.schema, placeholder)
 
     def converter(
         self, label: str, target: Format, placeholder: str, *, fill_unsent: bool = False
@@ -65,13 +70,13 @@ class Form:
             scale=self.scale,
             prepare=prepare,
             specials=specials or None,
-            element=self.element and self.element.converter(label, target, placeholder),
+            element=self.element.converter(label, target, placeholder) if self.element else None,
             delimiter=ord(self.delimiter),
             nests=not target.has_schema,
             present=avro_branch(schema, null=False),
             null=null,
             unsent=stand_in if fill_unsent else null,
-            unavailable=encode(unavailable(schema, placeholder)),
+            unavailable=encode(self.unavailable(placeholder)),
         )
 
 
@@ -85,7 +90,7 @@ def _zero(schema: Schema) -> object:
     return _ZEROS.get(schema.type, 0)
 
 
-def unavailable(schema: Schema, placeholder: str) -> object:
+def _unavailable(schema: Schema, placeholder: str) -> object:
     """The placeholder as a value of this schema. Debezium chose these, for the types that it has one for."""
     data = placeholder.encode()
     match schema.type, [member.type for member in schema.members]:
@@ -96,7 +101,7 @@ def unavailable(schema: Schema, placeholder: str) -> object:
         case "bytes", _:
             return data
         case "struct", _:
-            return {name: unavailable(each, placeholder) for name, each in schema.fields.items()}
+            return {name: _unavailable(each, placeholder) for name, each in schema.fields.items()}
         case "map", ["string", _]:
             return {placeholder: placeholder}
         case "map", _:
@@ -106,6 +111,6 @@ def unavailable(schema: Schema, placeholder: str) -> object:
         case "array", ["int16" | "int32" | "int64" | "float" | "double"]:
             return list(data)
         case "array", _:
-            return [unavailable(schema.members[0], placeholder)]
+            return [_unavailable(schema.members[0], placeholder)]
     # Of the types that are published as plain numbers, only a numeric of thousands of digits is ever TOASTed.
     return float(int.from_bytes(data[:100])) if schema.type == "double" else 0

@@ -2,12 +2,14 @@
 
 import base64
 import binascii
+import json
+import math
 import re
-import struct
 import sys
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
-from walferry.records._kernel import json_string, twos_complement
+from walferry.records._kernel import twos_complement
 
 _INTERVAL = re.compile(
     rb"(?:([+-]?\d{1,10}) years? ?)?(?:([+-]?\d{1,10}) mons? ?)?(?:([+-]?\d{1,10}) days? ?)?"
@@ -16,7 +18,6 @@ _INTERVAL = re.compile(
 _TIME_WITH_ZONE = re.compile(rb"(\d\d):(\d\d):(\d\d)(\.\d{1,6})?([+-])(\d\d)(?::(\d\d))?(?::(\d\d))?")
 _QUOTED = rb'"((?:[^"\\]++|\\.)*+)"'
 _HSTORE_PAIR = re.compile(_QUOTED + rb"=>(?:NULL|" + _QUOTED + rb")(?:, |\Z)", re.DOTALL)
-_EWKB_HAS_SRID = 0x20000000
 
 
 def _groups(pattern: re.Pattern[bytes] | bytes, text: bytes) -> tuple[bytes, ...]:
@@ -60,7 +61,7 @@ def _interval(text: bytes) -> tuple[int, int, int, int, int, int]:
 def interval_iso(text: bytes) -> bytes:
     *parts, micros = _interval(text)
     seconds = (b"%d.%06d" % divmod(abs(micros), 10**6)).rstrip(b"0").rstrip(b".")
-    return b"P%dY%dM%dDT%dH%dM%s%sS" % (*parts, b"-" if micros < 0 else b"", seconds)
+    return b"P%dY%dM%dDT%dH%dM" % tuple(parts) + (b"-" if micros < 0 else b"") + seconds + b"S"
 
 
 def interval_micros(text: bytes) -> bytes:
@@ -114,6 +115,7 @@ def bits(text: bytes) -> bytes:
 
 
 def hstore(text: bytes) -> dict[str, str | None]:
+    """In the order of a Java HashMap, or a string of JSON would differ from Debezium's."""
     pairs: dict[str, str | None] = {}
     position = 0
     while position < len(text):
@@ -122,7 +124,20 @@ def hstore(text: bytes) -> dict[str, str | None]:
             raise ValueError("not an hstore")
         pairs[_unquoted(match[1])] = None if match[2] is None else _unquoted(match[2])
         position = match.end()
-    return pairs
+    buckets = max(16, 1 << (math.ceil(len(pairs) / 0.75) - 1).bit_length())
+    return {key: pairs[key] for key in sorted(pairs, key=lambda key: _java_hash(key) % buckets)}
+
+
+def utf16_units(text: str) -> Sequence[int]:
+    """A string as Java sees it."""
+    return memoryview(text.encode("utf-16")).cast("H")[1:]  # without the byte order mark
+
+
+def _java_hash(text: str) -> int:
+    code = 0
+    for unit in utf16_units(text):
+        code = (31 * code + unit) % 2**32
+    return code ^ code >> 16
 
 
 def _unquoted(text: bytes) -> str:
@@ -130,22 +145,15 @@ def _unquoted(text: bytes) -> str:
 
 
 def hstore_json(text: bytes) -> bytes:
-    members = (
-        json_string(key.encode()) + b":" + (b"null" if value is None else json_string(value.encode()))
-        for key, value in hstore(text).items()
-    )
-    return b"{%s}" % b",".join(members)
+    return _json_object(hstore(text)).encode()
 
 
-def point(text: bytes) -> dict[str, object]:
-    x, y = map(float, _groups(rb"\(([^,]+),([^,]+)\)", text))
-    return {"x": x, "y": y, "wkb": struct.pack("<BIdd", 1, 1, x, y), "srid": None}
+def hstore_marker(placeholder: str) -> str:
+    return _json_object({placeholder: placeholder})
 
 
-def geometry(text: bytes) -> dict[str, object]:
-    wkb = base64.b16decode(text)
-    kind, srid = struct.unpack_from("<xIi" if wkb[:1] == b"\1" else ">xIi", wkb.ljust(9, b"\0"))
-    return {"wkb": wkb, "srid": srid if kind & _EWKB_HAS_SRID else None}
+def _json_object(pairs: Mapping[str, str | None]) -> str:
+    return json.dumps(pairs, ensure_ascii=False, separators=(",", ":"))
 
 
 def vector_as_array(text: bytes) -> bytes:

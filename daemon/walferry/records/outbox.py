@@ -110,11 +110,11 @@ class OutboxPlan(Plan):
         self, column: Published, texts: Sequence[Text], format_name: str, subject: str
     ) -> bytes | None:
         raw = self._raw(column, texts)
-        if raw is None or format_name == "raw":
+        if format_name == "raw" or (raw is None and format_name != "json-with-schema"):
             return raw
         text = texts[column.position]
         converted = text if isinstance(text, bytes) and column.mask is None else None
-        template = self._template(column.name, format_name, subject, converted is None)
+        template = self._template(column.name, format_name, subject, raw is not None and converted is None)
         return template.fill(self._stamp, [raw if converted is None else converted])
 
     def _build_template(self, name: str, format_name: str, subject: str, stand_in: bool) -> Template:

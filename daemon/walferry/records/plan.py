@@ -12,7 +12,6 @@ from walferry.records import envelope
 from walferry.records._kernel import Field, Stamp, Template, Variant, Writer
 from walferry.records.columns import Columns, Published
 from walferry.records.formats import Format
-from walferry.records.forms import unavailable
 from walferry.records.schemas import STRING, Schema, avro_name
 from walferry.records.serializing import Hole, serialize
 from walferry.records.table import Table
@@ -227,8 +226,9 @@ class TablePlan(Plan):
         """Each column's name, its field's name, and its placeholder as that is read from a record."""
         target = self._context.value_format
         fields: list[tuple[str, str, object]] = []
-        for name, schema in self._schemas.items():
-            marker = unavailable(schema, self._settings.placeholder)
+        for column in self._columns:
+            name, schema = column.name, column.form.schema
+            marker = column.form.unavailable(self._settings.placeholder)
             if marker and not target.avro:
                 marker = json.loads(serialize(schema, marker, avro=False))
             fields.append((name, _field_name(name, target), marker or UNAVAILABLE))

@@ -55,8 +55,9 @@ class Planner:
         for name, by_table in sharing.items():
             group = list(by_table.values())
             if name in self._event_owners:
-                what = f"table {group[0].table} and {self._event_owners[name]} would share topic {group[0].topic}"
-                problems.append(SetupError(what, fix=_send_elsewhere(group[0])))
+                plan = group[0]
+                what = f"table {plan.table} and {self._event_owners[name]} would share topic {plan.topic}"
+                problems.append(SetupError(what, fix=_send_elsewhere(plan)))
             elif len(group) > 1 and (problem := _sharing_problem(group)):
                 problems.append(problem)
         return problems
@@ -79,7 +80,7 @@ class Planner:
         return [
             SetupError(
                 f"{pattern.text!r} in WALFERRY_{setting} matches no published {kind}",
-                why="A misspelt pattern would publish records in a shape, or with values, that you did not mean.",
+                why="With a misspelt pattern, records would have a shape or values that you did not mean.",
                 fix="correct the pattern, or remove it",
             )
             for setting, patterns, candidates, kind in uses
@@ -122,7 +123,7 @@ def _sharing_problem(group: list[Plan]) -> SetupError | None:
         twin = tagged.setdefault(plan.route.tag, plan)
         if plan.key and twin is not plan:
             return SetupError(
-                f"tables {twin.table} and {plan.table} are routed to topic {plan.topic}, with keys that look alike",
+                f"tables {twin.table} and {plan.table} are routed to {plan.topic} with keys of one form",
                 why="Their rows would overwrite each other, and a sweep of one would delete the other's.",
                 fix="keep them apart with a field in the key, as with WALFERRY_ROUTE_KEY_FIELD=source"
                 if plan.route.tag is None

@@ -2,12 +2,13 @@
 
 import hashlib
 import hmac
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
 from walferry.records._kernel import Kind
 from walferry.records.forms import Form
+from walferry.records.literals import utf16_units
 from walferry.records.schemas import STRING
 from walferry.records.table import PgType
 from walferry.records.types import character_limit
@@ -22,22 +23,27 @@ def length_for(pairs: Iterable[tuple[Pattern, str]], column: str) -> int | None:
 
 
 def hashed(settings: RecordSettings, pg_type: PgType) -> Form:
-    """Hexadecimal digits of PostgreSQL's text, so that equal values in different tables still join."""
+    """Hexadecimal digits from PostgreSQL's text, so that equal values in different tables still join."""
     key = settings.hash_key.get_secret_value().encode() if settings.hash_key else b""
     algorithm = settings.hash_algorithm.replace("sha-", "sha").replace("-", "_")
     if settings.hash_method == "hmac":
-        return Form(MASKED, prepare=lambda text: hmac.digest(key, text, algorithm).hex().encode())
-    spelling: Callable[[bytes], bytes] = _java_serialized if settings.hash_method == "salted-v1" else bytes
-    limit = character_limit(pg_type)
-    return Form(
-        MASKED, prepare=lambda text: hashlib.new(algorithm, key + spelling(text)).hexdigest()[:limit].encode()
-    )
+        return Form(MASKED, prepare=partial(_hmac, key, algorithm))
+    digest = partial(_salted, key, algorithm, settings.hash_method == "salted-v1", character_limit(pg_type))
+    return Form(MASKED, prepare=digest, zero=digest(b"").decode())
+
+
+def _hmac(key: bytes, algorithm: str, text: bytes) -> bytes:
+    return hmac.digest(key, text, algorithm).hex().encode()
+
+
+def _salted(salt: bytes, algorithm: str, serialized: bool, limit: int | None, text: bytes) -> bytes:
+    digest = hashlib.new(algorithm, salt + (_java_serialized(text) if serialized else text))
+    return digest.hexdigest()[:limit].encode()
 
 
 def _java_serialized(text: bytes) -> bytes:
     """What Java's ObjectOutputStream writes for a string. It encodes each half of a surrogate pair alone."""
-    units = memoryview(text.decode().encode("utf-16")).cast("H")[1:]  # without the byte order mark
-    data = "".join(map(chr, units)).encode(errors="surrogatepass")
+    data = "".join(map(chr, utf16_units(text.decode()))).encode(errors="surrogatepass")
     length = b"\x74" + len(data).to_bytes(2) if len(data) < 2**16 else b"\x7c" + len(data).to_bytes(8)
     return b"\xac\xed\x00\x05" + length + data
 
@@ -52,4 +58,5 @@ def shortened(form: Form, length: int) -> Form:
 
 
 def _first_characters(length: int, text: bytes) -> bytes:
-    return text.decode()[:length].encode()
+    """Counted as Debezium counts: a character beyond U+FFFF is two."""
+    return text.decode().encode("utf-16-le")[: 2 * length].decode("utf-16-le", errors="ignore").encode()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from walferry.records import literals
+from walferry.records import geometry, literals
 from walferry.records._kernel import Kind
 from walferry.records.forms import REFUSED, UUID_NAME, Form
 from walferry.records.schemas import BOOLEAN, BYTES, DOUBLE, FLOAT, INT16, INT32, INT64, STRING, Schema
@@ -43,11 +43,6 @@ def _vector(element: Form, name: str = "") -> Form:
     )
 
 
-def _geometry(name: str) -> Form:
-    schema = _struct(f"data.geometry.{name}", name, wkb=BYTES, srid=INT32.or_null())
-    return Form(schema, Kind.VERBATIM, parse=literals.geometry)
-
-
 TEXT = Form(STRING)
 _FLOAT = Form(FLOAT, Kind.FLOAT, specials=_FLOAT_SPECIALS)
 _DOUBLE = Form(DOUBLE, Kind.DOUBLE, specials=_FLOAT_SPECIALS)
@@ -56,11 +51,12 @@ _INFINITE_TEXT = _infinities("infinity", "-infinity")
 _INFINITE_INT32 = _infinities(2**31 - 1, -(2**31))
 _INFINITE_INT64 = _infinities(2**63 - 1, -(2**63))
 _INFINITE_JDBC = _infinities(9223372036825200000, -9223372036832400000)
-_POINT = _struct(
-    "data.geometry.Point", "Geometry (POINT)", x=DOUBLE, y=DOUBLE, wkb=BYTES.or_null(), srid=INT32.or_null()
-)
+_INFINITE_JDBC_TEXT = _infinities("+292278994-08-16T23:00:00Z", "-292275055-05-16T23:00:00Z")
 _SPARSE_VECTOR = _struct(
-    "data.SparseVector", "Sparse vector", dimensions=INT32, vector=Schema("map", members=(INT16, DOUBLE))
+    "data.SparseDoubleVector",
+    "Sparse double vector",
+    dimensions=INT16,
+    vector=Schema("map", members=(INT16, DOUBLE)),
 )
 
 CHARACTER_TYPES = ("text", "varchar", "bpchar", "name", "char", "citext")
@@ -82,16 +78,14 @@ _FIXED_FORMS = {
     "tsvector": Form(_debezium("string", "data.Tsvector")),
 }
 _OWN_FORMS = {
-    **dict.fromkeys(("bit", "varbit", "point", "geometry", "geography", "sparsevec"), TEXT),
+    **dict.fromkeys(("bit", "varbit", "sparsevec", *geometry.FORMS), TEXT),
     "uuid": Form(Schema("string", UUID_NAME, 1, logical={"logicalType": "uuid"})),
     "vector": _vector(_FLOAT),
     "halfvec": _vector(_FLOAT),
 }
 _DEBEZIUM_FORMS = {
     "uuid": Form(Schema("string", UUID_NAME, 1)),
-    "point": Form(_POINT, Kind.VERBATIM, parse=literals.point, zero=literals.point(b"(0,0)")),
-    "geometry": _geometry("Geometry"),
-    "geography": _geometry("Geography"),
+    **geometry.FORMS,
     "vector": _vector(_DOUBLE, "DoubleVector"),
     "halfvec": _vector(_FLOAT, "FloatVector"),
     "sparsevec": Form(_SPARSE_VECTOR, Kind.VERBATIM, parse=literals.sparse_vector),
@@ -104,11 +98,12 @@ _BINARY_FORMS = {
 }
 _HSTORE_FORMS = {
     "text": TEXT,
-    "json": Form(_JSON, prepare=literals.hstore_json),
+    "json": Form(_JSON, prepare=literals.hstore_json, marker=literals.hstore_marker),
     "map": Form(Schema("map", members=(STRING, STRING.or_null())), Kind.VERBATIM, parse=literals.hstore),
 }
 _NO_ARRAYS_IN_DEBEZIUM = {
-    *("money", "name", "interval", "bit", "varbit", "xml", "point", "tsvector"),
+    *("money", "name", "interval", "bit", "varbit", "xml", "tsvector"),
+    *("point", "circle", "line", "box", "lseg", "path", "polygon"),
     *("vector", "halfvec", "sparsevec"),
 }
 _NOT_WRITTEN_AS_ARRAYS = {"int2vector", "oidvector"}
@@ -233,17 +228,17 @@ class TypeTable:
             else schema
         )
 
-    def _moment_text(self, name: str, zero: str) -> Form:
+    def _moment_text(self, name: str, zero: str, infinities: Mapping[bytes, object]) -> Form:
         if self._settings.time_mode == "iso":
             return Form(STRING, Kind.MOMENT_TEXT, specials=_INFINITE_TEXT, zero=zero)
         return Form(
-            _debezium("string", f"time.{name}"), Kind.ZONED_TEXT, specials=_INFINITE_TEXT, zero=f"{zero}Z"
+            _debezium("string", f"time.{name}"), Kind.ZONED_TEXT, specials=infinities, zero=f"{zero}Z"
         )
 
     def _date(self, _modifier: int) -> Form:
         mode = self._settings.time_mode
         if mode in ("iso", "isostring"):
-            return self._moment_text("IsoDate", "1970-01-01")
+            return self._moment_text("IsoDate", "1970-01-01", _INFINITE_TEXT)
         schema = (
             _connect("int32", "Date", "date") if mode == "connect" else self._counted("int32", "Date", "date")
         )
@@ -271,7 +266,7 @@ class TypeTable:
     def _timestamp(self, places: int) -> Form:
         match self._settings.time_mode:
             case "iso" | "isostring":
-                return self._moment_text("IsoTimestamp", "1970-01-01T00:00:00")
+                return self._moment_text("IsoTimestamp", "1970-01-01T00:00:00", _INFINITE_JDBC_TEXT)
             case "logical":
                 return self._logical_timestamp("local-timestamp-micros")
             case "connect":
@@ -280,7 +275,8 @@ class TypeTable:
                 schema, unit = _debezium("int64", "time.Timestamp"), _MILLISECOND
             case _:
                 schema, unit = _debezium("int64", "time.MicroTimestamp"), _MICROSECOND
-        return Form(schema, Kind.MOMENT_COUNT, unit, specials=_INFINITE_JDBC)
+        infinities = _INFINITE_JDBC if unit == _MILLISECOND else _INFINITE_INT64
+        return Form(schema, Kind.MOMENT_COUNT, unit, specials=infinities)
 
     def _timestamp_with_zone(self, places: int) -> Form:
         if self._settings.time_mode == "logical":

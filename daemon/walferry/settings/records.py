@@ -67,6 +67,10 @@ def _templates(pairs: tuple[tuple[Pattern, str], ...]) -> tuple[tuple[Pattern, s
     return pairs
 
 
+def _none_is_empty(text: str) -> str:
+    return "" if text.strip().lower() == "none" else text
+
+
 def _topic(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9._-]{0,249}", name):
         raise ValueError("a topic's name has up to 249 letters, digits, dots, underscores and hyphens")
@@ -103,7 +107,9 @@ class RecordSettings(BaseModel):
         (), description="Envelope fields to add to a flat row, such as `op,lsn,source.ts_ms=committed`."
     )
     flat_headers: Metadata = Field((), description="Envelope fields to add to a flat row's headers.")
-    flat_prefix: str = Field("__", description="What the names of added fields and headers start with.")
+    flat_prefix: Annotated[str, AfterValidator(_none_is_empty)] = Field(
+        "__", description="What the names of added fields and headers start with, or `none`."
+    )
 
     # Changes
     unchanged_toast: Choice[Literal["reread", "placeholder"]] = Field(

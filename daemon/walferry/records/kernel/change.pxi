@@ -29,7 +29,7 @@ cdef int64_t NO_NUMBER = INT64_MIN
 
 cdef struct Numbers:
     int64_t of[NUMBER_FIELDS]
-    int64_t commit_lsn
+    int64_t id_lsn  # what follows the xid in the id of the transaction
     int64_t previous_commit_lsn
 
 
@@ -44,7 +44,7 @@ cdef class Stamp:
         cdef int index
         for index in range(NUMBER_FIELDS):
             self.numbers.of[index] = NO_NUMBER
-        self.numbers.commit_lsn = self.numbers.previous_commit_lsn = NO_NUMBER
+        self.numbers.id_lsn = self.numbers.previous_commit_lsn = NO_NUMBER
         self.set(Field.LSN, lsn)
         self.read_clock()
         self.set_commit_time(self.get(Field.NOW_US))

@@ -3,6 +3,7 @@
 cdef enum:
     FLOAT_DIGITS = 17  # the most that a shortest float has
     INT64_DIGITS = 18  # any number of this many digits fits
+    SMALLEST_NORMAL_EXPONENT = -38  # of a float4
 
 
 cdef struct Number:
@@ -49,13 +50,11 @@ cdef int write_integer(Buffer out, Cursor text, bint avro) except -1:
     return out.put_integer(<int64_t>(0 - magnitude if negative else magnitude), avro)
 
 
-cdef int write_json_float(Buffer out, Cursor text) except -1:
+cdef int write_json_float(Buffer out, Number* number) except -1:
     """Keeps the digits of a shortest form, and spells them as Java does: 100.0, 0.001, 1.0E7."""
-    cdef Number number
     cdef uint8_t digits[FLOAT_DIGITS]
     cdef int index, count = 0
     cdef uint8_t digit
-    read_number(text, &number)
     cdef Py_ssize_t point = left(&number.whole) + number.exponent  # how many digits precede the point
     while left(&number.whole) or left(&number.fraction):
         digit = read_byte(&number.whole if left(&number.whole) else &number.fraction)
@@ -101,10 +100,16 @@ cdef int write_float(Buffer out, Cursor text, bint avro, bint single) except -1:
     cdef double wide
     cdef uint32_t narrow_bits
     cdef uint64_t wide_bits
-    if not avro:
-        return write_json_float(out, text)
+    cdef bytes terminated
     read_number(text, &number)
-    cdef bytes terminated = rest_of(text)
+    if not avro and (number.exponent > SMALLEST_NORMAL_EXPONENT or left(&number.fraction)):
+        return write_json_float(out, &number)
+    terminated = rest_of(text)
+    if not avro:
+        # Java writes the nearest two digits, and only this close to zero can the second be other than 0.
+        terminated = b"%.1e" % <object>(strtof(terminated, NULL) if single else strtod(terminated, NULL))
+        read_number(cursor_of(terminated), &number)
+        return write_json_float(out, &number)
     if single:
         narrow = strtof(terminated, NULL)
         memcpy(&narrow_bits, &narrow, 4)
@@ -147,5 +152,5 @@ cpdef bytes twos_complement(number):
 
 def json_float(bytes text not None):
     cdef Buffer out = Buffer()
-    write_json_float(out, cursor_of(text))
+    write_float(out, cursor_of(text), False, False)
     return out.contents()

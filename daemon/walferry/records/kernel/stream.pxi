@@ -19,8 +19,9 @@ cdef class Stream:
     cdef public uint64_t floor
     cdef readonly Stamp _stamp
     cdef readonly dict _events_by_table  # of this transaction; None unless events are numbered
-    cdef int64_t _events
-    cdef readonly bint _skipping
+    cdef readonly bint _skipping, _opened
+    cdef bint numbered, like_debezium
+    cdef int64_t events
     cdef readonly object _muted
     cdef Change change
     cdef dict tallies
@@ -31,16 +32,19 @@ cdef class Stream:
         self._stamp = Stamp(0)
         self.change = Change(self._stamp)
 
-    def _begin(self, uint32_t xid, uint64_t commit_lsn, int64_t micros, done, muted, bint numbered):
+    def __init__(self, *, bint numbered, bint like_debezium):
+        self.numbered, self.like_debezium = numbered, numbered and like_debezium
+
+    def _begin(self, uint32_t xid, uint64_t commit_lsn, int64_t micros, done, muted):
         self._stamp.set(Field.XID, xid)
         self._stamp.set(Field.ORIGIN_LSN, NO_NUMBER)
         self._stamp.set_commit_time(micros)
-        self._stamp.numbers.commit_lsn = commit_lsn
+        self._stamp.numbers.id_lsn = commit_lsn
         self._stamp.origin = None
         self.done_lsn, self.done_count = done or (0, 0)
-        self.row_lsn = self.row_count = self._events = 0
-        self._muted, self._skipping = muted, False
-        self._events_by_table = {} if numbered else None
+        self.row_lsn = self.row_count = self.events = 0
+        self._muted, self._skipping, self._opened = muted, False, False
+        self._events_by_table = {} if self.numbered else None
 
     def _set_origin(self, bytes name not None, uint64_t lsn, bint skipping):
         self._stamp.origin, self._skipping = name, skipping
@@ -48,6 +52,8 @@ cdef class Stream:
 
     def _end(self, uint64_t end_lsn):
         self._stamp.numbers.previous_commit_lsn = end_lsn
+        if self.like_debezium:
+            self._stamp.numbers.id_lsn = end_lsn
 
     @property
     def progress(self):
@@ -89,9 +95,9 @@ cdef class Stream:
         cdef object oid = read_unsigned(&frame, 4)
         if oid not in self.plans:
             return False
-        cdef bint new = self.advance(lsn)
+        cdef bint new = self.advance(lsn, out)
         cdef Writer plan = self.plans[oid]
-        if plan is None or self._skipping or oid in self._muted or not (new or self._events_by_table is not None):
+        if plan is None or self._skipping or oid in self._muted or not (new or self.numbered):
             return True
         cdef int gives = plan.read(self.change, operation, frame)
         if gives:
@@ -105,27 +111,37 @@ cdef class Stream:
             plan.write(self.change, operation, gives, out)
         return True
 
-    cdef bint advance(self, uint64_t lsn) noexcept:
+    cdef bint advance(self, uint64_t lsn, list out) except -1:
         """Counts a change, and says whether it comes after those that were published before a restart."""
         self.row_count = self.row_count + 1 if lsn == self.row_lsn else 1
         self.row_lsn = lsn
         self._stamp.set(Field.LSN, lsn if lsn > self.floor else self.floor + 1)
-        return lsn > self.done_lsn or (lsn == self.done_lsn and self.row_count > self.done_count)
+        cdef bint new = lsn > self.done_lsn or (lsn == self.done_lsn and self.row_count > self.done_count)
+        if self.like_debezium and not self._skipping:
+            # Its ids end with each change's own LSN, and it brackets changes that give no event too.
+            self._stamp.numbers.id_lsn = lsn
+            self.open(new, out)
+        return new
 
-    def _advance(self, uint64_t lsn):
+    cdef int open(self, bint new, list out) except -1:
+        if new and not self._opened:
+            out.append(self._opening())
+        self._opened = True
+        return 0
+
+    def _advance(self, uint64_t lsn, list out not None):
         self._stamp.read_clock()
-        return self.advance(lsn)
+        return self.advance(lsn, out)
 
     cdef int number(self, str label, int count, bint new, list out) except -1:
         """Gives the next events their places. BEGIN waits for the first, so an empty transaction has none."""
         if self._events_by_table is None:
             return 0
-        if new and not self._events:
-            out.append(self._opening())
+        self.open(new, out)
         cdef int64_t earlier = self._events_by_table.get(label, 0)
-        self._stamp.set(Field.TOTAL_ORDER, self._events + 1)
+        self._stamp.set(Field.TOTAL_ORDER, self.events + 1)
         self._stamp.set(Field.TABLE_ORDER, earlier + 1)
-        self._events += count
+        self.events += count
         self._events_by_table[label] = earlier + count
         return 0
 

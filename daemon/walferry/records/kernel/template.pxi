@@ -110,7 +110,7 @@ cdef int write_field(Buffer out, Stamp stamp, Field field, Dialect dialect) exce
     if field == Field.TRANSACTION_ID:
         out.put_digits(stamp.get(Field.XID), 1)
         out.put_byte(c':')
-        out.put_digits(stamp.numbers.commit_lsn, 1)
+        out.put_digits(stamp.numbers.id_lsn, 1)
     else:
         out.put_byte(c'[')
         write_sequence_item(out, stamp.numbers.previous_commit_lsn, dialect)

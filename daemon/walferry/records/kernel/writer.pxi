@@ -109,7 +109,7 @@ cdef class Writer:
         change.read_message(operation, message, <const uint8_t*>PyBytes_AS_STRING(self.in_identity))
         if operation != c'U':
             return self.wanted & (CREATES if operation == c'I' else DELETES)
-        if self.wanted & UPDATES and change.has_before and self.key_changes(change):
+        if change.has_before and self.key_changes(change):
             return self.wanted & (DELETES | CREATES)
         return self.wanted & UPDATES
 
