@@ -19,7 +19,7 @@ from tests.support.fetch import cached
 from tests.support.kafka import Kafka
 from tests.support.postgres import Postgres
 
-DEBOOTSTRAP = ["--variant=minbase", "--include=python3-venv,libpython3-dev,ca-certificates", "bookworm"]
+DEBOOTSTRAP = ["--variant=minbase", "--include=python3-venv,libpython3-dev,ca-certificates", "trixie"]
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 # What a container engine would do: a read-only root with /dev, /proc and a writable /tmp.
 ENTER = """

@@ -44,7 +44,8 @@ def test_wheels_are_built_from_the_oldest_supported_python_on():
     options = ["--config-file=.github/cibuildwheel.toml", "--platform=linux", "--print-build-identifiers"]
     builds = run(SCRIPTS / "cibuildwheel", *options).split()
     oldest = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"]
-    assert builds[0].startswith(f"cp{oldest.removeprefix('>=').replace('.', '')}-")
+    major, minor, *_ = oldest.removeprefix(">=").split(".")
+    assert builds[0].startswith(f"cp{major}{minor}-")
     assert all("manylinux" in build for build in builds)
 
 

@@ -1,0 +1,58 @@
+"""The runbook has an entry for each alert and for each reason that can block a daemon, and for no other."""
+
+import ast
+import itertools
+import re
+
+import yaml
+from prometheus_client import generate_latest
+
+from tests.shipping.tools import ROOT
+from walferry.errors import GapError, SetupError, UnpublishableError
+from walferry.metrics import Metrics
+from walferry.settings.environment import NAMES
+
+RUNBOOK = (ROOT / "docs" / "operations.md").read_text()
+BLOCKING = {error.__name__: error for error in (SetupError, GapError, UnpublishableError)}
+
+
+def reasons_in(call):
+    """The reasons that a call gives to a blocking error, each with that error's exit code."""
+    if error := BLOCKING.get(ast.unparse(call.func)):
+        given = [keyword.value for keyword in call.keywords if keyword.arg == "reason"]
+        slugs = [node.value for value in given for node in ast.walk(value) if isinstance(node, ast.Constant)]
+        yield from ((slug, error.exit_code) for slug in (slugs if given else [error.default_reason]))
+    # A row in a table of errors holds the class, and then the reason.
+    for kind, slug in itertools.pairwise(call.args):
+        if (error := BLOCKING.get(ast.unparse(kind))) and isinstance(slug, ast.Constant):
+            yield slug.value, error.exit_code
+
+
+def raised_reasons():
+    nodes = (
+        node for path in (ROOT / "daemon").rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
+    )
+    return {reason for node in nodes if isinstance(node, ast.Call) for reason in reasons_in(node)}
+
+
+def test_each_blocked_reason_has_an_entry_with_its_exit_code():
+    entries = re.findall(r"^\| `(\w+)` \| ([234]) \|", RUNBOOK, re.MULTILINE)
+    assert {(reason, int(code)) for reason, code in entries} == raised_reasons()
+
+
+def test_each_alert_links_to_an_entry_of_its_own():
+    (group,) = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())["groups"]
+    entries = re.findall(r"^### (Walferry\w+)$", RUNBOOK, re.MULTILINE)
+    links = {rule["alert"]: rule["annotations"]["runbook"] for rule in group["rules"]}
+    assert links == {entry: f"docs/operations.md#{entry.lower()}" for entry in entries}
+
+
+def test_the_settings_that_it_names_exist():
+    named = {name.removesuffix("_FILE") for name in re.findall(r"WALFERRY_\w+", RUNBOOK)}
+    assert {name for name in named if not name.startswith("WALFERRY_KAFKA_")} <= NAMES.keys()
+
+
+def test_it_lists_every_metric():
+    served = generate_latest(Metrics(table_label=True).registry).decode()
+    families = set(re.findall(r"^# TYPE (walferry_\w+)(?<!_created) ", served, re.MULTILINE))
+    assert set(re.findall(r"^\| `(walferry_\w+)` \|", RUNBOOK, re.MULTILINE)) == families
