@@ -55,3 +55,7 @@ class OutageError(WalferryError):
 
     exit_code = 2
     default_reason = "outage"
+
+
+class Advice(WalferryError):
+    """A risk that is worth mending, but stops nothing. It is reported, and never raised."""

@@ -1,0 +1,3 @@
+from walferry.cli import main
+
+main()

@@ -1,0 +1,82 @@
+"""The commands that only hand over to a lower layer: run, reset, drop and peek."""
+
+import json
+import os
+from typing import Annotated
+
+import typer
+
+from walferry import settings
+from walferry.cli import logs
+from walferry.cli.session import open_servers
+from walferry.cli.terminal import say
+from walferry.errors import SetupError
+from walferry.pipeline import maintenance, peeking
+from walferry.service.daemon import Daemon
+
+Yes = Annotated[bool, typer.Option("--yes", help="Confirm that you mean it.")]
+
+
+def run() -> None:
+    """Copy the published tables, and then stream their changes."""
+    loaded = settings.load(os.environ)
+    logs.configure(loaded, is_daemon=True)
+    Daemon(loaded).run()
+
+
+def reset(
+    yes: Yes = False,
+    no_snapshot: Annotated[
+        bool, typer.Option("--no-snapshot", help="Copy nothing: the topics are known to be complete.")
+    ] = False,
+) -> None:
+    """After a gap or a major upgrade: make a new slot, and copy every table again.
+
+    A blocked daemon may keep running, and carries on afterwards. A healthy one must be stopped.
+    """
+    _require(yes, "reset", "It drops the slot, with any changes that were not published yet.")
+    with open_servers() as servers:
+        lsn, copies = maintenance.reset(servers, snapshot=not no_snapshot)
+        say(f"Slot {servers.settings.slot} starts anew at {lsn}. Tables that the daemon will copy: {copies}.")
+
+
+def drop(
+    yes: Yes = False,
+    keep_slot: Annotated[
+        bool, typer.Option("--keep-slot", help="Leave the slot, for another program.")
+    ] = False,
+) -> None:
+    """Retire a stopped pipeline: remove its slot and its state. Data topics stay."""
+    _require(yes, "drop", "The pipeline cannot go on from its position afterwards.")
+    with open_servers() as servers:
+        removed = maintenance.drop(servers, keep_slot=keep_slot)
+        say(f"Removed {', '.join(removed)}." if removed else "There was nothing to remove.")
+        if keep_slot:
+            say(f"Slot {servers.settings.slot} stays, and holds WAL until something reads or drops it.")
+
+
+def peek(
+    limit: Annotated[int, typer.Option(min=1, max=100_000, help="The most records to print.")] = 20,
+) -> None:
+    """Print the slot's pending changes as records, consuming nothing. Needs no Kafka."""
+    with open_servers(kafka_bootstrap_servers="unused") as servers:
+        for topic, key, value, headers in peeking.peek(servers, limit):
+            named = json.dumps({name: text and text.decode(errors="replace") for name, text in headers or ()})
+            say(
+                f'{{"topic":{json.dumps(topic)},"key":{_json(key)},"value":{_json(value)},"headers":{named}}}'
+            )
+
+
+def _json(data: bytes | None) -> str:
+    """JSON stays as it is, digit for digit. An outbox's raw text becomes a string."""
+    text = "null" if data is None else data.decode(errors="replace")
+    try:
+        json.loads(text)
+    except ValueError:
+        return json.dumps(text)
+    return " ".join(text.split("\n")).replace("\r", " ").replace("\t", " ")
+
+
+def _require(yes: bool, command: str, why: str) -> None:
+    if not yes:
+        raise SetupError(f"{command} needs confirming", why=why, fix="add --yes")

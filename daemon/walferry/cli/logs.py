@@ -1,0 +1,33 @@
+"""Setting up the log, which goes to standard error."""
+
+import sys
+from collections.abc import MutableMapping
+from typing import Any
+
+import structlog
+
+from walferry.cli.terminal import printable
+from walferry.settings import Settings
+
+
+def configure(settings: Settings, *, is_daemon: bool) -> None:
+    """A command's own output says what it did, so its log has only warnings, as text."""
+    wants_text = sys.stderr.isatty() or not is_daemon
+    as_text = settings.log_format == "text" or (settings.log_format == "auto" and wants_text)
+    level = "warning" if settings.log_level == "info" and not is_daemon else settings.log_level
+    renderers: list[Any] = [structlog.processors.JSONRenderer()]
+    if as_text:
+        renderers = [
+            _make_printable,
+            structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), sort_keys=False),
+        ]
+    structlog.configure(
+        processors=[structlog.processors.add_log_level, structlog.processors.TimeStamper("iso"), *renderers],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+
+
+def _make_printable(_logger: object, _method: str, event: MutableMapping[str, Any]) -> dict[str, Any]:
+    return {name: printable(value) if isinstance(value, str) else value for name, value in event.items()}

@@ -1,0 +1,81 @@
+"""The `status` command."""
+
+import json
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from walferry.cli.session import open_servers
+from walferry.cli.terminal import progress_bar, say, show_table, size
+from walferry.errors import GapError
+from walferry.kafka.checkpoint import CheckpointReader
+from walferry.pipeline import status as pipeline
+from walferry.pipeline.servers import Servers
+from walferry.protocol import LSN
+from walferry.source import server
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def status(
+    as_json: AsJson = False,
+    wait_drained: Annotated[
+        bool,
+        typer.Option(
+            "--wait-drained", help="First wait until all that is committed by now has been published."
+        ),
+    ] = False,
+) -> None:
+    """Show the position, the lag, the slot's health and each table's copy."""
+    with open_servers() as servers, CheckpointReader(servers.clients) as reader:
+        found = _await_drained(servers, reader) if wait_drained else _read(servers, reader)
+    if as_json:
+        say(json.dumps(asdict(found), indent=2))
+    else:
+        _show(found)
+    if found.gap:
+        raise typer.Exit(GapError.exit_code)
+
+
+def _read(servers: Servers, reader: CheckpointReader) -> pipeline.Status:
+    return pipeline.status(servers, pipeline.existing(reader.read(), servers))
+
+
+def _await_drained(servers: Servers, reader: CheckpointReader) -> pipeline.Status:
+    target, first = server.reachable_mark(servers.sql), None
+    with progress_bar() as show:
+        while not (found := _read(servers, reader)).gap and found.slot:
+            behind = target - min(int(LSN.parse(found.slot.confirmed_lsn)), int(LSN.parse(found.position)))
+            busy = sum(table.state in ("copying", "sweeping") for table in found.tables)
+            if behind <= 0 and not busy:
+                break
+            first = first or max(behind, 1)
+            label = f"{size(max(behind, 0))} of WAL and {busy} tables to go"
+            show(label if found.slot.active else f"{label}; no daemon is streaming", 1 - behind / first)
+            time.sleep(0.2)
+    return found
+
+
+def _show(found: pipeline.Status) -> None:
+    say(f"Pipeline  {found.name}")
+    say(f"Position  {found.position}, and the server's WAL ends at {found.wal_end}")
+    say(f"Lag       {size(found.lag_bytes)}")
+    if slot := found.slot:
+        use = "in use" if slot.active else "not in use: no daemon is streaming"
+        say(f"Slot      {slot.name}, {use}, {slot.wal_status}" + ", follows a failover" * slot.failover)
+        say(f"WAL       {size(slot.retained_bytes or 0)} held; room left: {size(slot.safe_bytes)}")
+    if found.gap:
+        say(f"Gap       {found.gap}")
+    say()
+    show_table(
+        ("table", "topic", "state"),
+        ((each.table, each.topic or "(outbox)", _state(each)) for each in found.tables),
+    )
+
+
+def _state(table: pipeline.TableStatus) -> str:
+    if table.progress is not None:
+        return f"{table.state}, {table.progress:.0%}"
+    return f"{table.state}: {table.detail}" if table.detail else table.state

@@ -1,0 +1,130 @@
+"""Whether a Kafka cluster, and the topics that are there already, can keep the promise."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+
+from confluent_kafka import KafkaError, TopicCollection
+from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[attr-defined]
+
+from walferry.errors import Advice, SetupError
+from walferry.kafka.clients import Clients
+from walferry.kafka.topics import Purpose, Topic, new_topic
+from walferry.settings import Settings
+
+_TRANSACTION_LOG = "__transaction_state"
+
+
+def check_cluster(clients: Clients) -> Iterator[SetupError | Advice]:
+    admin, timeout = clients.admin, clients.request_seconds
+    brokers = clients.result(admin.describe_cluster(request_timeout=timeout), "connect").nodes
+    if not clients.settings.transactional:
+        return
+    log = admin.describe_topics(TopicCollection([_TRANSACTION_LOG]), request_timeout=timeout)
+    error = clients.wait(log[_TRANSACTION_LOG])
+    if not error or error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+        return  # it has served transactions, or it does not tell us
+    resource = ConfigResource(ResourceType.BROKER, str(brokers[0].id))
+    [future] = admin.describe_configs([resource], request_timeout=timeout).values()
+    if error := clients.wait(future):
+        yield Advice(f"the cluster's settings for transactions could not be read: {error.str()}")
+        return
+    for name in ("transaction.state.log.replication.factor", "transaction.state.log.min.isr"):
+        entry = future.result().get(name)
+        if entry and int(entry.value) > len(brokers):
+            yield SetupError(
+                f"the broker's {name} is {entry.value}, and the cluster has {len(brokers)}",
+                why="No Kafka transaction can start.",
+                fix=f"set {name}={len(brokers)} on the brokers, or set WALFERRY_DELIVERY=at-least-once",
+                reason="kafka_setup",
+            )
+
+
+def check_topic(name: str, topic: Topic, purpose: Purpose) -> Iterator[SetupError]:
+    if purpose is Purpose.EVENTS and topic.compacts:
+        yield SetupError(
+            f"topic {name} is compacted, but gets {purpose.value}",
+            why="Kafka takes no null key there, and keeps only the last record of each key.",
+            fix=f"run: {_alter(name, 'cleanup.policy=delete')}",
+            reason="topic",
+        )
+    if purpose is Purpose.STATE and topic.expires:
+        yield SetupError(
+            f"topic {name} deletes old records, but holds {purpose.value}",
+            fix=f"run: {_alter(name, 'cleanup.policy=compact')}",
+            reason="topic",
+        )
+    if purpose in (Purpose.STATE, Purpose.REQUESTS) and topic.layout.partitions != 1:
+        yield SetupError(
+            f"topic {name} has {topic.layout.partitions} partitions",
+            fix="delete it, and create it with one partition",
+            reason="topic",
+        )
+
+
+def advise(topics: Mapping[str, Topic], purposes: Mapping[str, Purpose]) -> Iterator[Advice]:
+    """Each risk once, since thousands of topics may share it."""
+    risks: dict[tuple[str, str], list[str]] = {}
+    for name, topic in topics.items():
+        for risk in _risks(topic, purposes[name]):
+            risks.setdefault(risk, []).append(name)
+    for (what, fix), names in risks.items():
+        others = f" (and {len(names) - 1} more)" * (len(names) > 1)
+        yield Advice(f"topic {names[0]}{others} {what}", fix=fix.replace("TOPIC_NAME", names[0]))
+
+
+def _risks(topic: Topic, purpose: Purpose) -> Iterator[tuple[str, str]]:
+    if topic.replicas == 1:
+        yield (
+            "has one replica, so it is lost with its broker's disk",
+            "in production, give topics three replicas: WALFERRY_TOPIC_REPLICATION=3",
+        )
+    elif topic.config.get("min.insync.replicas") == "1":
+        yield (
+            "counts a record as stored on one replica",
+            f"run: {_alter('TOPIC_NAME', 'min.insync.replicas=2')}",
+        )
+    if topic.config.get("unclean.leader.election.enable") == "true":
+        yield (
+            "can lose committed records in an unclean election",
+            f"run: {_alter('TOPIC_NAME', 'unclean.leader.election.enable=false')}",
+        )
+    if purpose is Purpose.TABLE and topic.expires:
+        yield (
+            "deletes old records, so a new consumer cannot rebuild the table",
+            f"run: {_alter('TOPIC_NAME', 'cleanup.policy=compact')}",
+        )
+
+
+def _alter(name: str, config: str) -> str:
+    return f"kafka-configs.sh --bootstrap-server $BROKERS --alter --topic {name} --add-config {config}"
+
+
+def topic_commands(settings: Settings, purposes: Mapping[str, Purpose]) -> Iterator[str]:
+    for name, purpose in purposes.items():
+        partitions, config = new_topic(settings, purpose)
+        words = ["--create", "--topic", name]
+        words += ["--partitions", str(partitions)] if partitions else []
+        words += (
+            ["--replication-factor", str(settings.topic_replication)] if settings.topic_replication else []
+        )
+        words += [word for pair in config.items() for word in ("--config", "=".join(pair))]
+        yield f"kafka-topics.sh --bootstrap-server $BROKERS {shlex.join(words)}"
+
+
+def acl_commands(settings: Settings, purposes: Mapping[str, Purpose]) -> Iterator[str]:
+    def grant(operations: list[str], resource: str) -> str:
+        words = " ".join(f"--operation {operation}" for operation in operations)
+        return (
+            f"kafka-acls.sh --bootstrap-server $BROKERS --add --allow-principal $PRINCIPAL {words} {resource}"
+        )
+
+    on_topics = ["Read", "Write", "Describe", "DescribeConfigs", *["Create"] * settings.create_topics]
+    for name in purposes:
+        yield grant(on_topics, f"--topic {name}")
+    if settings.outbox_tables:
+        prefix = settings.outbox_topic.partition("{route}")[0]
+        yield grant(
+            on_topics, f"--topic {prefix} --resource-pattern-type prefixed" if prefix else "--topic '*'"
+        )
+    if settings.transactional:
+        yield grant(["Write", "Describe"], f"--transactional-id {settings.transactional_id}")

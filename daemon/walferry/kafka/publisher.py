@@ -1,0 +1,121 @@
+"""The producer: sending records, and making a batch of them durable together with a checkpoint."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from confluent_kafka import KafkaError, KafkaException, Message
+
+from walferry.kafka.clients import Clients
+from walferry.records import Record
+
+BATCH_BYTES = 512 * 1024
+_QUEUE_KILOBYTES = 32 * 1024
+_SLICE_SECONDS = 0.2  # so that a wait notices a rejected record, or the end of the attempt
+
+
+class Publisher:
+    """After any error it is good for nothing more. The next attempt starts from the checkpoint."""
+
+    def __init__(self, clients: Clients, batch_bytes: int = BATCH_BYTES, *, transactional: bool) -> None:
+        self._clients, self._transactional = clients, transactional
+        self._in_transaction = False
+        self._rejections: list[tuple[KafkaError, str | None]] = []
+        self.batch_bytes = min(batch_bytes, clients.number("batch.size", BATCH_BYTES))
+        self.largest_record = clients.number("queue.buffering.max.kbytes", _QUEUE_KILOBYTES) * 1024
+        timeout_ms = clients.number("transaction.timeout.ms", 60_000)
+        self.longest_batch_seconds = timeout_ms / 1000 / 4
+
+        rejections = self._rejections
+
+        def note_rejection(error: KafkaError, message: Message) -> None:
+            if not rejections:
+                rejections.append((error, message.topic()))
+
+        defaults = {
+            "compression.type": "lz4",
+            "linger.ms": 5,
+            "queue.buffering.max.kbytes": _QUEUE_KILOBYTES,
+            "queue.buffering.max.messages": 50_000,
+        }
+        fixed: dict[str, Any] = {
+            "enable.idempotence": True,
+            "partitioner": "murmur2_random",
+            "batch.size": self.batch_bytes,
+            "message.max.bytes": 1_000_000_000,  # each topic's own limit is checked before
+            "delivery.report.only.error": True,
+            "on_delivery": note_rejection,
+        }
+        if transactional:
+            fixed |= {
+                "transactional.id": clients.settings.transactional_id,
+                "transaction.timeout.ms": timeout_ms,
+            }
+        self._producer = clients.producer(defaults, fixed)
+
+    def fence(self) -> None:
+        """Ends the previous producer: what it left open is aborted, and it can commit nothing more."""
+        if self._transactional:
+            self._persist(self._producer.init_transactions, "start transactions")
+
+    def send(self, records: Iterable[Record]) -> None:
+        produce = self._producer.produce
+        try:
+            if self._transactional and not self._in_transaction:
+                self._producer.begin_transaction()
+                self._in_transaction = True
+            for topic, key, value, headers in records:
+                while True:
+                    try:
+                        if headers is None and key is not None:
+                            produce(topic, value, key)
+                        else:
+                            # With no key to order them, records keep their order by sharing a partition.
+                            partition = 0 if key is None else -1
+                            produce(topic, value, key, partition, headers=headers)  # type: ignore[arg-type]
+                        break
+                    except BufferError:
+                        self.poll(0.002)
+        except KafkaException as error:
+            self.poll()
+            raise self._clients.explain(error.args[0], "write") from error
+        self.poll()
+
+    def commit(self, checkpoint: Iterable[Record]) -> None:
+        if self._transactional:
+            self.send(checkpoint)
+            self._persist(self._producer.commit_transaction, "commit")
+            self._in_transaction = False
+        else:
+            self.flush()
+            self.send(checkpoint)
+            self.flush()
+
+    def flush(self) -> None:
+        while self._producer.flush(_SLICE_SECONDS):
+            self.poll()
+        self.poll()
+
+    def poll(self, seconds: float = 0) -> None:
+        self._producer.poll(seconds)
+        for error, topic in self._rejections:
+            raise self._clients.explain(error, f"write to topic {topic}")
+        self._clients.check()
+
+    def close(self) -> None:
+        """An open transaction would hold consumers back until it is fenced or times out."""
+        with suppress(KafkaException):  # and if Kafka does not answer, that is what ends it
+            self._producer.purge(blocking=False)
+            if self._in_transaction:
+                self._producer.abort_transaction(1)
+        del self._producer
+
+    def _persist(self, call: Callable[[float], None], action: str) -> None:
+        while True:
+            try:
+                return call(_SLICE_SECONDS)
+            except KafkaException as failure:
+                error = failure.args[0]
+            self.poll()  # a rejected record often shows first as a time-out
+            if not error.retriable():
+                raise self._clients.explain(error, action)

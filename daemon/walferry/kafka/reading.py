@@ -1,0 +1,67 @@
+"""Reading a topic's committed records."""
+
+import time
+from collections.abc import Iterator
+from typing import Self
+
+from confluent_kafka import OFFSET_BEGINNING, KafkaError, Message, TopicPartition
+
+from walferry.errors import OutageError
+from walferry.kafka.clients import Clients
+from walferry.kafka.topics import Layout, Topics
+
+__all__ = ["Message", "TopicReader"]
+
+_PATIENCE_SECONDS = 120  # a dead producer's open transaction must time out within it
+_NEEDLESS = (KafkaError.GROUP_AUTHORIZATION_FAILED,)  # we join no group
+
+
+class TopicReader:
+    """Each read goes on where the last one stopped."""
+
+    def __init__(
+        self, clients: Clients, topic: str, layout: Layout, start: int | None = None, wait_ms: int = 10
+    ) -> None:
+        self._clients, self._topic, self._layout = clients, topic, layout
+        self._reached = dict.fromkeys(range(layout.partitions), start or 0)
+        self._consumer = clients.consumer(wait_ms)
+        offset = start or OFFSET_BEGINNING
+        self._consumer.assign([TopicPartition(topic, partition, offset) for partition in self._reached])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._consumer.close()
+
+    def ends(self, *, settled: bool = False) -> dict[int, int]:
+        return Topics(self._clients).offsets({self._topic: self._layout}, settled=settled)[self._topic]
+
+    def to_end(self, *, settled: bool = False) -> Iterator[list[Message]]:
+        """Everything written by now. Unless `settled`, that means waiting for open transactions."""
+        ends = self.ends(settled=settled)
+        progressed = time.monotonic()
+        while any(self._reached[partition] < end for partition, end in ends.items()):
+            if messages := self.poll(0.01):
+                progressed = time.monotonic()
+                yield messages
+            elif time.monotonic() - progressed > _PATIENCE_SECONDS:
+                raise OutageError(f"topic {self._topic} could not be read to its end", reason="kafka")
+
+    def poll(self, seconds: float) -> list[Message]:
+        records = []
+        for message in self._consumer.consume(5000, seconds):
+            if (error := message.error()) is None:
+                records.append(message)
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._note(message, 0)
+            elif error.code() not in _NEEDLESS:
+                raise self._clients.explain(error, f"read topic {self._topic}")
+        for last in {message.partition(): message for message in records}.values():
+            self._note(last, 1)
+        self._clients.check()
+        return records
+
+    def _note(self, message: Message, past: int) -> None:
+        partition = message.partition() or 0
+        self._reached[partition] = max(self._reached[partition], (message.offset() or 0) + past)

@@ -1,0 +1,226 @@
+"""Describing and creating topics."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from confluent_kafka import (
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+    murmur2,
+)
+from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, ResourceType  # type: ignore[attr-defined]
+
+from walferry.errors import OutageError, SetupError
+from walferry.kafka.clients import Clients
+from walferry.settings import Settings
+
+_WEEK_MS = 7 * 24 * 3600 * 1000
+_TOPICS_FOR_EACH_REQUEST = 200
+_ANNOUNCEMENT_SECONDS = 30  # until every broker knows of a new topic
+_RECORD_OVERHEAD = 200  # the batch's header and the record's framing
+
+
+class Purpose(Enum):
+    TABLE = "a keyed table"
+    EVENTS = "records without a key, or events"
+    STATE = "the checkpoint"
+    REQUESTS = "requests"
+
+
+_CONFIG = {
+    Purpose.TABLE: {
+        "cleanup.policy": "compact",
+        "min.compaction.lag.ms": str(_WEEK_MS),
+        "max.compaction.lag.ms": str(2 * _WEEK_MS),
+        "delete.retention.ms": str(_WEEK_MS),
+    },
+    Purpose.EVENTS: {"cleanup.policy": "delete"},
+    # Small segments keep it short, as each start reads it whole.
+    Purpose.STATE: {
+        "cleanup.policy": "compact",
+        "min.compaction.lag.ms": "0",
+        "segment.bytes": str(4 << 20),
+        "segment.ms": str(4 * 3600 * 1000),
+    },
+    Purpose.REQUESTS: {"cleanup.policy": "delete"},
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """While this stays the same, a key stays in its partition, after its own history."""
+
+    id: str
+    partitions: int
+
+
+@dataclass(frozen=True)
+class Topic:
+    layout: Layout
+    replicas: int
+    config: Mapping[str, str]
+
+    @property
+    def compacts(self) -> bool:
+        return "compact" in self.config["cleanup.policy"]
+
+    @property
+    def expires(self) -> bool:
+        return "delete" in self.config["cleanup.policy"]
+
+    @property
+    def size_limit(self) -> int:
+        return int(self.config["max.message.bytes"]) - _RECORD_OVERHEAD
+
+
+def new_topic(settings: Settings, purpose: Purpose) -> tuple[int | None, dict[str, str]]:
+    """The partitions and configuration that a topic for this purpose gets."""
+    if purpose in (Purpose.STATE, Purpose.REQUESTS):
+        return 1, _CONFIG[purpose]
+    config = _CONFIG[purpose] | dict(settings.topic_config)
+    return settings.topic_partitions, config | (_CONFIG[purpose] if purpose is Purpose.EVENTS else {})
+
+
+def partition_of(key: bytes, partitions: int) -> int:
+    return int(murmur2(key, partitions))
+
+
+class Topics:
+    def __init__(self, clients: Clients) -> None:
+        self._clients = clients
+
+    def names(self) -> list[str]:
+        """Of all that we may see."""
+        try:
+            return list(self._clients.admin.list_topics(timeout=self._clients.request_seconds).topics)
+        except KafkaException as error:
+            raise self._clients.explain(error.args[0], "list topics") from error
+
+    def layouts(self, names: Iterable[str]) -> dict[str, Layout]:
+        """Of those that exist."""
+        return {name: layout for name, layout, _ in self._metadata(names)}
+
+    def describe(self, names: Iterable[str]) -> dict[str, Topic]:
+        """Those that exist."""
+        clients, topics = self._clients, {}
+        for chunk in _chunks(names):
+            found = {name: (layout, replicas) for name, layout, replicas in self._metadata(chunk)}
+            resources = [ConfigResource(ResourceType.TOPIC, name) for name in found]
+            futures = clients.admin.describe_configs(resources, **self._timeout) if found else {}
+            for resource, future in futures.items():
+                error = clients.wait(future)
+                if not error or error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    entries = clients.result(future, f"describe the configs of topic {resource.name}")
+                    config = {name: entries[name].value for name in _RELEVANT if name in entries}
+                    topics[resource.name] = Topic(*found[resource.name], config)
+            clients.pulse.beat("describing topics")
+        return topics
+
+    def ensure(self, wanted: Mapping[str, Purpose]) -> dict[str, Topic]:
+        topics = self.describe(wanted)
+        missing = [name for name in wanted if name not in topics]
+        if missing and not self._clients.settings.create_topics:
+            raise SetupError.of_all([missing_topic(name) for name in missing])
+        for chunk in _chunks(missing):
+            self._create({name: wanted[name] for name in chunk})
+            deadline = time.monotonic() + _ANNOUNCEMENT_SECONDS
+            while chunk := [name for name in chunk if name not in topics]:
+                if time.monotonic() > deadline:
+                    raise OutageError(f"Kafka created topic {chunk[0]}, but does not show it", reason="kafka")
+                self._clients.pulse.sleep(0.01)
+                topics |= self.describe(chunk)
+        return topics
+
+    def rehearse_creation(self, wanted: Mapping[str, Purpose]) -> None:
+        self._create(wanted, validate_only=True)
+
+    def delete(self, names: Iterable[str]) -> None:
+        if existing := list(self.layouts(names)):
+            for name, future in self._clients.admin.delete_topics(existing, **self._timeout).items():
+                self._clients.result(future, f"delete topic {name}")
+
+    def offsets(
+        self, layouts: Mapping[str, Layout], *, first: bool = False, settled: bool = False
+    ) -> dict[str, dict[int, int]]:
+        """Each partition's end, or its `first` offset. `settled` stops short of an open transaction."""
+        clients = self._clients
+        spec = OffsetSpec.earliest() if first else OffsetSpec.latest()  # type: ignore[no-untyped-call]
+        level = IsolationLevel.READ_COMMITTED if settled else IsolationLevel.READ_UNCOMMITTED
+        offsets: dict[str, dict[int, int]] = {name: {} for name in layouts}
+        deadline = time.monotonic() + _ANNOUNCEMENT_SECONDS
+        for chunk in _chunks(layouts):
+            asked = [TopicPartition(name, n) for name in chunk for n in range(layouts[name].partitions)]
+            while asked:
+                futures = clients.admin.list_offsets(
+                    dict.fromkeys(asked, spec), isolation_level=level, **self._timeout
+                )
+                asked = []
+                for partition, future in futures.items():
+                    error = clients.wait(future)
+                    if error and error.code() in _LEADERLESS and time.monotonic() < deadline:
+                        asked.append(partition)
+                    else:
+                        found = clients.result(future, f"find the end of topic {partition.topic}")
+                        offsets[partition.topic][partition.partition] = found.offset
+                clients.pulse.sleep(0.02 if asked else 0)
+        return offsets
+
+    def ever_written(self, layouts: Mapping[str, Layout]) -> set[str]:
+        return {name for name, ends in self.offsets(layouts).items() if any(ends.values())}
+
+    @property
+    def _timeout(self) -> dict[str, float]:
+        return {"request_timeout": self._clients.request_seconds}
+
+    def _metadata(self, names: Iterable[str]) -> Iterator[tuple[str, Layout, int]]:
+        clients = self._clients
+        for chunk in _chunks(names):
+            for name, future in clients.admin.describe_topics(
+                TopicCollection(chunk), **self._timeout
+            ).items():
+                error = clients.wait(future)
+                if not error or error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    topic = clients.result(future, f"describe topic {name}")
+                    layout = Layout(str(topic.topic_id), len(topic.partitions))
+                    yield name, layout, len(topic.partitions[0].replicas)
+
+    def _create(self, wanted: Mapping[str, Purpose], validate_only: bool = False) -> None:
+        clients, requests = self._clients, []
+        for name, purpose in wanted.items():
+            partitions, config = new_topic(clients.settings, purpose)
+            requests.append(
+                NewTopic(name, partitions or -1, clients.settings.topic_replication or -1, config=config)
+            )
+        futures = clients.admin.create_topics(requests, validate_only=validate_only, request_timeout=30)
+        for name, future in futures.items():
+            error = clients.wait(future)
+            if error and error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise clients.explain(error, f"create topic {name}")
+
+
+_RELEVANT = ("cleanup.policy", "max.message.bytes", "min.insync.replicas", "unclean.leader.election.enable")
+_LEADERLESS = (
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+)
+
+
+def missing_topic(name: str) -> SetupError:
+    return SetupError(
+        f"topic {name} does not exist",
+        fix="create it as `walferry doctor` shows, or set WALFERRY_CREATE_TOPICS=true",
+        reason="topic",
+    )
+
+
+def _chunks(names: Iterable[str]) -> Iterator[list[str]]:
+    unique = list(dict.fromkeys(names))
+    for start in range(0, len(unique), _TOPICS_FOR_EACH_REQUEST):
+        yield unique[start : start + _TOPICS_FOR_EACH_REQUEST]

@@ -1,0 +1,1 @@
+"""One attempt at carrying changes: continuity, the stream, snapshot rounds and comparison."""

@@ -1,0 +1,184 @@
+"""One attempt, from its checks to its end. After any error the next one starts as after `kill -9`."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import structlog
+
+from walferry.kafka.checkpoint import Checkpoint, Position
+from walferry.kafka.publisher import Publisher
+from walferry.metrics import Metrics
+from walferry.pipeline import leadership
+from walferry.pipeline.batch import Batch
+from walferry.pipeline.continuity import check_continuity, usable_slot
+from walferry.pipeline.copier import Copier
+from walferry.pipeline.destinations import Destinations
+from walferry.pipeline.ledger import Ledger
+from walferry.pipeline.lookout import Lookout
+from walferry.pipeline.loop import Loop
+from walferry.pipeline.planning import own_topics
+from walferry.pipeline.preflight import Preflight
+from walferry.pipeline.reader import Reader
+from walferry.pipeline.rounds import Rounds
+from walferry.pipeline.servers import Servers
+from walferry.pipeline.sweeps import Sweeps
+from walferry.pipeline.tables import Tables
+from walferry.protocol import LSN
+from walferry.pulse import Pulse, Stopping
+from walferry.replication import pgoutput_options
+from walferry.settings import Settings
+from walferry.source import server
+from walferry.source.scanning import Scanner
+from walferry.source.visibility import current_snapshot
+
+log = structlog.get_logger()
+
+_STANDBY_SECONDS = 0.5
+_CONFIRMATION_SECONDS = 3
+
+
+class Attempt:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, stop: threading.Event, patience: float, batch_bytes: int
+    ) -> None:
+        self.pulse = Pulse(patience)
+        self.has_started = False
+        """It got as far as standing by or streaming, so its settings were right."""
+        self.can_drain = False
+        """It will notice `stop` by itself, and has something to finish."""
+        self._settings, self._metrics, self._stop, self._batch_bytes = settings, metrics, stop, batch_bytes
+        self._servers = Servers(settings, self.pulse)
+        self._cleanup = ExitStack()
+        self._ledger: Ledger | None = None
+
+    @property
+    def has_advanced(self) -> bool:
+        return self._ledger is not None and self._ledger.stored != self._ledger.opening
+
+    def run(self, *, advise: bool) -> None:
+        """Always ends by raising: Stopping, or what went wrong first, on whichever thread."""
+        with self._servers, self._cleanup:
+            try:
+                self._run(advise)
+                self.pulse.abort(Stopping())
+            except Exception as failure:  # noqa: BLE001 - raised below, once the other threads are stopped
+                self.pulse.abort(failure)
+        self.pulse.check()
+
+    def _run(self, advise: bool) -> None:
+        servers = self._servers
+        preflight = Preflight(servers)
+        if verdict := preflight.verdict():
+            raise verdict
+        for advice in preflight.advice if advise else ():
+            log.warning(advice.what, why=advice.why, fix=advice.fix)
+        self._await_lead()
+
+        publisher = Publisher(servers.clients, self._batch_bytes, transactional=self._settings.transactional)
+        self._cleanup.callback(publisher.close)
+        stored = leadership.fence(servers, publisher)
+        if stored:
+            check_continuity(servers, stored, is_latest=True)
+        checkpoint = stored or leadership.blank_checkpoint(servers)
+        same_publications = checkpoint.head.publications.keys() == set(self._settings.publications)
+        leadership.create_publications(servers)
+        destinations = Destinations(servers, publisher, checkpoint)
+        tables = Tables(servers, checkpoint, destinations, preflight.catalog, preflight.plans)
+        scanner = Scanner(servers.connections.sql())
+        has_first_round = stored is None and self._begin_history(checkpoint, tables, scanner)
+        tables.follow()
+        if has_first_round:
+            _request_outbox_copies(tables, scanner)
+
+        slot_lsn = usable_slot(servers.slot(), self._settings.slot).confirmed_lsn or 0
+        ledger = Ledger(checkpoint.head.position, slot_lsn, same_publications=same_publications)
+        self._ledger = ledger
+        batch = Batch(servers, publisher, checkpoint, ledger, tables, self._metrics)
+        self._stream(checkpoint, ledger, tables, batch, scanner, has_first_round)
+
+    def _await_lead(self) -> None:
+        while rival := leadership.rival(self._servers):
+            if not self.has_started:
+                log.info("standing by", why=rival)
+                self.has_started, self._metrics.behind_since = True, None
+                self._metrics.enter("standby")
+            self.pulse.beat("standing by")
+            self.pulse.sleep(_STANDBY_SECONDS)
+
+    def _begin_history(self, checkpoint: Checkpoint, tables: Tables, scanner: Scanner) -> bool:
+        """Makes or adopts the slot. Says whether the scanner now holds the snapshot of a first round."""
+        if slot := self._servers.slot():
+            checkpoint.head.position = Position(lsn=usable_slot(slot, self._settings.slot).confirmed_lsn or 0)
+            log.info("adopted a slot that has no checkpoint", slot=self._settings.slot)
+            return False
+        copies = self._settings.snapshot == "initial"
+        created = leadership.create_slot(self._servers, "export" if copies else "nothing")
+        checkpoint.head.position = Position(lsn=int(created.consistent_point))
+        if copies:
+            scanner.begin(created.snapshot_name)
+        tables.reload(scanner.connection)
+        return copies
+
+    def _stream(
+        self,
+        checkpoint: Checkpoint,
+        ledger: Ledger,
+        tables: Tables,
+        batch: Batch,
+        scanner: Scanner,
+        has_first_round: bool,
+    ) -> None:
+        servers, settings, metrics = self._servers, self._settings, self._metrics
+        since_14 = servers.sql.info.server_version >= 140000
+        options = pgoutput_options(settings.publications, messages=since_14)
+        stream = servers.replication.start_logical(settings.slot, ledger.start_lsn, options)
+        reader = batch.reader = Reader(stream, self.pulse, self.pulse.patience)
+        reading = self._spawn(reader.run)
+        batch.commit()
+
+        own = {name: tables.destinations[name].layout for name in own_topics(settings)}
+        lookout = Lookout(servers, checkpoint, own, tables.catalog.version)
+        self._spawn(lookout.watch_source)
+        self._spawn(lookout.watch_kafka)
+        sweeps = Sweeps(servers, ledger, tables, batch)
+        self._cleanup.callback(sweeps.discard)
+        copier = Copier(servers, scanner, checkpoint, tables, batch, metrics, self._stop)
+        rounds = Rounds(servers, scanner, ledger, tables, batch, copier, sweeps, metrics)
+
+        self.has_started = self.can_drain = True
+        if has_first_round:
+            metrics.enter("snapshotting")
+            rounds.first()
+        metrics.enter("streaming")
+        log.info("streaming", slot=settings.slot, lsn=str(LSN(ledger.lsn)), tables=len(tables.plans))
+        loop = Loop(servers, checkpoint, ledger, tables, batch, reader, rounds, lookout, metrics)
+        loop.run(self._stop, server.wal_end(servers.sql))
+
+        reader.finish()
+        reading.join()
+        self._await_confirmation(ledger.confirmable)
+        servers.connections.close(servers.replication.connection)
+
+    def _await_confirmation(self, lsn: int) -> None:
+        """Closing a socket that has unread data can discard what we sent last."""
+        deadline = time.monotonic() + _CONFIRMATION_SECONDS
+        while (
+            (slot := self._servers.slot()) and (slot.confirmed_lsn or 0) < lsn and time.monotonic() < deadline
+        ):
+            self.pulse.sleep(0.01)
+        log.info("drained", confirmed_lsn=str(LSN(slot.confirmed_lsn or 0)) if slot else None)
+
+    def _spawn(self, work: Callable[[], None]) -> threading.Thread:
+        thread = self.pulse.spawn(work, work.__name__)
+        self._cleanup.callback(thread.join)
+        return thread
+
+
+def _request_outbox_copies(tables: Tables, scanner: Scanner) -> None:
+    """Only the events from before the slot are copied, in whichever round: the stream has the others."""
+    for oid, plan in tables.plans.items():
+        if plan.outbox:
+            condition = current_snapshot(scanner.connection).row_condition()
+            tables.agenda.request_copy(tables.catalog.tables[oid], plan, sweep=False, where=condition)

@@ -1,0 +1,157 @@
+"""Comparing a topic with its table while both are being written to. Sweeps and `verify` share it.
+
+The order makes it sound. The topic is folded first. Then the table's open writers are waited out, so that
+the scan sees at least all that was folded. What then disagrees is either wrong or has changed since, and
+in that case the topic's later records say so, once the stream has passed the scan.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self
+
+import structlog
+
+from walferry.kafka.reading import Message, TopicReader
+from walferry.kafka.topics import Layout, partition_of
+from walferry.pipeline.differences import PRESENT, Differences, Entry
+from walferry.pipeline.servers import Servers
+from walferry.records import UNAVAILABLE, Plan
+from walferry.replication import Leaf
+from walferry.source import server
+from walferry.source.catalog import Catalog, SourceTable, catalog_version, load_catalog
+from walferry.source.scanning import RangeSizer, Scanner, TableUnavailable
+from walferry.source.visibility import current_snapshot, open_writers
+
+log = structlog.get_logger()
+
+Progress = Callable[[str, float], None]
+"""Told what is being read, and how much of it is done."""
+
+_UNREADABLE = 1  # the digest of a record in another format
+
+
+class Comparison:
+    def __init__(
+        self,
+        servers: Servers,
+        catalog: Catalog,
+        plan: Plan,
+        layout: Layout,
+        *,
+        values: bool,
+        progress: Progress = lambda _phase, _ratio: None,
+    ) -> None:
+        self.differences = Differences(servers.settings.scratch_dir)
+        self.scanned_lsn = 0
+        """The topic's later records are all there once the stream has passed this."""
+        self.rows = self.misplaced = self.unreadable = self.truncates = 0
+        self._servers, self._catalog, self._plan, self._layout = servers, catalog, plan, layout
+        self._values, self._progress = values, progress
+        self._reader = TopicReader(servers.clients, plan.topic or "", layout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._reader.__exit__(*exception)
+        self.differences.close()
+
+    def compare(self, writers_seconds: float | None = None) -> None:
+        """Raises TableUnavailable if the table is altered meanwhile."""
+        total, read = sum(self._reader.ends().values()) or 1, 0
+        for messages in self._reader.to_end():
+            self.differences.add_records(self._held(messages))
+            read += len(messages)
+            self._progress("reading the topic", read / total)
+        self._scan(self.differences.add_rows, writers_seconds)
+        self._progress("comparing", 1)
+        self.differences.compare()
+
+    def read_later_records(self) -> None:
+        for messages in self._reader.to_end():
+            self.differences.add_later_records(self._held(messages))
+
+    def look_again(self, writers_seconds: float | None) -> None:
+        """Scans for the keys that changed without ever matching the last scan."""
+        self.differences.start_second_look()
+        self._scan(self.differences.add_second_rows, writers_seconds)
+        self.differences.end_second_look()
+
+    def _held(self, messages: list[Message]) -> Iterator[Entry]:
+        owns, partitions = self._plan.owns, self._layout.partitions
+        for message in messages:
+            if (key := message.key()) is None:
+                self.truncates += 1
+            elif owns(key):
+                self.misplaced += partition_of(key, partitions) != message.partition()
+                try:
+                    yield key, self._digest(message.value())
+                except ValueError:
+                    self.unreadable += 1
+                    yield key, _UNREADABLE if self._values else PRESENT
+
+    def _digest(self, value: bytes | None) -> int | None:
+        if (row := self._plan.row(value)) is None:
+            return None
+        return hash(repr(row)) if self._values and UNAVAILABLE not in row.values() else PRESENT
+
+    def _scan(self, add: Callable[[Iterable[Entry]], None], writers_seconds: float | None) -> None:
+        sql = self._servers.sql
+        self._await_writers(writers_seconds)
+        scanner = Scanner(sql)
+        self.rows = 0
+        with scanner.snapshot():
+            source = self._source_now()
+            self.scanned_lsn = server.wal_mark(sql)
+            leaves = source.published.leaves
+            for number, leaf in enumerate(leaves):
+                for ratio in self._scan_leaf(scanner, source, leaf, add):
+                    self._progress("reading the table", (number + ratio) / len(leaves))
+        server.hasten_flush(sql, self.scanned_lsn)
+
+    def _source_now(self) -> SourceTable:
+        sql = self._servers.sql
+        if catalog_version(sql) != self._catalog.version:
+            self._catalog = load_catalog(sql, self._servers.settings)
+        source = self._catalog.tables.get(self._plan.table.oid)
+        if source is None or source.table != self._plan.table:
+            raise TableUnavailable("it was altered")
+        return source
+
+    def _scan_leaf(
+        self, scanner: Scanner, source: SourceTable, leaf: Leaf, add: Callable[[Iterable[Entry]], None]
+    ) -> Iterator[float]:
+        sizer, start, end = RangeSizer(), 0, None
+        while end is None or start < end:
+            started = time.monotonic()
+            with scanner.locked(source, leaf) as file:
+                end = file.pages if end is None else end
+                pages = sizer.after(start, end) if scanner.has_page_ranges else range(end)
+                for lines in scanner.lines(source, leaf, pages if scanner.has_page_ranges else None):
+                    self._servers.pulse.check()
+                    self.rows += len(lines)
+                    add(
+                        (key or b"", self._digest(value) if self._values else PRESENT)
+                        for _, key, value, _ in self._plan.copied(lines, 0)
+                    )
+            sizer.took(pages, time.monotonic() - started)
+            start = pages.stop
+            yield start / max(end, 1)
+
+    def _await_writers(self, seconds: float | None) -> None:
+        sql, published = self._servers.sql, self._catalog.tables[self._plan.table.oid].published
+        if self._servers.database.in_recovery:
+            return
+        writers = open_writers(sql, [published.oid, *(leaf.oid for leaf in published.leaves)])
+        started, named = time.monotonic(), False
+        while unseen := current_snapshot(sql).unseen(writers):
+            waited = time.monotonic() - started
+            if waited > 1 and not named:
+                named = True
+                names = sorted({writers[xid] for xid in unseen})
+                log.warning(
+                    "comparing waits for open transactions", table=str(self._plan.table), transactions=names
+                )
+            if seconds is not None and waited > seconds:
+                return
+            self._servers.pulse.sleep(0.02)

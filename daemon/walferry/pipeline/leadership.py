@@ -1,0 +1,85 @@
+"""Becoming the one process that writes a pipeline's topics."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Literal
+
+import structlog
+
+from walferry.kafka.checkpoint import Checkpoint, Head, Position, read_checkpoint
+from walferry.kafka.publisher import Publisher
+from walferry.pipeline.continuity import origin_of
+from walferry.pipeline.planning import own_topics
+from walferry.pipeline.servers import Servers
+from walferry.replication import CreatedSlot
+from walferry.source import server
+from walferry.source.catalog import publication_oids
+from walferry.source.creation import NewPublication
+from walferry.source.visibility import slot_blockers
+
+log = structlog.get_logger()
+
+
+def rival(servers: Servers) -> str | None:
+    """Takes the lead if it is free. Otherwise says who has it."""
+    name = servers.settings.slot
+    if (slot := servers.slot()) and slot.active_pid:
+        return f"slot {name} is in use by server process {slot.active_pid}"
+    return (
+        None if server.try_lock(servers.replication, name) else f"another walferry is starting on slot {name}"
+    )
+
+
+def fence(servers: Servers, publisher: Publisher) -> Checkpoint | None:
+    """Only the leader may call this. It gives the checkpoint that no one else can add to."""
+    servers.topics.ensure(own_topics(servers.settings))
+    servers.pulse.beat("fencing the previous producer")
+    publisher.fence()
+    return read_checkpoint(servers.clients, settled=False)
+
+
+def create_publications(servers: Servers) -> None:
+    settings = servers.settings
+    existing = publication_oids(servers.sql, settings.publications)
+    for name in settings.publications:
+        if name not in existing:
+            NewPublication(servers.sql, settings, name).create()
+            log.info("created publication", publication=name)
+
+
+def blank_checkpoint(servers: Servers) -> Checkpoint:
+    """Its position is still to be set. Requests from before it are not meant for it."""
+    topic = servers.settings.requests_topic
+    layouts = servers.topics.layouts([topic])
+    requests = (layouts[topic].id, servers.topics.offsets(layouts)[topic][0])
+    return Checkpoint(
+        Head(origin=origin_of(servers), publications={}, position=Position(lsn=0), requests=requests)
+    )
+
+
+def create_slot(servers: Servers, snapshot: Literal["export", "nothing"]) -> CreatedSlot:
+    """This waits for every open write transaction, so the log names them."""
+    replication, name, in_recovery = servers.replication, servers.settings.slot, servers.database.in_recovery
+    pid = replication.connection.info.backend_pid
+    failover = replication.connection.info.server_version >= 170000 and not in_recovery
+    reported = None
+    with ThreadPoolExecutor(1) as executor:
+        creation = executor.submit(
+            replication.create_logical_slot, name, snapshot=snapshot, failover=failover
+        )
+        try:
+            while not wait([creation], timeout=0.5).done:
+                servers.pulse.beat("creating the slot")
+                if (blockers := slot_blockers(servers.sql, pid)) == reported:
+                    continue
+                if reported := blockers:
+                    log.warning("creating the slot waits for open transactions", pids=blockers)
+                elif in_recovery:
+                    log.warning(
+                        "creating the slot waits for the primary", fix="SELECT pg_log_standby_snapshot();"
+                    )
+        finally:
+            if not creation.done():
+                servers.connections.interrupt()
+    created = creation.result()
+    log.info("created slot", slot=name, lsn=str(created.consistent_point), failover=failover)
+    return created

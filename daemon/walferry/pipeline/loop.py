@@ -1,0 +1,122 @@
+"""The main loop. In order of priority: stop, keep the stream moving, commit, and do the chores."""
+
+import threading
+import time
+
+import psycopg
+import structlog
+
+from walferry.kafka.checkpoint import Checkpoint
+from walferry.metrics import Metrics
+from walferry.pipeline.batch import Batch
+from walferry.pipeline.ledger import Ledger
+from walferry.pipeline.lookout import Lookout
+from walferry.pipeline.reader import Reader
+from walferry.pipeline.requests import take_request
+from walferry.pipeline.rounds import Rounds
+from walferry.pipeline.servers import Servers
+from walferry.pipeline.stream import Stream
+from walferry.pipeline.tables import Tables
+
+log = structlog.get_logger()
+
+_IDLE_SECONDS = 0.2
+_BUSY_SECONDS = 0.02
+_SMALLEST_BITE, _LARGEST_BITE = 16, 1 << 16
+
+
+class Loop:
+    def __init__(
+        self,
+        servers: Servers,
+        checkpoint: Checkpoint,
+        ledger: Ledger,
+        tables: Tables,
+        batch: Batch,
+        reader: Reader,
+        rounds: Rounds,
+        lookout: Lookout,
+        metrics: Metrics,
+    ) -> None:
+        self._servers, self._settings, self._checkpoint = servers, servers.settings, checkpoint
+        self._ledger, self._tables, self._batch, self._reader = ledger, tables, batch, reader
+        self._rounds, self._lookout, self._metrics = rounds, lookout, metrics
+        self._stream = Stream(servers, ledger, tables, batch, metrics)
+        self._frames: list[memoryview] = []
+        self._bite = _SMALLEST_BITE
+        self._heartbeat_at = time.monotonic()
+        self._proven_at = 0
+
+    def run(self, stop: threading.Event, wal_end: int) -> None:
+        """Returns after the last commit. `wal_end` is where the server's WAL ended when we started."""
+        self._proven_at = wal_end
+        while not stop.is_set():
+            quiet = not self._consume()
+            if self._ledger.in_transaction:
+                if self._batch.is_overdue:
+                    self._batch.commit()
+            elif quiet or self._batch.is_full or not self._batch.has_records:
+                self._between_transactions()
+        self._drain()
+
+    def _drain(self) -> None:
+        """A batch should end on a PostgreSQL commit, but a long transaction can go on after a restart."""
+        self._stream.wants_pause = True
+        deadline = time.monotonic() + self._settings.drain_seconds / 4
+        while self._ledger.in_transaction and time.monotonic() < deadline and not self._batch.is_overdue:
+            self._consume()
+        self._batch.commit()
+
+    def _consume(self) -> bool:
+        """Whether there was anything to consume."""
+        self._servers.pulse.beat("streaming")
+        if not (frames := self._frames or self._reader.take(self._wait_seconds())):
+            return False
+        # A few small frames can stand for gigabytes to read again, and a part is committed between bites.
+        started = time.monotonic()
+        self._frames = frames[self._stream.consume(frames[: self._bite]) :]
+        slow = time.monotonic() - started > 1
+        self._bite = max(self._bite // 4, _SMALLEST_BITE) if slow else min(self._bite * 2, _LARGEST_BITE)
+        return True
+
+    def _wait_seconds(self) -> float:
+        if self._ledger.in_transaction:
+            return _IDLE_SECONDS
+        if self._batch.has_records:
+            return _BUSY_SECONDS if self._stream.in_backlog else 0
+        agenda = self._tables.agenda
+        return _BUSY_SECONDS if agenda.copies or agenda.sweeps else _IDLE_SECONDS
+
+    def _between_transactions(self) -> None:
+        agenda, had_records = self._tables.agenda, self._batch.has_records
+        if agenda.pass_position(self._ledger.lsn):
+            self._tables.set_rereading()
+        self._heartbeat()
+        self._batch.commit_if_needed()
+        if not agenda.copies and (had_records or self._ledger.has_reached(self._proven_at)):
+            self._metrics.made_progress()
+        if self._lookout.catalog_changed.is_set() or self._lookout.requests:
+            self._take_news()
+        self._rounds.step(self._stream.published_xids)
+
+    def _heartbeat(self) -> None:
+        if self._settings.heartbeat_seconds and time.monotonic() >= self._heartbeat_at:
+            self._heartbeat_at = time.monotonic() + self._settings.heartbeat_seconds
+            self._batch.add(self._tables.encoder.heartbeat())
+
+    def _take_news(self) -> None:
+        self._lookout.catalog_changed.clear()
+        self._servers.pulse.beat("reading the catalog")
+        try:
+            self._tables.refresh()
+        except psycopg.errors.LockNotAvailable:
+            log.info("a table with a row filter is locked, so the catalog is read again later")
+            self._lookout.look_again()
+            return
+        took_requests = bool(self._lookout.requests)
+        while self._lookout.requests:
+            take_request(
+                self._servers, self._tables, self._checkpoint.head, *self._lookout.requests.popleft()
+            )
+        if took_requests or self._checkpoint.has_changes:
+            self._batch.commit()

@@ -1,0 +1,77 @@
+"""`reset` and `drop`. Each takes the lead as the daemon would, so neither can run beside a healthy one."""
+
+import time
+from contextlib import closing
+
+from walferry.errors import SetupError
+from walferry.kafka.checkpoint import Position, read_checkpoint
+from walferry.kafka.publisher import Publisher
+from walferry.pipeline import leadership
+from walferry.pipeline.continuity import check_origin, origin_of
+from walferry.pipeline.destinations import Destinations
+from walferry.pipeline.planning import own_topics
+from walferry.pipeline.preflight import Preflight
+from walferry.pipeline.servers import Servers
+from walferry.pipeline.tables import Tables
+from walferry.protocol import LSN
+
+_LEAD_SECONDS = 5  # a blocked daemon takes the lead for a moment at each check
+_SMALL_BATCH_BYTES = 512  # fits any topic, and only the checkpoint is written
+
+
+def reset(servers: Servers, *, snapshot: bool) -> tuple[LSN, int]:
+    """Gives the new slot's position, and how many tables the daemon is to copy.
+
+    Until its last step the old checkpoint stands, so a reset that is cut short leaves the gap in view.
+    """
+    settings = servers.settings
+    preflight = Preflight(servers, history=False)
+    if verdict := preflight.verdict():
+        raise verdict
+    _take_lead(servers)
+    with closing(
+        Publisher(servers.clients, _SMALL_BATCH_BYTES, transactional=settings.transactional)
+    ) as publisher:
+        old = leadership.fence(servers, publisher)
+        leadership.create_publications(servers)
+        checkpoint = leadership.blank_checkpoint(servers)
+        tables = Tables(servers, checkpoint, Destinations(servers, publisher, checkpoint), None, {})
+        if servers.slot():
+            servers.replication.drop_slot(settings.slot)
+        lsn = leadership.create_slot(servers, "nothing").consistent_point
+        checkpoint.head.position = Position(lsn=int(lsn))
+        tables.reload(servers.sql)
+        tables.follow(copy_new=snapshot)
+        if old:
+            checkpoint.supersede(old)
+            unfinished = {state.name for state in old.tables.values() if state.copying or state.sweep}
+            for oid, source in tables.catalog.tables.items():
+                if str(source.table) in unfinished and not tables.plans[oid].outbox:
+                    tables.agenda.request_copy(source, tables.plans[oid], sweep=True)
+        publisher.commit(checkpoint.take_changes(settings.state_topic))
+    read_checkpoint(servers.clients, settled=False)  # so that a daemon started next cannot see the old one
+    return lsn, len(tables.agenda.copies)
+
+
+def drop(servers: Servers, *, keep_slot: bool) -> list[str]:
+    """Gives what was removed. The slot goes first: without its checkpoint it would be adopted again."""
+    settings, removed = servers.settings, []
+    if checkpoint := read_checkpoint(servers.clients):
+        check_origin(checkpoint.head.origin, origin_of(servers), settings.name)
+    _take_lead(servers)
+    if not keep_slot and (slot := servers.slot()):
+        if slot.database != servers.database.name:
+            raise SetupError(f"slot {settings.slot} is not a slot of database {servers.database.name}")
+        servers.replication.drop_slot(settings.slot)
+        removed.append(f"slot {settings.slot}")
+    topics = list(servers.topics.layouts(own_topics(settings)))
+    servers.topics.delete(topics)
+    return removed + [f"topic {name}" for name in topics]
+
+
+def _take_lead(servers: Servers) -> None:
+    deadline = time.monotonic() + _LEAD_SECONDS
+    while rival := leadership.rival(servers):
+        if time.monotonic() > deadline:
+            raise SetupError(f"the pipeline is running: {rival}", fix="stop every replica first")
+        servers.pulse.sleep(0.1)

@@ -1,0 +1,74 @@
+"""The slot's pending changes as records, read from a copy of the slot."""
+
+from collections.abc import Iterable
+from typing import cast
+
+from walferry.errors import SetupError
+from walferry.pipeline.servers import Servers
+from walferry.protocol import Begin, Commit, Delete, Insert, Message, Origin, Relation, Truncate, Type, Update
+from walferry.records import Encoder, Incomplete, Planner, Record
+from walferry.replication import Change, SqlSlots, pgoutput_options
+from walferry.source.definitions import describe_past
+
+
+def peek(servers: Servers, limit: int) -> list[Record]:
+    settings, slots = servers.settings, SqlSlots(servers.sql)
+    if servers.slot() is None:
+        raise SetupError(f"slot {settings.slot} does not exist", fix="check WALFERRY_NAME and WALFERRY_SLOT")
+    options = pgoutput_options(settings.publications, messages=servers.sql.info.server_version >= 140000)
+    wanted = limit * 4
+    with slots.temporary_copy(settings.slot) as copy:
+        while True:  # the server counts messages, and many give no record
+            with slots.peek(copy, options, upto_nchanges=wanted) as changes:
+                records, read = _Peeker(servers).records(changes, limit)
+            if len(records) >= limit or read < wanted:
+                return records[:limit]
+            wanted *= 8
+
+
+class _Peeker:
+    def __init__(self, servers: Servers) -> None:
+        self._servers = servers
+        # Without a registry and beside no stream: Avro is shown as JSON, and nothing is read again.
+        formats = ("format", "key_format", "outbox_format", "outbox_key_format")
+        readable = {name: "json" for name in formats if getattr(servers.settings, name) == "avro"}
+        settings = servers.settings.model_copy(update={**readable, "unchanged_toast": "placeholder"})
+        self._planner = Planner(settings, servers.database.name, None, read_only=True)
+        self._encoder = Encoder(self._planner)
+        self._types: dict[int, Type] = {}
+
+    def records(self, changes: Iterable[Change], limit: int) -> tuple[list[Record], int]:
+        records: list[Record] = []
+        read = 0
+        for change in changes:
+            read += 1
+            records += self._convert(change)
+            if len(records) >= limit:
+                break
+        return records, read
+
+    def _convert(self, change: Change) -> list[Record]:
+        encoder = self._encoder
+        match message := change.message:
+            case Insert() | Update() | Delete():
+                out: list[Record | Incomplete] = []
+                encoder.rows([b"w" + change.lsn.to_bytes(8) * 2 + bytes(8) + change.data], 0, out)
+                return cast("list[Record]", out)
+            case Begin():
+                return encoder.begin(message)
+            case Commit():
+                return encoder.commit(message)
+            case Truncate():
+                return encoder.truncate(message, change.lsn)
+            case Message():
+                return encoder.message(message)
+            case Origin():
+                encoder.origin(message)
+            case Type():
+                self._types[message.oid] = message
+            case Relation() if self._servers.settings.selects(f"{message.namespace}.{message.name}"):
+                table = describe_past(self._servers.sql, message, self._types, ())
+                encoder.plans[message.oid] = self._planner.plan(table)
+            case Relation():
+                encoder.plans[message.oid] = None
+        return []

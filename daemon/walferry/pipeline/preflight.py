@@ -1,0 +1,181 @@
+"""Every check that can be made without changing anything. `doctor` prints them, and `run` obeys them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psycopg
+
+from walferry.errors import Advice, GapError, OutageError, SetupError, WalferryError
+from walferry.kafka import checks as kafka_checks
+from walferry.kafka.checkpoint import Checkpoint, read_checkpoint
+from walferry.kafka.topics import Purpose, missing_topic
+from walferry.pipeline.continuity import check_continuity, usable_slot
+from walferry.pipeline.planning import data_topics, own_topics, plan_tables
+from walferry.pipeline.sampling import check_sample
+from walferry.pipeline.servers import Servers
+from walferry.records import Plan
+from walferry.source import checks
+from walferry.source.catalog import Catalog, SourceTable, load_catalog, source_tables
+from walferry.source.creation import NewPublication
+from walferry.source.failures import explain
+
+_SAMPLED_TABLES = 20
+
+
+class Preflight:
+    def __init__(self, servers: Servers, *, history: bool = True, thorough: bool = False) -> None:
+        """Without `history` it finds no gaps. `thorough` adds what `run` would find out by trying."""
+        self.findings: list[WalferryError] = []
+        self.purposes: dict[str, Purpose] = own_topics(servers.settings)
+        self.catalog: Catalog | None = None
+        self.plans: dict[int, Plan] = {}
+        self.checkpoint: Checkpoint | None = None
+        self._servers, self._settings, self._thorough = servers, servers.settings, thorough
+        self._reached: set[str] = set()
+
+        with self._step("checking PostgreSQL", "sql"):
+            self.findings += checks.check_server(servers.sql, self._settings)
+        with self._step("checking Kafka", "kafka"):
+            self.findings += kafka_checks.check_cluster(servers.clients)
+        if "sql" in self._reached:
+            with self._step("opening a replication connection", "replication"):
+                servers.replication.identify_system()
+        if "kafka" in self._reached:
+            with self._step("reading the checkpoint", "checkpoint"):
+                self.checkpoint = read_checkpoint(servers.clients)
+        if history and self._reached >= {"replication", "checkpoint"}:
+            with self._step("checking for gaps"):
+                self._check_history()
+        if "sql" in self._reached:
+            with self._step("checking the tables"):
+                self._check_tables(history)
+        if registry := servers.registry:
+            with self._step("checking the schema registry"):
+                registry.check()
+        if "kafka" in self._reached:
+            with self._step("checking the topics"):
+                self._check_topics()
+
+    @property
+    def advice(self) -> list[WalferryError]:
+        return [finding for finding in self.findings if isinstance(finding, Advice)]
+
+    def verdict(self) -> WalferryError | None:
+        """The gravest kind of finding, with every problem of set-up in one error."""
+        gaps = [finding for finding in self.findings if isinstance(finding, GapError)]
+        problems = [finding for finding in self.findings if isinstance(finding, SetupError)]
+        others = [finding for finding in self.findings if not isinstance(finding, Advice)]
+        return next(iter(gaps or (problems and [SetupError.of_all(problems)]) or others), None)
+
+    @contextmanager
+    def _step(self, activity: str, reaches: str = "") -> Iterator[None]:
+        self._servers.pulse.beat(activity)
+        try:
+            yield
+        except psycopg.Error as error:
+            self.findings.append(explain(error))
+        except WalferryError as error:
+            self.findings.append(error)
+        else:
+            self._reached.add(reaches)
+
+    def _check_history(self) -> None:
+        slot = self._servers.slot()
+        if self.checkpoint:
+            idle = slot is not None and slot.active_pid is None
+            check_continuity(self._servers, self.checkpoint, is_latest=self._thorough and idle)
+        elif slot:
+            usable_slot(slot, self._settings.slot)
+
+    def _check_tables(self, history: bool) -> None:
+        settings, sql = self._settings, self._servers.sql
+        self.catalog = load_catalog(sql, settings)
+        published = list(self.catalog.tables.values())
+        self.findings += checks.check_identities(sql, published)
+        tables = dict(self.catalog.tables)
+        known = self.checkpoint.head.publications if self.checkpoint and history else {}
+        for name in settings.publications:
+            if name not in self.catalog.publications and name not in known:
+                tables = self._tables_to_publish(name) | tables
+        if self.checkpoint is None:
+            self._check_patterns([str(source.table) for source in tables.values()])
+        reads = settings.unchanged_toast == "reread" or settings.on_truncate == "delete"
+        if reads or settings.snapshot == "initial":
+            self.findings += checks.check_readable(sql, list(tables.values()))
+        self.plans, problems = plan_tables(self._servers.planner, tables.values(), {})
+        self.findings += problems
+        self.findings += [Advice(warning) for plan in self.plans.values() for warning in plan.warnings]
+        self.purposes |= data_topics(settings, self._servers.planner, self.plans.values())
+
+    def _tables_to_publish(self, name: str) -> dict[int, SourceTable]:
+        if not self._settings.tables:
+            raise SetupError(
+                f"publication {name} does not exist",
+                fix="set WALFERRY_TABLES to have it created, or run: CREATE PUBLICATION ... FOR TABLE ...;",
+                reason="publication",
+            )
+        publication = NewPublication(self._servers.sql, self._settings, name)
+        self.findings += publication.problems()
+        return source_tables(self._servers.sql, publication.tables())
+
+    def _check_patterns(self, names: list[str]) -> None:
+        self.findings += [
+            SetupError(
+                f"{pattern} in WALFERRY_TABLES matches no table that is published and not excluded",
+                fix="write it as schema.table, or add the table to the publication",
+                reason="publication",
+            )
+            for pattern in self._settings.tables
+            if not any(map(pattern.matches, names))
+        ]
+
+    def _check_topics(self) -> None:
+        servers = self._servers
+        topics = servers.topics.describe(self.purposes)
+        for name, topic in topics.items():
+            self.findings += kafka_checks.check_topic(name, topic, self.purposes[name])
+        self.findings += kafka_checks.advise(topics, self.purposes)
+        missing = {name: purpose for name, purpose in self.purposes.items() if name not in topics}
+        if missing and not self._settings.create_topics:
+            self.findings += map(missing_topic, missing)
+        elif missing and self._thorough:
+            servers.topics.rehearse_creation(dict(list(missing.items())[:_SAMPLED_TABLES]))
+        if self.catalog is None or "checkpoint" not in self._reached:
+            return
+        self._check_sole_writer(self.catalog)
+        if self.checkpoint is None and not any(isinstance(each, SetupError) for each in self.findings):
+            layouts = {name: topic.layout for name, topic in topics.items()}
+            written = servers.topics.ever_written(layouts)
+            plans = [plan for oid, plan in self.plans.items() if oid in self.catalog.tables]
+            for plan in [plan for plan in plans if plan.key and plan.topic in written][:_SAMPLED_TABLES]:
+                servers.pulse.beat("comparing a sample of existing records")
+                source = self.catalog.tables[plan.table.oid]
+                self.findings += check_sample(servers, source, plan, layouts[plan.topic or ""])
+
+    def _check_sole_writer(self, catalog: Catalog) -> None:
+        """Pipelines that split a table are the ones that could be tempted to share its topic."""
+        settings = self._settings
+        filtered = [oid for oid, source in catalog.tables.items() if source.published.row_filter]
+        topics = {plan.topic for oid in filtered if (plan := self.plans.get(oid)) and plan.topic}
+        if all(topic.startswith(f"{settings.name}.") for topic in topics):
+            return
+        suffix = settings.state_topic.removeprefix(settings.name)
+        for state_topic in self._servers.topics.names():
+            if not state_topic.endswith(suffix) or state_topic == settings.state_topic:
+                continue
+            try:
+                other = read_checkpoint(self._servers.clients, state_topic)
+            except (SetupError, OutageError) as error:
+                self.findings.append(
+                    Advice(f"whether another pipeline shares our topics is unknown: {error.what}")
+                )
+                continue
+            for topic in sorted(topics & other.topics.keys()) if other else ():
+                self.findings.append(
+                    SetupError(
+                        f"topic {topic} belongs to pipeline {state_topic.removesuffix(suffix)}",
+                        why="Each pipeline's sweeps would delete the other's keys.",
+                        fix="give this pipeline a WALFERRY_TOPIC_PREFIX of its own",
+                        reason="topic",
+                    )
+                )

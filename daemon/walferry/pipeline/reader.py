@@ -1,0 +1,106 @@
+"""The thread that owns the replication connection: frames in, status updates out.
+
+It goes on while Kafka keeps the main thread waiting, so the server neither times us out nor waits for
+us at its shutdown. When the inbox is full it stops reading, and the server waits.
+"""
+
+import threading
+import time
+from collections import deque
+
+from walferry.errors import OutageError
+from walferry.protocol import PrimaryKeepalive, StandbyStatusUpdate, parse_frame
+from walferry.pulse import Pulse
+from walferry.replication import ReplicationStream
+
+_INBOX_BYTES = 12 << 20
+_CHUNK_BYTES = 256 << 10
+_FRAME_OVERHEAD = 300  # Python's objects around each frame
+_GATHER_SECONDS = 0.002  # waking for each message would cost the walsender a third of its speed
+_WAKE_SECONDS = 0.1
+_STATUS_SECONDS = 1.0
+_KEEPALIVE = ord("k")
+
+
+class Reader:
+    def __init__(self, stream: ReplicationStream, pulse: Pulse, silence_seconds: float) -> None:
+        self.confirmable = 0
+        """Set by the main thread. Zero confirms nothing."""
+        self._stream, self._pulse, self._silence_seconds = stream, pulse, silence_seconds
+        self._inbox: deque[tuple[list[memoryview], int]] = deque()
+        self._inbox_bytes = 0
+        self._changed = threading.Condition()
+        self._finishing = False
+        self._announced = self._confirmed = 0
+        self._reported_at = 0.0
+
+    def take(self, timeout: float) -> list[memoryview]:
+        with self._changed:
+            if not self._inbox and not (timeout and self._changed.wait(timeout) and self._inbox):
+                return []
+            frames, size = self._inbox.popleft()
+            self._inbox_bytes -= size
+            self._changed.notify()
+            return frames
+
+    def finish(self) -> None:
+        """Makes `run` send the last confirmation and return."""
+        self._finishing = True
+
+    def run(self) -> None:
+        heard_at = time.monotonic()
+        while not self._finishing:
+            self._pulse.check()
+            if not self._await_room():
+                heard_at = time.monotonic()  # the silence is ours
+            elif self._read():
+                heard_at = time.monotonic()
+            elif (silence := time.monotonic() - heard_at) > self._silence_seconds:
+                raise OutageError(f"PostgreSQL has sent nothing for {silence:.0f} s", reason="stall")
+            since_report = time.monotonic() - self._reported_at
+            if since_report >= (
+                _STATUS_SECONDS if self.confirmable == self._confirmed else _WAKE_SECONDS / 2
+            ):
+                self._report(ask=time.monotonic() - heard_at > _STATUS_SECONDS / 2)
+        self._report(ask=False)
+
+    def _await_room(self) -> bool:
+        with self._changed:
+            if self._inbox_bytes >= _INBOX_BYTES:
+                self._changed.wait(_WAKE_SECONDS)
+            return self._inbox_bytes < _INBOX_BYTES
+
+    def _read(self) -> bool:
+        frames = self._stream.read_frames(_WAKE_SECONDS, _CHUNK_BYTES)
+        if not frames:
+            return False
+        payload = sum(map(len, frames))
+        size = payload + _FRAME_OVERHEAD * len(frames)
+        if frames[-1][0] == _KEEPALIVE and isinstance(keepalive := parse_frame(frames[-1]), PrimaryKeepalive):
+            self._answer(keepalive)
+        with self._changed:
+            self._inbox.append((frames, size))
+            self._inbox_bytes += size
+            self._changed.notify()
+        if payload < _CHUNK_BYTES // 4:
+            time.sleep(_GATHER_SECONDS)
+        return True
+
+    def _answer(self, keepalive: PrimaryKeepalive) -> None:
+        self._announced = max(self._announced, keepalive.wal_end)
+        if not keepalive.reply_requested:
+            return
+        if self.confirmable >= keepalive.wal_end:
+            self._report(ask=False)
+        else:
+            # A server that shuts down waits until flush is at its end. With no flush, write will do.
+            self._stream.send(StandbyStatusUpdate(write=keepalive.wal_end, flush=0, apply=0))
+
+    def _report(self, *, ask: bool) -> None:
+        flush = self._confirmed = self.confirmable
+        self._stream.send(
+            StandbyStatusUpdate(
+                write=max(self._announced, flush), flush=flush, apply=flush, reply_requested=ask
+            )
+        )
+        self._reported_at = time.monotonic()

@@ -1,0 +1,71 @@
+"""Filling in the large values that PostgreSQL leaves out of an update that did not touch them."""
+
+from collections import defaultdict
+
+import structlog
+
+from walferry.pipeline.batch import Batch
+from walferry.pipeline.servers import Servers
+from walferry.pipeline.tables import Tables
+from walferry.records import Incomplete, Record
+from walferry.source import server
+from walferry.source.lookup import Values, look_up
+from walferry.source.scanning import TableUnavailable
+from walferry.source.visibility import await_visible
+
+log = structlog.get_logger()
+
+_WINDOW_BYTES = 8 << 20
+_WIDEST_WINDOW = 2000
+
+
+class Rereader:
+    def __init__(self, servers: Servers, tables: Tables, batch: Batch) -> None:
+        self._servers, self._tables, self._batch = servers, tables, batch
+        self._window = 16  # changes for each look-up, fitted to the size of their values
+
+    def publish(self, items: list[Record | Incomplete]) -> None:
+        """Adds them to the batch in order, each one complete."""
+        waiting = [(index, item) for index, item in enumerate(items) if isinstance(item, Incomplete)]
+        await_visible(self._servers.sql, {item.xid for _, item in waiting}, self._servers.pulse)
+        sent = taken = 0
+        while taken < len(waiting):
+            window = dict(waiting[taken : taken + self._window])
+            if (found := self._read(window)) is None:
+                continue
+            self._batch.note_read(server.wal_mark(self._servers.sql))
+            taken += len(window)
+            end = waiting[taken][0] if taken < len(waiting) else len(items)
+            records: list[Record] = []
+            for index, item in enumerate(items[sent:end], sent):
+                records += item.complete(found.pop(index, {})) if isinstance(item, Incomplete) else (item,)
+            self._batch.add(records)
+            sent = end
+
+    def _read(self, window: dict[int, Incomplete]) -> dict[int, Values] | None:
+        """None means to try again: with a narrower window, or once the table can be read."""
+        self._servers.pulse.beat("reading unchanged values again")
+        try:
+            found, size = self._look_up(window)
+        except TableUnavailable as why:
+            log.debug("waiting to read values again", why=str(why))
+            self._servers.pulse.sleep(0.1)
+            self._tables.refresh()
+            return None
+        fitting = len(window) * _WINDOW_BYTES // 2 // max(size, 1)
+        self._window = max(1, min(fitting, self._window * 4, _WIDEST_WINDOW))
+        return found if size <= _WINDOW_BYTES or len(window) == 1 else None
+
+    def _look_up(self, window: dict[int, Incomplete]) -> tuple[dict[int, Values], int]:
+        alike = defaultdict(list)
+        for index, item in window.items():
+            alike[item.plan, item.columns].append(index)
+        found, size = {}, 0
+        for (plan, columns), indexes in alike.items():
+            if source := self._tables.catalog.tables.get(plan.table.oid):
+                keys = [window[index].identity for index in indexes]
+                for number, values in look_up(self._servers.sql, source, plan.table, columns, keys):
+                    if size <= _WINDOW_BYTES:
+                        found[indexes[number]] = values
+                    size += sum(len(value) for value in values.values() if value)
+        return found, size

@@ -1,0 +1,55 @@
+"""The connections and clients of one attempt or one command, each opened when first needed."""
+
+from functools import cached_property
+from typing import Self
+
+from walferry.kafka.clients import Clients
+from walferry.kafka.registry import Registry
+from walferry.kafka.topics import Topics
+from walferry.pulse import Pulse
+from walferry.records import Planner
+from walferry.replication import ReplicationConnection
+from walferry.settings import Settings
+from walferry.source import server
+from walferry.source.connections import Connection, Connections
+
+
+class Servers:
+    def __init__(self, settings: Settings, pulse: Pulse | None = None, *, read_only: bool = False) -> None:
+        self.settings = settings
+        self.pulse = pulse or Pulse(settings.stall_seconds)
+        self.connections = Connections(settings)
+        self.clients = Clients(settings, self.pulse)
+        self.topics = Topics(self.clients)
+        self._read_only = read_only
+        self.pulse.on_abort(self.connections.interrupt)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.connections.__exit__(*exception)
+        self.clients.close()
+
+    @cached_property
+    def sql(self) -> Connection:
+        return self.connections.sql()
+
+    @cached_property
+    def replication(self) -> ReplicationConnection:
+        return self.connections.replication()
+
+    @cached_property
+    def database(self) -> server.Database:
+        return server.database(self.sql)
+
+    @cached_property
+    def registry(self) -> Registry | None:
+        return Registry(self.settings.current()) if self.settings.uses_avro else None
+
+    @cached_property
+    def planner(self) -> Planner:
+        return Planner(self.settings, self.database.name, self.registry, read_only=self._read_only)
+
+    def slot(self) -> server.Slot | None:
+        return server.slot(self.sql, self.settings.slot)

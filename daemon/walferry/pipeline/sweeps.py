@@ -1,0 +1,165 @@
+"""Sweeps and repairs: a comparison beside the stream, and then the records that put it right.
+
+A key gets its delete while the stream waits, and only if the topic has no record of it since the fold.
+Whatever brought that key back has then either been published, and is seen, or follows the delete.
+"""
+
+import threading
+import time
+from contextlib import ExitStack
+
+import structlog
+
+from walferry.kafka.checkpoint import Copy, LeafCopy
+from walferry.pipeline.batch import Batch
+from walferry.pipeline.comparison import Comparison
+from walferry.pipeline.copier import Task
+from walferry.pipeline.ledger import Ledger
+from walferry.pipeline.servers import Servers
+from walferry.pipeline.tables import Tables
+from walferry.pulse import Stopping
+from walferry.records import Record
+from walferry.source.scanning import TableUnavailable
+
+log = structlog.get_logger()
+
+_TURN_SECONDS = 0.5
+_KEYS_AT_ONCE = 2000
+_RETRY_SECONDS = 1
+
+
+class _Job:
+    """One table's comparison, on a thread and connections of its own."""
+
+    def __init__(self, main: Servers, tables: Tables, oid: int) -> None:
+        self.oid, self.request = oid, tables.agenda.requests[oid]
+        self.source, self.plan = tables.catalog.tables[oid], tables.plans[oid]
+        self.deleted, self.deleted_through = 0, b""
+        self.repair: Task | None = None
+        self.stream_has_passed = threading.Event()
+        self.is_compared = False
+        self._resources = ExitStack()
+        self._servers = self._resources.enter_context(Servers(main.settings))
+        self.pulse = self._servers.pulse
+        main.pulse.on_abort(self._stop)
+        self._resources.callback(main.pulse.forget, self._stop)
+        self.comparison = self._resources.enter_context(
+            Comparison(
+                self._servers,
+                tables.catalog,
+                main.planner.plan(self.source.table),  # one without a size limit, and for that thread alone
+                tables.destinations[self.plan.topic or ""].layout,
+                values=tables.agenda.states[oid].sweep == "values",
+            )
+        )
+        self.pulse.on_abort(self.comparison.differences.interrupt)
+        self.thread = self.pulse.spawn(self._compare, "sweep")
+
+    def _compare(self) -> None:
+        self.comparison.compare()
+        self.is_compared = True
+        if self.comparison.differences.count():
+            while not self.stream_has_passed.wait(0.5):
+                self.comparison.read_later_records()
+            self.comparison.read_later_records()
+
+    def _stop(self) -> None:
+        self.pulse.abort(Stopping())
+        self.stream_has_passed.set()
+
+    def close(self) -> None:
+        self._stop()
+        self.thread.join()
+        self._resources.close()
+
+
+class Sweeps:
+    """Works through the agenda's sweeps, one table at a time."""
+
+    def __init__(self, servers: Servers, ledger: Ledger, tables: Tables, batch: Batch) -> None:
+        self._servers, self._ledger, self._tables, self._batch = servers, ledger, tables, batch
+        self._agenda = tables.agenda
+        self._job: _Job | None = None
+        self._not_before = 0.0
+
+    def discard(self) -> None:
+        job, self._job = self._job, None
+        if job:
+            job.close()
+
+    def step(self) -> Task | None:
+        """Called with the stream caught up and committed. Gives the rows to copy, if it is their turn."""
+        job = self._job
+        if job and (
+            job.request != self._agenda.requests[job.oid] or job.plan is not self._tables.plans.get(job.oid)
+        ):
+            self.discard()
+        if (job := self._job) is None:
+            self._start()
+            return None
+        if job.is_compared and self._ledger.stored.lsn >= job.comparison.scanned_lsn:
+            job.stream_has_passed.set()
+        if job.thread.is_alive():
+            return None
+        if isinstance(job.pulse.failure, TableUnavailable):
+            self._postpone(job)
+            return None
+        job.pulse.check()
+        if job.repair is None and self._delete_extra_keys(job):
+            job.repair = self._rows_to_repair(job)
+            if job.repair is None:
+                self.repaired()
+        return job.repair
+
+    def repaired(self) -> None:
+        if job := self._job:
+            rows = job.repair.copy.rows if job.repair else 0
+            log.info("swept a table", table=str(job.source.table), deleted=job.deleted, republished=rows)
+            self._agenda.finish_sweep(job.oid)
+            self.discard()
+
+    def _start(self) -> None:
+        oid = next((oid for oid in self._agenda.sweeps if oid not in self._agenda.copies), None)
+        if oid is not None and time.monotonic() >= self._not_before:
+            log.info("sweeping a table", table=self._agenda.states[oid].name)
+            self._job = _Job(self._servers, self._tables, oid)
+
+    def _postpone(self, job: _Job) -> None:
+        log.info("a sweep starts again later", table=str(job.source.table), why=str(job.pulse.failure))
+        self._agenda.sweeps[job.oid] = self._agenda.sweeps.pop(job.oid)  # to the back of the queue
+        self._not_before = time.monotonic() + _RETRY_SECONDS
+        self.discard()
+
+    def _delete_extra_keys(self, job: _Job) -> bool:
+        """Whether all are done. The stream gets its turn in between."""
+        differences, batch = job.comparison.differences, self._batch
+        if not self._agenda.publishes_deletes(job.source) or not differences.keys(
+            "extra", 1, job.deleted_through
+        ):
+            return True
+        deadline = time.monotonic() + _TURN_SECONDS
+        self._servers.pulse.beat("reading a swept topic's latest records")
+        job.comparison.read_later_records()
+        batch.note_read(job.comparison.scanned_lsn)
+        while keys := differences.keys("extra", _KEYS_AT_ONCE, job.deleted_through):
+            lsn = batch.stamp()
+            batch.add([record for key in keys for record in job.plan.deleted(key, lsn)])
+            batch.counts[str(job.source.table), "d"] += len(keys)
+            job.deleted, job.deleted_through = job.deleted + len(keys), keys[-1]
+            if time.monotonic() >= deadline:
+                break
+        batch.commit()
+        return not keys
+
+    def _rows_to_repair(self, job: _Job) -> Task | None:
+        differences = job.comparison.differences
+        if self._agenda.states[job.oid].sweep != "values" or not differences.count(
+            "missing", "stale", "changing"
+        ):
+            return None
+
+        def differing(records: list[Record]) -> list[Record]:
+            return [record for record in records if differences.needs_row(record[1])]
+
+        leaves = {leaf.oid: LeafCopy() for leaf in job.source.published.leaves}
+        return Task(job.source, job.plan, Copy(leaves=leaves, leaf_count=len(leaves)), differing)

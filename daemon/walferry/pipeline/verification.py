@@ -1,0 +1,142 @@
+"""`verify`: a comparison with values, and what can be concluded from it."""
+
+import time
+from dataclasses import dataclass, field
+
+from psycopg import sql
+
+from walferry.kafka.checkpoint import Checkpoint
+from walferry.kafka.topics import Topic
+from walferry.pipeline.comparison import Comparison, Progress
+from walferry.pipeline.differences import Kind
+from walferry.pipeline.servers import Servers
+from walferry.records import Plan
+from walferry.replication.copying import select_rows
+from walferry.source.catalog import Catalog
+from walferry.source.scanning import TableUnavailable
+
+_EXAMPLES = 5
+_SECOND_LOOKS = 3
+_WRITERS_SECONDS = 10  # an idle transaction has published nothing, so it need not be waited for
+_OUR_SILENCE_SECONDS = 60
+_FOREIGN_SILENCE_SECONDS = 3
+
+
+@dataclass
+class Report:
+    table: str
+    topic: str | None
+    judged: bool = False
+    rows: int = 0
+    missing: int = 0
+    stale: int = 0
+    extra: int = 0
+    misplaced: int = 0
+    """Records that are not in the partition that walferry would choose for their key."""
+    rekeyed: int = 0
+    """Rows that the topic holds under other key bytes than walferry would give them."""
+    examples: dict[str, list[str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.missing or self.stale or self.extra or self.misplaced)
+
+
+def verify_table(
+    servers: Servers, catalog: Catalog, plan: Plan, checkpoint: Checkpoint | None, progress: Progress
+) -> Report:
+    report = Report(str(plan.table), plan.topic)
+    operations = catalog.tables[plan.table.oid].published.operations
+    if omitted := sorted({"insert", "update", "delete"} - operations):
+        report.notes.append(f"not judged: its publication sends no {' or '.join(omitted)}")
+    elif plan.incomparable or plan.topic is None:
+        report.notes.append(f"not judged: {plan.incomparable}")
+    elif (topic := servers.topics.describe([plan.topic]).get(plan.topic)) is None:
+        report.judged, report.missing = True, _count_rows(servers, catalog, plan)
+        report.rows = report.missing
+        report.notes.append("the topic does not exist")
+    else:
+        with Comparison(servers, catalog, plan, topic.layout, values=True, progress=progress) as comparison:
+            try:
+                _compare(servers, comparison, report, is_ours=checkpoint is not None, progress=progress)
+            except TableUnavailable as why:
+                report.notes.append(f"not judged: {why}; try again")
+            else:
+                _conclude(servers, comparison, plan, topic, report)
+    state = checkpoint.tables.get(plan.table.oid) if checkpoint else None
+    if state and (state.copying or state.sweep) and report.differs:
+        report.notes.append("a copy or sweep of it was unfinished")
+    return report
+
+
+def _count_rows(servers: Servers, catalog: Catalog, plan: Plan) -> int:
+    published = catalog.tables[plan.table.oid].published
+    count = sql.SQL("SELECT count(*) FROM ({}) AS published")
+    return sum(
+        n
+        for leaf in published.leaves
+        for (n,) in servers.sql.execute(count.format(select_rows(published, leaf)))
+    )
+
+
+def _compare(
+    servers: Servers, comparison: Comparison, report: Report, *, is_ours: bool, progress: Progress
+) -> None:
+    comparison.compare(_WRITERS_SECONDS)
+    for looks_left in reversed(range(_SECOND_LOOKS + 1)):
+        progress("waiting for the stream", 1)
+        caught_up = _follow_stream(servers, comparison, is_ours)
+        if not looks_left or not comparison.differences.count("changing"):
+            break
+        comparison.look_again(_WRITERS_SECONDS)
+    if not caught_up:
+        report.notes.append(
+            "no stream was seen to pass the scan, so the latest changes may count as differences"
+        )
+
+
+def _follow_stream(servers: Servers, comparison: Comparison, is_ours: bool) -> bool:
+    """Reads later records until the stream has passed the scan, or nothing moves any more."""
+    seen, moved_at = None, time.monotonic()
+    while open_keys := comparison.differences.count("missing", "stale", "extra", "changing"):
+        slot = servers.slot()
+        comparison.read_later_records()
+        confirmed = (slot and slot.confirmed_lsn) or 0
+        if confirmed >= comparison.scanned_lsn:
+            return True
+        if (now := (confirmed, open_keys)) != seen:
+            seen, moved_at = now, time.monotonic()
+        running = is_ours and slot is not None and slot.active_pid is not None
+        if time.monotonic() - moved_at > (_OUR_SILENCE_SECONDS if running else _FOREIGN_SILENCE_SECONDS):
+            return False
+        servers.pulse.sleep(0.1)
+    return True
+
+
+def _conclude(servers: Servers, comparison: Comparison, plan: Plan, topic: Topic, report: Report) -> None:
+    differences, notes = comparison.differences, report.notes
+    doubts: dict[Kind, str] = {"changing": "kept changing while they were compared"}
+    starts = servers.topics.offsets({plan.topic or "": topic.layout}, first=True)[plan.topic or ""]
+    if topic.expires and any(starts.values()):
+        doubts["missing"] = "have no record, but the topic's retention has dropped history"
+    if comparison.truncates:
+        doubts["extra"] = "are not in the table, but the topic has truncate records"
+    report.judged, report.rows, report.misplaced = True, comparison.rows, comparison.misplaced
+    kinds: tuple[Kind, ...] = ("missing", "stale", "extra", "changing")
+    for kind in kinds:
+        if not (count := differences.count(kind)):
+            continue
+        if kind in doubts:
+            notes.append(f"not judged: {count} keys {doubts[kind]}")
+        else:
+            setattr(report, kind, count)
+            report.examples[kind] = [plan.show_key(key) for key in differences.keys(kind, _EXAMPLES)]
+    report.rekeyed = differences.count_rekeyed()
+    remarks = {
+        "rows are in the topic under other key bytes than walferry would give them": report.rekeyed,
+        "records are not in the partition that walferry would choose": report.misplaced,
+        "records are in another format than these settings give": comparison.unreadable,
+        "rows have a placeholder, so only their keys were compared": differences.partial_rows,
+    }
+    notes += [f"{count} {remark}" for remark, count in remarks.items() if count]

@@ -1,0 +1,1 @@
+"""The long-running process around the attempts: retries, signals, HTTP and the lag monitor."""

@@ -1,0 +1,88 @@
+"""The read-only HTTP routes. None of them asks a server anything."""
+
+import json
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from walferry.errors import SetupError
+from walferry.metrics import Metrics
+from walferry.protocol import LSN
+from walferry.service.monitor import Monitor
+from walferry.settings import Settings
+
+Response = tuple[int, str, bytes]
+
+_READY = ("snapshotting", "streaming", "standby")
+
+
+class Routes:
+    def __init__(self, name: str, metrics: Metrics, monitor: Monitor, is_stuck: Callable[[], bool]) -> None:
+        self._name, self._metrics, self._monitor, self._is_stuck = name, metrics, monitor, is_stuck
+
+    def get(self, path: str) -> Response:
+        metrics = self._metrics
+        match path.partition("?")[0]:
+            case "/metrics":
+                return 200, CONTENT_TYPE_LATEST, generate_latest(metrics.registry)
+            case "/healthz":
+                return _text(503, "stuck") if self._is_stuck() else _text(200, "ok")
+            case "/readyz":
+                state, error = metrics.state, metrics.error
+                return _text(200 if state in _READY else 503, f"{state}: {error}" if error else state)
+            case "/status":
+                return 200, "application/json", json.dumps(self._status()).encode()
+        return _text(404, "there are /metrics, /healthz, /readyz and /status")
+
+    def _status(self) -> dict[str, Any]:
+        metrics, monitor, error = self._metrics, self._monitor, self._metrics.error
+        return {
+            "name": self._name,
+            "state": metrics.state,
+            "reason": error and error.reason,
+            "detail": error and str(error),
+            "confirmed_lsn": monitor.confirmed_lsn and str(LSN(monitor.confirmed_lsn)),
+            "lag_bytes": monitor.lag_bytes,
+            "lag_seconds": round(monitor.lag_seconds(), 3),
+            "copies_pending": metrics.copies_pending,
+            "sweeps_pending": metrics.sweeps_pending,
+        }
+
+
+def _text(status: int, text: str) -> Response:
+    return status, "text/plain; charset=utf-8", f"{text}\n".encode()
+
+
+def serve(settings: Settings, routes: Routes) -> ThreadingHTTPServer:
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            status, content_type, body = routes.get(self.path)
+            self.send_response(status)
+            self.send_header("Content-Type", content_type)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            with suppress(ConnectionError):  # a probe that gave up
+                self.wfile.write(body)
+
+        def log_message(self, format: str, *args: Any) -> None:
+            """Probes and scrapes would drown the log."""
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in settings.http_host else socket.AF_INET
+
+    try:
+        server = Server((settings.http_host, settings.http_port), Handler)
+    except OSError as error:
+        raise SetupError(
+            f"HTTP cannot be served on {settings.http_host} port {settings.http_port}: {error.strerror}",
+            fix="set WALFERRY_HTTP_PORT or WALFERRY_HTTP_HOST",
+        ) from error
+    threading.Thread(target=server.serve_forever, args=(60,), name="http", daemon=True).start()
+    return server

@@ -1,0 +1,51 @@
+"""The one table that says what follows from each kind of error."""
+
+import sqlite3
+from typing import Literal
+
+import psycopg
+
+from walferry.errors import GapError, OutageError, SetupError, UnpublishableError, WalferryError
+from walferry.kafka import failures as kafka
+from walferry.protocol import ProtocolError
+from walferry.source import failures as postgres
+
+Action = Literal["retry", "block", "exit"]
+
+# Kind: the action before the daemon has once started, and after. The error itself carries the remedy.
+_ACTIONS: dict[type[WalferryError], tuple[Action, Action]] = {
+    OutageError: ("retry", "retry"),
+    SetupError: ("exit", "block"),
+    GapError: ("block", "block"),
+    UnpublishableError: ("block", "block"),
+}
+
+EXPECTED = (WalferryError, psycopg.Error, kafka.KafkaException, ProtocolError, sqlite3.OperationalError)
+"""Any other exception is a bug, and ends the process with its traceback."""
+
+
+def explain(error: Exception) -> WalferryError:
+    """Puts one of the EXPECTED in an operator's words. The result holds on to nothing else."""
+    match error:
+        case WalferryError():
+            return type(error)(error.what, why=error.why, fix=error.fix, reason=error.reason)
+        case psycopg.Error():
+            return postgres.explain(error)
+        case kafka.KafkaException():
+            return kafka.explain(error.args[0], "go on")
+        case ProtocolError():
+            return UnpublishableError(
+                f"PostgreSQL sent something that walferry cannot read: {error}",
+                fix="if it lasts, report it as a bug, with the table's definition",
+                reason="protocol",
+            )
+        case _:
+            return SetupError(
+                f"the scratch space failed: {error}",
+                fix="give WALFERRY_SCRATCH_DIR a writable volume with more room",
+                reason="scratch",
+            )
+
+
+def action_for(error: WalferryError, *, has_started: bool) -> Action:
+    return _ACTIONS[type(error)][has_started]

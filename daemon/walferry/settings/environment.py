@@ -1,0 +1,106 @@
+"""Reading settings from environment variables, and saying what is wrong with them."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from walferry.errors import SetupError
+from walferry.settings.daemon import Settings
+
+PREFIX = "WALFERRY_"
+NAMES = {PREFIX + name.upper(): name for name, field in Settings.model_fields.items() if not field.exclude}
+
+# Kubernetes injects these for every Service whose name starts with ours.
+_SERVICE_VARIABLE = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
+_SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://.*")
+
+_RESERVED_PROPERTIES = {
+    "set WALFERRY_DELIVERY to choose a guarantee": (
+        *("transactional.id", "enable.idempotence", "acks", "request.required.acks"),
+        *("retries", "message.send.max.retries", "delivery.report.only.error"),
+    ),
+    "keys stay in the partitions that Debezium chooses": ("partitioner",),
+    "a deleted topic must be noticed": ("allow.auto.create.topics",),
+    "raise the topic's max.message.bytes instead": ("message.max.bytes",),
+    "walferry must read its own topics whole": (
+        *("isolation.level", "group.id", "enable.auto.commit", "auto.offset.reset", "enable.partition.eof"),
+    ),
+}
+_RESERVED = {name: why for why, names in _RESERVED_PROPERTIES.items() for name in names}
+
+
+def load(environ: Mapping[str, str], **defaults: str) -> Settings:
+    """The settings that `environ` gives. A SetupError lists everything that is wrong with them."""
+    values: dict[str, Any] = {**defaults, "librdkafka": {}}
+    problems = []
+    given = {name.upper(): value for name, value in environ.items() if name.upper().startswith(PREFIX)}
+    for name, value in given.items():
+        if value.strip() and not _is_injected(name, value):
+            try:
+                _assign(values, *_resolve(name, value, given))
+            except SetupError as problem:
+                problems.append(problem)
+    try:
+        settings = Settings(**values)
+    except ValidationError as error:
+        raise SetupError.of_all([*problems, *map(_explain, error.errors())]) from None
+    if problems:
+        raise SetupError.of_all(problems)
+    return settings.reloading_by(partial(load, environ, **defaults))
+
+
+def _is_injected(name: str, value: str) -> bool:
+    return bool(
+        _SERVICE_VARIABLE.fullmatch(name) or (name.endswith("_PORT") and _SERVICE_ADDRESS.fullmatch(value))
+    )
+
+
+def _resolve(name: str, value: str, given: Mapping[str, str]) -> tuple[str, str]:
+    if name.endswith("_FILE"):
+        file, name = Path(value.strip()), name.removesuffix("_FILE")
+        if given.get(name):
+            raise SetupError(f"both {name} and {name}_FILE are set", fix="remove one of them")
+        try:
+            value = file.read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise SetupError(
+                f"{name}_FILE cannot be read: {error.strerror}", fix="give the path of a readable file"
+            ) from None
+        except UnicodeDecodeError:
+            raise SetupError(f"{name}_FILE is not UTF-8 text", fix="save the file as UTF-8") from None
+    # A secret may well start or end with a space.
+    return name, value.strip("\r\n" if name.endswith(("_PASSWORD", "_HASH_KEY")) else None)
+
+
+def _assign(values: dict[str, Any], name: str, value: str) -> None:
+    if name in NAMES:
+        values[NAMES[name]] = value
+    elif name.startswith(PREFIX + "KAFKA_") and not _nearest(name, cutoff=0.95):
+        client_property = name.removeprefix(PREFIX + "KAFKA_").lower().replace("_", ".")
+        if client_property in _RESERVED:
+            raise SetupError(f"{name} cannot be changed", fix=f"remove it: {_RESERVED[client_property]}")
+        values["librdkafka"][client_property] = value
+    else:
+        nearest = _nearest(name, cutoff=0)
+        raise SetupError(f"{name} is not a setting", fix=f"remove it, or did you mean {nearest}?")
+
+
+def _nearest(name: str, cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name, NAMES, 1, cutoff)), None)
+
+
+def _explain(error: ErrorDetails) -> SetupError:
+    message = error["msg"].removeprefix("Value error, ")
+    if not error["loc"]:
+        return SetupError(message)
+    field = str(error["loc"][0])
+    name, meaning = PREFIX + field.upper(), Settings.model_fields[field].description or ""
+    if error["type"] == "missing":
+        return SetupError(f"{name} is not set", why=meaning, fix=f"set {name} or {name}_FILE")
+    return SetupError(f"{name} is wrong: {message}", why=meaning)

@@ -1,0 +1,1 @@
+"""The PostgreSQL side: what is published, how to read it, and whether the server is fit for it."""

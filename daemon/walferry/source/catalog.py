@@ -1,0 +1,87 @@
+"""The tables that this pipeline carries, as of one moment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from walferry.errors import SetupError
+from walferry.protocol import Relation
+from walferry.records.table import Table
+from walferry.replication.publications import PublicationError, PublishedTable, published_tables
+from walferry.settings import Settings
+from walferry.source.connections import Connection
+from walferry.source.definitions import Definition, definitions, describe
+from walferry.source.types import Types
+
+# Any DDL writes a new version of one of these rows, and vacuum does not.
+_VERSION = """
+    WITH tables AS (
+        SELECT oid, xmin, relnamespace FROM pg_class
+        WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND oid >= 16384
+    )
+    SELECT count(*) || ':' || coalesce(sum(hashtextextended(xmin::text, owner::bigint)), 0) FROM (
+        SELECT oid AS owner, xmin FROM tables
+        UNION ALL SELECT attrelid, a.xmin FROM pg_attribute a JOIN tables t ON t.oid = attrelid AND attnum > 0
+        UNION ALL SELECT indexrelid, i.xmin FROM pg_index i JOIN tables t ON t.oid = indrelid
+        UNION ALL SELECT inhrelid, i.xmin FROM pg_inherits i JOIN tables t ON t.oid = inhrelid
+        UNION ALL SELECT oid, xmin FROM pg_namespace WHERE oid IN (SELECT relnamespace FROM tables)
+        UNION ALL SELECT oid, xmin FROM pg_enum
+        UNION ALL SELECT oid, xmin FROM pg_publication
+        UNION ALL SELECT oid, xmin FROM pg_publication_rel
+        {}
+    ) AS versions
+"""
+_SINCE_15 = "UNION ALL SELECT oid, xmin FROM pg_publication_namespace"
+
+
+@dataclass(frozen=True)
+class SourceTable:
+    published: PublishedTable
+    definition: Definition
+    relation: Relation
+    table: Table
+
+
+@dataclass(frozen=True)
+class Catalog:
+    version: str
+    publications: dict[str, int]
+    """The oids of those that exist."""
+    tables: dict[int, SourceTable]
+
+
+def catalog_version(connection: Connection) -> str:
+    """Changes whenever the catalog may have, and is much cheaper to read."""
+    [(version,)] = connection.execute(_VERSION.format(_SINCE_15 * (connection.info.server_version >= 150000)))
+    return str(version)
+
+
+def publication_oids(connection: Connection, names: Sequence[str]) -> dict[str, int]:
+    query = "SELECT pubname, oid FROM pg_publication WHERE pubname = ANY(%s)"
+    return dict(connection.execute(query, [list(names)]).fetchall())
+
+
+def load_catalog(connection: Connection, settings: Settings) -> Catalog:
+    with connection.transaction():
+        publications = publication_oids(connection, settings.publications)
+        try:
+            published = published_tables(connection, list(publications))
+        except PublicationError as error:
+            raise SetupError(
+                str(error),
+                why="PostgreSQL refuses to stream such publications together.",
+                fix="give the table the same column list in each, or publish it in only one",
+                reason="publication",
+            ) from error
+        selected = [each for each in published if settings.selects(f"{each.schema}.{each.name}")]
+        return Catalog(catalog_version(connection), publications, source_tables(connection, selected))
+
+
+def source_tables(connection: Connection, published: Sequence[PublishedTable]) -> dict[int, SourceTable]:
+    defined = definitions(connection, (each.oid for each in published))
+    types = Types(connection, (a.type_oid for each in defined.values() for a in each.attributes.values()))
+    tables = {}
+    for each in published:
+        definition = defined[each.oid]
+        relation = definition.relation(each.oid, each.schema, each.name, each.columns)
+        tables[each.oid] = SourceTable(each, definition, relation, describe(relation, definition, types))
+    return tables

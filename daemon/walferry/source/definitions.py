@@ -1,0 +1,132 @@
+"""Tables' columns and keys: today's from the catalog, and yesterday's from a Relation message."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from walferry.protocol import Relation, RelationColumn, Type
+from walferry.records.table import Column, Table
+from walferry.source.connections import Connection
+from walferry.source.types import Types
+
+# A default refers to no column, so printing it for no relation takes no lock.
+_ATTRIBUTES = """
+    SELECT attrelid, attname, attnum, atttypid, atttypmod, format_type(atttypid, atttypmod), attnotnull,
+           CASE WHEN attgenerated = '' THEN pg_get_expr(adbin, 0) END
+    FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+    WHERE attrelid IN (SELECT unnest(%s::oid[])) AND attnum > 0 AND NOT attisdropped
+    ORDER BY attrelid, attnum
+"""
+_INDEXES = """
+    SELECT indrelid, indisprimary, indisreplident, indimmediate, (indkey::int2[])[0:indnkeyatts - 1]
+    FROM pg_index WHERE indrelid IN (SELECT unnest(%s::oid[])) AND (indisprimary OR indisreplident)
+"""
+_TABLES = "SELECT oid, relreplident::text FROM pg_class WHERE oid IN (SELECT unnest(%s::oid[]))"
+
+
+class Attribute(NamedTuple):
+    number: int
+    type_oid: int
+    modifier: int
+    type_sql: str
+    not_null: bool
+    default: str | None
+
+
+@dataclass
+class Definition:
+    """A table as the catalog has it today."""
+
+    replica_identity: str = "d"
+    attributes: dict[str, Attribute] = field(default_factory=dict)
+    primary_key: tuple[str, ...] = ()  # unless it is deferrable: then two rows can share it for a moment
+    identity_index: tuple[str, ...] = ()
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        by_kind = {"d": self.primary_key, "i": self.identity_index, "f": tuple(self.attributes)}
+        return by_kind.get(self.replica_identity, ())
+
+    def relation(self, oid: int, schema: str, name: str, columns: Sequence[str]) -> Relation:
+        """The message that the stream would send for it today."""
+        identity = set(self.identity)
+        sent = [(column, self.attributes[column]) for column in columns]
+        return Relation(
+            oid=oid,
+            namespace=schema,
+            name=name,
+            replica_identity=self.replica_identity,
+            columns=tuple(
+                RelationColumn(
+                    name=column,
+                    type_oid=each.type_oid,
+                    type_modifier=each.modifier,
+                    is_key=column in identity,
+                )
+                for column, each in sent
+            ),
+        )
+
+
+def definitions(connection: Connection, oids: Iterable[int]) -> dict[int, Definition]:
+    wanted = [list(oids)]
+    found = {oid: Definition(identity) for oid, identity in connection.execute(_TABLES, wanted)}
+    for oid, name, *attribute in connection.execute(_ATTRIBUTES, wanted):
+        found[oid].attributes[name] = Attribute(*attribute)
+    for oid, is_primary, is_identity, is_immediate, numbers in connection.execute(_INDEXES, wanted):
+        names = {attribute.number: name for name, attribute in found[oid].attributes.items()}
+        columns = tuple(names[number] for number in numbers)
+        if is_primary and is_immediate:
+            found[oid].primary_key = columns
+        if is_identity:
+            found[oid].identity_index = columns
+    return found
+
+
+def describe(
+    relation: Relation, definition: Definition, types: Types, known_key: tuple[str, ...] = ()
+) -> Table:
+    """The message decides columns and types. The catalog adds only what the message lacks."""
+    columns = []
+    for sent in relation.columns:
+        today = definition.attributes.get(sent.name)
+        if today and today.type_oid != sent.type_oid:
+            today = None
+        column_type = types.resolve(sent.type_oid, sent.type_modifier)
+        not_null, default = (today.not_null, today.default) if today else (False, None)
+        columns.append(Column(sent.name, column_type, sent.is_key, not_null, default))
+    return Table(
+        oid=relation.oid,
+        schema=relation.namespace,
+        name=relation.name,
+        columns=tuple(columns),
+        key=choose_key(relation, definition, known_key),
+        primary_key=definition.primary_key,
+        replica_identity=relation.replica_identity,
+    )
+
+
+def describe_past(
+    connection: Connection, relation: Relation, announced: Mapping[int, Type], known_key: tuple[str, ...]
+) -> Table:
+    with connection.transaction():
+        definition = definitions(connection, [relation.oid]).get(relation.oid, Definition())
+        types = Types(connection, (column.type_oid for column in relation.columns), announced)
+    return describe(relation, definition, types, known_key)
+
+
+def choose_key(relation: Relation, definition: Definition, known_key: tuple[str, ...]) -> tuple[str, ...]:
+    """`known_key` is the key that the table was last published under. It outlives the table."""
+    flagged = tuple(column.name for column in relation.columns if column.is_key)
+    is_whole_key = relation.replica_identity == "d"
+    for candidate in (definition.primary_key, definition.identity_index, known_key):
+        if (
+            candidate
+            and set(candidate) <= set(flagged)
+            and (len(candidate) == len(flagged) or not is_whole_key)
+        ):
+            return candidate
+    unsent = set(definition.identity) - {column.name for column in relation.columns}
+    if relation.replica_identity == "f" or (unsent and set(flagged) < set(definition.identity)):
+        return ()  # part of a key is no key
+    return flagged

@@ -1,0 +1,90 @@
+"""What PostgreSQL's errors mean for an operator."""
+
+import re
+from typing import NamedTuple
+
+import psycopg
+
+from walferry.errors import GapError, OutageError, SetupError, UnpublishableError, WalferryError
+from walferry.source.checks import POOLER_FIX
+
+RESET = "run `walferry reset --yes`, which makes a new slot, and copies and sweeps every table"
+
+
+class _Rule(NamedTuple):
+    pattern: str  # searched in "<SQLSTATE> <message>"; a refused connection has no SQLSTATE
+    kind: type[WalferryError]
+    reason: str
+    fix: str
+    why: str = ""
+
+
+_RULES = (
+    _Rule(
+        r"^28|password authentication failed|no password supplied|authentication failed for|"
+        r"no pg_hba.conf entry|pg_hba.conf rejects|role .* does not exist|not permitted to log in",
+        SetupError,
+        "sign_in",
+        "correct the user in WALFERRY_POSTGRES_URL, WALFERRY_POSTGRES_PASSWORD, or the server's pg_hba.conf",
+    ),
+    _Rule(
+        r"certificate|private key file|does not support SSL|invalid \w+ value|invalid integer value",
+        SetupError,
+        "sign_in",
+        "correct sslmode, sslrootcert, sslcert, sslkey or the option named, in WALFERRY_POSTGRES_URL",
+    ),
+    _Rule(
+        r"^3D000|database .* does not exist",
+        SetupError,
+        "server",
+        "correct the database in WALFERRY_POSTGRES_URL",
+    ),
+    _Rule(r"unsupported startup parameter|no such database", SetupError, "server", POOLER_FIX),
+    _Rule(
+        r"to start (a )?(walsender|WAL sender)|to use replication slots",
+        SetupError,
+        "rights",
+        "run: ALTER ROLE <the role> REPLICATION; (on RDS: GRANT rds_replication TO <the role>;)",
+    ),
+    _Rule(
+        r"exceeds \"?max_wal_senders",
+        SetupError,
+        "server",
+        "raise it: ALTER SYSTEM SET max_wal_senders = 20; and restart PostgreSQL",
+    ),
+    _Rule(r"row-level security", SetupError, "rights", "run: ALTER ROLE <the role> BYPASSRLS;"),
+    _Rule(r"^42501|permission denied", SetupError, "rights", "grant the right that is named above"),
+    _Rule(
+        r"^42704 publication",
+        GapError,
+        "publication_gone",
+        RESET,
+        "The slot holds changes from a time when the publication did not exist, and cannot get past them.",
+    ),
+    _Rule(
+        r"^0A000 cannot use different",
+        GapError,
+        "publication_gone",
+        f"give the table the same columns in each publication, and {RESET}",
+        "The slot holds changes from a time when the publications disagreed, and cannot get past them.",
+    ),
+    _Rule(
+        r"^22021|^22P05",
+        UnpublishableError,
+        "encoding",
+        f"correct the value, or move the database to UTF8; if the slot still holds the old value, {RESET}",
+        "Records are UTF-8, and this database's encoding (SQL_ASCII, most likely) let other bytes in.",
+    ),
+)
+
+
+def explain(error: psycopg.Error) -> WalferryError:
+    message = error.diag.message_primary or " ".join(str(error).split())
+    # A data exception's message quotes the value.
+    shown = type(error).__name__ if isinstance(error, psycopg.DataError) else message
+    for rule in _RULES:
+        if re.search(rule.pattern, f"{error.sqlstate or ''} {message}"):
+            if rule.reason == "encoding":
+                shown = "a value has an invalid byte sequence for encoding UTF8"
+            return rule.kind(f"PostgreSQL says: {shown}", why=rule.why, fix=rule.fix, reason=rule.reason)
+    return OutageError(f"PostgreSQL: {shown}", reason="postgres")

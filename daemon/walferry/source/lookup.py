@@ -1,0 +1,72 @@
+"""Reading some columns of some rows again, by key."""
+
+from collections.abc import Iterator, Sequence
+
+from psycopg import errors, sql
+
+from walferry.records.table import Table
+from walferry.source.catalog import SourceTable
+from walferry.source.connections import Connection
+from walferry.source.scanning import TableUnavailable
+
+Values = dict[str, bytes | None]
+
+
+def look_up(
+    connection: Connection,
+    source: SourceTable,
+    then: Table,
+    columns: Sequence[str],
+    keys: Sequence[tuple[bytes, ...]],
+) -> Iterator[tuple[int, Values]]:
+    """For each key that has a published row: its index in `keys`, and the values as text, in order.
+
+    `then` is the table as the changes knew it. A column that has since gone, or changed type, is left out.
+    """
+    today = {column.name: column.type.oid for column in source.table.columns}
+    intact = {column.name for column in then.columns if today.get(column.name) == column.type.oid}
+    columns = [name for name in columns if name in intact]
+    if not columns or not today.keys() >= set(then.key):
+        return
+    query = _query(source, then.key, columns, keys)
+    try:
+        with connection.cursor().copy(query) as copy:
+            for number, *texts in copy.rows():
+                values = (None if text is None else text.encode() for text in texts)
+                yield int(number) - 1, dict(zip(columns, values, strict=True))
+    except errors.LockNotAvailable as error:
+        raise TableUnavailable("it is locked") from error
+    except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName) as error:
+        raise TableUnavailable("it was altered") from error
+
+
+def _query(
+    source: SourceTable, key: Sequence[str], columns: Sequence[str], keys: Sequence[tuple[bytes, ...]]
+) -> sql.Composed:
+    published, attributes = source.published, source.definition.attributes
+    parts = [sql.Identifier(f"walferry_key_{index}") for index in range(len(key))]
+    matches = [
+        sql.SQL("t.{} = wanted.{}::{}").format(sql.Identifier(name), part, sql.SQL(attributes[name].type_sql))
+        for name, part in zip(key, parts, strict=True)
+    ]
+    is_partitioned = all(leaf.oid != published.oid for leaf in published.leaves)
+    if not is_partitioned:  # another table may have taken its name
+        matches.append(sql.SQL("t.tableoid = {}").format(published.oid))
+    # LIMIT keeps the planner to one index probe for each key, in the keys' order.
+    return sql.SQL(
+        "COPY (SELECT wanted.walferry_number, found.*"
+        " FROM unnest({arrays}) WITH ORDINALITY AS wanted ({parts}, walferry_number),"
+        " LATERAL (SELECT {columns} FROM {only} {table} t WHERE {matches} AND ({filter}) LIMIT 1) AS found"
+        " ORDER BY 1) TO STDOUT"
+    ).format(
+        arrays=sql.SQL(", ").join(
+            sql.SQL("{}::text[]").format([text.decode() for text in texts])
+            for texts in zip(*keys, strict=True)
+        ),
+        parts=sql.SQL(", ").join(parts),
+        columns=sql.SQL(", ").join(sql.Identifier("t", name) for name in columns),
+        only=sql.SQL("" if is_partitioned else "ONLY"),
+        table=sql.Identifier(published.schema, published.name),
+        matches=sql.SQL(" AND ").join(matches),
+        filter=sql.SQL(published.row_filter or "true"),
+    )

@@ -1,0 +1,98 @@
+"""Questions to the server about itself: its identity, its WAL and our slot."""
+
+from dataclasses import dataclass
+
+from psycopg import sql
+from psycopg.rows import class_row
+
+from walferry.pulse import Pulse
+from walferry.replication import ReplicationConnection
+from walferry.source.connections import Connection
+
+_WAL_END = """(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+                    ELSE pg_current_wal_flush_lsn() END - '0/0')::bigint"""
+
+
+@dataclass(frozen=True)
+class Slot:
+    plugin: str | None
+    database: str | None
+    active_pid: int | None
+    restart_lsn: int | None
+    confirmed_lsn: int | None  # None while it is being created
+    safe_bytes: int | None
+    wal_status: str | None
+    invalidation: str | None
+    failover: bool
+
+
+@dataclass(frozen=True)
+class Database:
+    oid: int
+    name: str
+    in_recovery: bool
+
+
+def database(connection: Connection) -> Database:
+    [row] = connection.execute(
+        "SELECT oid, datname, pg_is_in_recovery() FROM pg_database WHERE datname = current_database()"
+    )
+    return Database(*row)
+
+
+def slot(connection: Connection, name: str) -> Slot | None:
+    # to_jsonb, because the columns differ by version.
+    query = """
+        SELECT plugin, database, active_pid, (restart_lsn - '0/0')::bigint AS restart_lsn,
+               (confirmed_flush_lsn - '0/0')::bigint AS confirmed_lsn, safe_wal_size AS safe_bytes,
+               wal_status,
+               coalesce(to_jsonb(s) ->> 'invalidation_reason',
+                        CASE WHEN wal_status = 'lost' THEN 'wal_removed'
+                             WHEN (to_jsonb(s) ->> 'conflicting')::bool THEN 'rows_removed' END
+               ) AS invalidation,
+               coalesce((to_jsonb(s) ->> 'failover')::bool, false) AS failover
+        FROM pg_replication_slots s WHERE slot_name = %s
+    """
+    return connection.cursor(row_factory=class_row(Slot)).execute(query, [name]).fetchone()
+
+
+def try_lock(replication: ReplicationConnection, slot_name: str) -> bool:
+    """Takes the lock that makes one process the leader. It lasts as long as the connection."""
+    query = sql.SQL("SELECT pg_try_advisory_lock(hashtextextended({}, 0))").format(f"walferry {slot_name}")
+    [(taken,)] = replication.connection.execute(query)
+    return bool(taken)
+
+
+def wal_end(connection: Connection) -> int:
+    """How far the stream could have come by now."""
+    [(lsn,)] = connection.execute(f"SELECT {_WAL_END}")
+    return int(lsn)
+
+
+def wal_mark(connection: Connection) -> int:
+    """A position past every commit that has been visible so far. It may not be flushed yet."""
+    [(lsn,)] = connection.execute(
+        "SELECT (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()"
+        " ELSE pg_current_wal_insert_lsn() END - '0/0')::bigint"
+    )
+    return int(lsn)
+
+
+def hasten_flush(connection: Connection, lsn: int) -> None:
+    """An open transaction's WAL can stay unflushed for long. An empty commit after it moves it along."""
+    if wal_end(connection) < lsn:
+        connection.execute("SELECT pg_current_xact_id()")
+
+
+def reachable_mark(connection: Connection) -> int:
+    """A `wal_mark` that the stream will soon be able to pass."""
+    lsn = wal_mark(connection)
+    hasten_flush(connection, lsn)
+    return lsn
+
+
+def await_flush(connection: Connection, lsn: int, pulse: Pulse) -> None:
+    pulse.beat("waiting for PostgreSQL to flush its WAL")
+    hasten_flush(connection, lsn)
+    while wal_end(connection) < lsn:
+        pulse.sleep(0.003)
