@@ -1,0 +1,123 @@
+"""A pipeline on servers that may be broken, and the faults that the tests and the soak deal it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tests.recovery.ledger import Ledger
+from tests.support.daemon import Daemon, Pipeline
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
+
+POSTGRES_SETTINGS = {"wal_sender_timeout": "5s"}
+KAFKA_PROPERTIES = {"transaction.abort.timed.out.transaction.cleanup.interval.ms": 500}
+STALL_SECONDS = 5
+
+
+class Rig:
+    """The daemon reaches PostgreSQL through the proxy. Each fault returns once its cause is over."""
+
+    def __init__(self, pipeline: Pipeline, proxy: Proxy) -> None:
+        self.pipeline = pipeline
+        self.proxy = proxy
+        self.db = pipeline.db
+        self.postgres = pipeline.db.server
+        self.kafka = pipeline.kafka
+        self.ledger = Ledger(pipeline)
+        url = self.db.url.replace(f":{self.postgres.port}/", f":{proxy.port}/")
+        pipeline.configure(postgres_url=url, stall_seconds=STALL_SECONDS, topic_partitions=3)
+
+    @property
+    def daemon(self) -> Daemon:
+        return self.pipeline.daemon
+
+    def committed(self, **labels: str) -> float:
+        """How many records the newest daemon has committed."""
+        return self.daemon.metric("walferry_records_total", **labels) if self.daemon.status() else 0
+
+    def wait_for_commit(self, **labels: str) -> None:
+        before = self.committed(**labels)
+        self.daemon.wait_until(lambda: self.committed(**labels) > before, "a commit to Kafka", 120)
+
+    def backends(self) -> list[int]:
+        query = "SELECT pid FROM pg_stat_activity WHERE application_name = %s"
+        return [pid for (pid,) in self.db.rows(query, [f"walferry:{self.pipeline.name}"])]
+
+    def wal_position(self) -> str:
+        return self.db.value("SELECT pg_current_wal_lsn()")
+
+    def has_been_sent(self, lsn: str) -> bool:
+        query = "SELECT sent_lsn >= %s::pg_lsn FROM pg_stat_replication WHERE application_name = %s"
+        return bool(self.db.value(query, [lsn, f"walferry:{self.pipeline.name}"]))
+
+    @contextmanager
+    def kafka_frozen(self) -> Iterator[None]:
+        self.kafka.freeze()
+        try:
+            yield
+        finally:
+            self.kafka.thaw()
+
+    @contextmanager
+    def until_attempt_ends(self) -> Iterator[None]:
+        before = self.daemon.metric("walferry_restarts_total")
+        yield
+        self.daemon.wait_until(
+            lambda: self.daemon.metric("walferry_restarts_total") > before,
+            "the daemon to give up its attempt",
+        )
+
+    # The faults
+
+    def kill_daemon(self) -> None:
+        self.daemon.kill()
+        self.pipeline.launch()
+
+    def stop_daemon(self) -> None:
+        self.daemon.wait_until(self.daemon.status, "the daemon to have set up its signals")
+        assert self.daemon.stop() == 0
+        self.pipeline.launch()
+
+    def freeze_leader(self) -> None:
+        """Until a second daemon has taken over; then the first wakes up with its work half done."""
+        leader = self.daemon
+        leader.freeze()
+        self.pipeline.launch().wait_state("snapshotting", "streaming")
+        leader.thaw()
+        leader.wait_state("standby")
+        leader.kill()
+
+    def crash_postgres(self) -> None:
+        self.postgres.restart("immediate")
+
+    def restart_postgres(self) -> None:
+        self.postgres.restart("fast")
+
+    def terminate_backends(self) -> None:
+        self.db.execute("SELECT pg_terminate_backend(pid) FROM unnest(%s::int[]) pid", [self.backends()])
+
+    def cut_connections(self) -> None:
+        self.proxy.cut()
+
+    def stall_connections(self) -> None:
+        """Until the daemon has noticed by itself."""
+        self.daemon.wait_state("snapshotting", "streaming")
+        with self.until_attempt_ends():
+            self.proxy.stall()
+        self.proxy.resume()
+
+    def pause_kafka(self, seconds: float = 1) -> None:
+        with self.kafka_frozen():
+            time.sleep(seconds)
+
+    def kill_daemon_while_kafka_is_frozen(self) -> None:
+        """What the daemon sent last reaches the broker only after its death."""
+        with self.kafka_frozen():
+            self.ledger.wait_for_writes()
+            self.daemon.kill()
+        self.pipeline.launch()
+
+    def crash_broker(self, number: int = 0) -> None:
+        self.kafka.brokers[number].kill()
+        self.kafka.start()
+        wait_until(self.kafka.is_in_sync, "every partition to have all its replicas", 120)

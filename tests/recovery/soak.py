@@ -1,0 +1,178 @@
+"""Deals a loaded pipeline seeded random faults, then counts the changes lost, repeated and out of order.
+
+The seed fixes the faults and the writers' statements, though not how they interleave.
+"""
+
+import argparse
+import contextlib
+import itertools
+import random
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from tests.recovery.rig import KAFKA_PROPERTIES, POSTGRES_SETTINGS, Rig
+from tests.support.daemon import Pipeline
+from tests.support.kafka import Kafka
+from tests.support.postgres import Postgres
+from tests.support.proxy import Proxy
+
+TABLE_ROWS = 3000
+MOST_TABLES = 12
+
+
+class Soak:
+    def __init__(self, rig: Rig, seed: int) -> None:
+        self.rig = rig
+        self.seed = seed
+        self.chance = random.Random(seed)
+        self.faults: Counter[str] = Counter()
+        self.events: Counter[str] = Counter()
+
+    def run(self, faults: int | None, seconds: float | None) -> None:
+        # Slow enough for faults to land inside copies, and for long transactions to be committed in parts.
+        self.rig.pipeline.configure(snapshot_rows_per_second=TABLE_ROWS, kafka_transaction_timeout_ms=4000)
+        self.add_table()
+        self.add_table()
+        self.rig.pipeline.launch().wait_state("snapshotting", "streaming")
+        started = time.monotonic()
+        with self.rig.ledger.writing(self.seed, pause=0.02):
+            for number in itertools.count(1):
+                event, fault = self._draw(self._events()), self._draw(self._faults())
+                self._step(event, fault)
+                elapsed = time.monotonic() - started
+                print(f"{number:4} {elapsed:5.0f} s  {event.__name__:17} {fault.__name__}", flush=True)
+                if number == faults or (seconds and elapsed > seconds):
+                    break
+        self.rig.pipeline.drain(timeout=600)
+
+    def report(self) -> bool:
+        """Print the outcome, and return whether the promise held."""
+        audits = {table: self.rig.ledger.audit(table, copied_once=False) for table in self.rig.ledger.tables}
+        totals: Counter[str] = Counter()
+        for table, findings in audits.items():
+            totals.update({kind: len(found) for kind, found in findings.by_kind().items()})
+            if not findings.is_clean():
+                print(f"{table}: {findings.describe()}")
+        print(f"\nseed {self.seed}")
+        print(f"{self.faults.total()} faults: {_listed(self.faults)}")
+        print(f"beside them: {_listed(self.events)}")
+        changes = self.rig.db.value("SELECT count(*) FROM journal")
+        records = sum(findings.records for findings in audits.values())
+        print(f"{changes:,} committed changes, {records:,} records, {len(audits)} tables")
+        print(", ".join(f"{kind} {count}" for kind, count in totals.items()))
+        return totals.total() == 0
+
+    def _step(self, event: Callable[[], None], fault: Callable[[], None]) -> None:
+        event()
+        if self.chance.random() < 0.75:  # otherwise the fault may hit the recovery from the last one
+            self.rig.wait_for_commit()
+        time.sleep(self.chance.uniform(0, 0.5))
+        fault()
+        self.events[event.__name__] += 1
+        self.faults[fault.__name__] += 1
+
+    def _draw(self, weights: dict[Callable[[], None], int]) -> Callable[[], None]:
+        return self.chance.choices(list(weights), list(weights.values()))[0]
+
+    def _faults(self) -> dict[Callable[[], None], int]:
+        """The slow ones are rare."""
+        rig = self.rig
+        return {
+            rig.kill_daemon: 24,
+            rig.kill_daemon_while_kafka_is_frozen: 10,
+            rig.stop_daemon: 8,
+            rig.crash_postgres: 10,
+            rig.restart_postgres: 6,
+            rig.terminate_backends: 12,
+            rig.cut_connections: 12,
+            rig.pause_kafka: 8,
+            rig.stall_connections: 3,
+            rig.freeze_leader: 3,
+            self.crash_broker: 4,
+        }
+
+    def _events(self) -> dict[Callable[[], None], int]:
+        room = len(self.rig.ledger.tables) < MOST_TABLES
+        return {
+            self.just_writes: 60,
+            self.snapshot: 12,
+            self.truncate: 8,
+            self.long_transaction: 8,
+            self.vacuum: 4,
+            self.rewrite: 2,
+            self.add_table: 6 * room,
+        }
+
+    def crash_broker(self) -> None:
+        self.rig.crash_broker(self.chance.randrange(len(self.rig.kafka.brokers)))
+
+    def just_writes(self) -> None:
+        self.rig.ledger.wait_for_writes(10)
+
+    def snapshot(self) -> None:
+        done = self.rig.pipeline.command("snapshot", f"public.{self._table()}")
+        assert done.returncode == 0, done.stderr
+
+    def truncate(self) -> None:
+        self.rig.db.execute(f"TRUNCATE {self._table()}")
+
+    def long_transaction(self) -> None:
+        table = self._table()
+        self.rig.db.execute(f"DELETE FROM {table} WHERE id >= 1e9")
+        self.rig.ledger.insert(table, 10_000)
+
+    def vacuum(self) -> None:
+        self.rig.db.execute(f"VACUUM {self._table()}")
+
+    def rewrite(self) -> None:
+        self.rig.db.execute(f"VACUUM FULL {self._table()}")
+
+    def add_table(self) -> None:
+        self.rig.ledger.add_table(f"table_{len(self.rig.ledger.tables)}", TABLE_ROWS)
+
+    def _table(self) -> str:
+        return self.chance.choice(list(self.rig.ledger.tables))
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.most_common())
+
+
+def _keep_logs(pipeline: Pipeline) -> None:
+    folder = tempfile.mkdtemp(prefix="walferry-soak-")
+    shutil.copytree(pipeline.folder, folder, dirs_exist_ok=True)
+    shutil.copy(pipeline.db.server.process.log_file, f"{folder}/postgres.log")
+    print(f"The logs are in {folder}", file=sys.stderr)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="make soak", description=__doc__)
+    parser.add_argument("--faults", type=int, help="stop after this many; 200 unless --seconds is given")
+    parser.add_argument("--seconds", type=float, help="stop after this long")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--brokers", type=int, choices=[1, 3], default=1)
+    options = parser.parse_args()
+    print(f"seed {options.seed}", flush=True)
+
+    with (
+        Postgres(settings=POSTGRES_SETTINGS) as postgres,
+        Kafka(options.brokers, KAFKA_PROPERTIES) as kafka,
+        Proxy(postgres.port) as proxy,
+        Pipeline(postgres.admin, kafka) as pipeline,
+        contextlib.ExitStack() as on_failure,
+    ):
+        on_failure.callback(_keep_logs, pipeline)
+        soak = Soak(Rig(pipeline, proxy), options.seed)
+        soak.run(options.faults or (None if options.seconds else 200), options.seconds)
+        if not soak.report():
+            return 1
+        on_failure.pop_all()
+        return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
