@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Self
 
-from confluent_kafka import OFFSET_BEGINNING, KafkaError, Message, TopicPartition
+from confluent_kafka import KafkaError, Message, TopicPartition
 
 from walferry.errors import OutageError
 from walferry.kafka.clients import Clients
@@ -20,13 +20,13 @@ class TopicReader:
     """Each read goes on where the last one stopped."""
 
     def __init__(
-        self, clients: Clients, topic: str, layout: Layout, start: int | None = None, wait_ms: int = 10
+        self, clients: Clients, topic: str, layout: Layout, start: int = 0, wait_ms: int = 10
     ) -> None:
         self._clients, self._topic, self._layout = clients, topic, layout
-        self._reached = dict.fromkeys(range(layout.partitions), start or 0)
+        self._reached = dict.fromkeys(range(layout.partitions), start)
         self._consumer = clients.consumer(wait_ms)
-        offset = start or OFFSET_BEGINNING
-        self._consumer.assign([TopicPartition(topic, partition, offset) for partition in self._reached])
+        # An offset that has expired falls back to the first. Asking for the first costs half a second.
+        self._consumer.assign([TopicPartition(topic, partition, start) for partition in self._reached])
 
     def __enter__(self) -> Self:
         return self

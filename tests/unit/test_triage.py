@@ -1,0 +1,46 @@
+import psycopg
+import pytest
+
+from walferry.errors import GapError, OutageError, SetupError, UnpublishableError
+from walferry.protocol import ProtocolError
+from walferry.service import triage
+from walferry.source.checks import has_logical_wal, standby_names
+
+
+@pytest.mark.parametrize(
+    ("error", "at_start", "later", "exit_code"),
+    [
+        (OutageError("away"), "retry", "retry", 2),
+        (psycopg.OperationalError("connection refused"), "retry", "retry", 2),
+        (SetupError("wrong"), "exit", "block", 2),
+        (psycopg.errors.InsufficientPrivilege("permission denied for table t"), "exit", "block", 2),
+        (GapError("gone"), "block", "block", 3),
+        (UnpublishableError("large"), "block", "block", 4),
+        (ProtocolError("short"), "block", "block", 4),
+    ],
+)
+def test_each_kind_of_error_has_its_action(error, at_start, later, exit_code):
+    explained = triage.explain(error)
+    assert triage.action_for(explained, has_started=False) == at_start
+    assert triage.action_for(explained, has_started=True) == later
+    assert explained.exit_code == exit_code
+
+
+def test_a_value_that_the_server_quotes_is_not_repeated():
+    error = psycopg.errors.InvalidTextRepresentation('invalid input syntax for type integer: "secret"')
+    assert "secret" not in str(triage.explain(error))
+
+
+@pytest.mark.parametrize(
+    ("listed", "names"),
+    [("", set()), ("a, B", {"a", "b"}), ('ANY 1 ("Walferry:x", *)', {"any", "1", "walferry:x", "*"})],
+)
+def test_synchronous_standby_names_are_read_in_any_case(listed, names):
+    assert standby_names(listed) == names
+
+
+def test_replica_is_enough_only_where_the_server_raises_the_level_itself():
+    assert has_logical_wal("logical", None)
+    assert has_logical_wal("replica", "replica")
+    assert not has_logical_wal("replica", None)
+    assert not has_logical_wal("minimal", "minimal")
