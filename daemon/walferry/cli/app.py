@@ -1,0 +1,58 @@
+"""The commands under one program, with its help and its version."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from walferry.cli import commands, copies, doctor, status, verify
+from walferry.cli.debezium import import_debezium
+from walferry.cli.terminal import show_error
+from walferry.service import triage
+
+app = typer.Typer(
+    help="""Carries PostgreSQL's committed changes into Kafka, exactly once.
+
+    Settings are environment variables. Two are required: WALFERRY_POSTGRES_URL and
+    WALFERRY_KAFKA_BOOTSTRAP_SERVERS. Start with `walferry doctor`, and then `walferry run`.
+    """,
+    epilog="Exit codes: 0 done; 1 a bug, or differences found; 2 settings or set-up to correct;"
+    " 3 a gap in history; 4 a record that cannot be published.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # it would print local variables, and so secrets
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    *(commands.run, doctor.doctor, status.status, copies.snapshot, verify.verify),
+    *(commands.reset, commands.drop, commands.peek, import_debezium),
+):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        parts = ", ".join(f"{name} {version(name)}" for name in ("psycopg", "confluent-kafka"))
+        print(f"walferry {version('walferry')} (Python {sys.version.split()[0]}, {parts})")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
+def run_command() -> None:
+    try:
+        app(prog_name="walferry")
+    except triage.EXPECTED as failure:
+        error = triage.explain(failure)
+        show_error(error)
+        sys.exit(error.exit_code)
