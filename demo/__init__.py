@@ -1,0 +1,1 @@
+"""A tour of walferry on throwaway servers: `make demo`."""
