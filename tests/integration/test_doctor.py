@@ -44,8 +44,9 @@ def traces(pipeline):
 
 
 def apply_fixes(db, report):
-    """Run the statements that follow `run:`, as an operator would paste them. Advice is worded otherwise."""
-    fixes = " ".join(re.findall(r"fix: .*?\brun: (.*;)", report))
+    """Paste the SQL of each error's fix, as an operator would."""
+    errors = "\n".join(finding for finding in report.split("\n\n") if finding.startswith("error:"))
+    fixes = " ".join(re.findall(r"fix: [^(\n]*", errors))  # parentheses hold the managed services' ways
     for statement in re.findall(r"(?:ALTER|GRANT) [^;]*;", fixes):
         db.execute(statement)
 

@@ -90,13 +90,13 @@ class LockedDown(Pipeline):
         return done.stdout + done.stderr
 
     def provision(self):
-        """Make the topics and grant the ACLs that doctor lists, and nothing else. Return those ACLs."""
+        """Make the topics and grant the ACLs that doctor lists, and nothing else."""
         listing = self.refusal("doctor")
         for made in listed_commands(listing, "kafka-topics.sh"):
             self.kafka.create_topic(
                 made.topic, made.partitions, dict(pair.split("=") for pair in made.config)
             )
-        acls = [
+        self.acls = [
             AclBinding(
                 ResourceType.TOPIC if grant.topic else ResourceType.TRANSACTIONAL_ID,
                 grant.topic or grant.transactional_id,
@@ -109,8 +109,12 @@ class LockedDown(Pipeline):
             for grant in listed_commands(listing, "kafka-acls.sh")
             for operation in grant.operation
         ]
-        self.kafka.grant_only(self.name, acls)
-        return acls
+        self.kafka.grant_only(self.name, self.acls)
+
+    def revoke(self, resource, operation):
+        others = [acl for acl in self.acls if (acl.name, acl.operation) != (resource, operation)]
+        assert len(others) == len(self.acls) - 1
+        self.kafka.grant_only(self.name, others)
 
     def assert_kept_its_secrets(self):
         said = self.command_output + "".join(daemon.output for daemon in self.daemons)
@@ -159,7 +163,7 @@ def locked(servers, authority):
 def provisioned(servers, authority):
     postgres, kafka = servers
     with LockedDown(postgres.create_database(), kafka, authority) as pipeline:
-        pipeline.acls = pipeline.provision()
+        pipeline.provision()
         yield pipeline
 
 
@@ -205,22 +209,18 @@ def test_passwords_that_change_in_their_files_are_used_for_the_next_connections(
     locked.assert_kept_its_secrets()
 
 
-def test_a_right_that_is_taken_away_blocks_the_daemon_until_it_is_given_back(servers, authority):
-    postgres, kafka = servers
-    with LockedDown(postgres.create_database(), kafka, authority) as locked:
-        acls = locked.provision()
-        daemon = locked.start()
-        needed = (locked.topic("t"), AclOperation.WRITE)
-        kafka.grant_only(locked.name, [acl for acl in acls if (acl.name, acl.operation) != needed])
-        locked.db.execute("INSERT INTO t VALUES (2, %s)", [locked.new_secret()])
-        status = daemon.wait_state("blocked")
-        assert status["reason"] == "rights"
-        assert locked.topic("t") in status["detail"]
+def test_a_right_that_is_taken_away_blocks_the_daemon_until_it_is_given_back(locked):
+    daemon = locked.start()
+    locked.revoke(locked.topic("t"), AclOperation.WRITE)
+    locked.db.execute("INSERT INTO t VALUES (2, %s)", [locked.new_secret()])
+    status = daemon.wait_state("blocked")
+    assert status["reason"] == "rights"
+    assert locked.topic("t") in status["detail"]
 
-        kafka.grant_only(locked.name, acls)
-        locked.assert_mirrors("t")
-        assert [record.key["id"] for record in locked.records("t")] == [1, 2]
-        locked.assert_kept_its_secrets()
+    locked.kafka.grant_only(locked.name, locked.acls)
+    locked.assert_mirrors("t")
+    assert [record.key["id"] for record in locked.records("t")] == [1, 2]
+    locked.assert_kept_its_secrets()
 
 
 @pytest.mark.parametrize(
@@ -233,12 +233,10 @@ def test_a_right_that_is_taken_away_blocks_the_daemon_until_it_is_given_back(ser
     ],
 )
 def test_a_missing_acl_is_named_with_its_resource(refused, resource, operation, named):
-    missing = (f"{refused.name}.{resource}", operation)
-    others = [acl for acl in refused.acls if (acl.name, acl.operation) != missing]
-    assert len(others) == len(refused.acls) - 1
-    refused.kafka.grant_only(refused.name, others)
+    resource = f"{refused.name}.{resource}"
+    refused.revoke(resource, operation)
     said = refused.refusal("run")
-    assert missing[0] in said
+    assert resource in said
     assert named in said
 
 
