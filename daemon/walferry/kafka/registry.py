@@ -24,7 +24,7 @@ class Registry:
 
     def __init__(self, settings: RecordSettings) -> None:
         self._settings = settings
-        self._url = settings.schema_registry_url.rstrip("/")
+        self._url = settings.schema_registry_url
 
     def check(self) -> None:
         """Raises unless the registry answers and accepts our sign-in."""
@@ -42,7 +42,7 @@ class Registry:
                 why=f"Consumers of subject {subject} might be unable to read its records.",
                 fix='once they are ready, allow it: PUT {"compatibility": "NONE"} '
                 f"to {self._url}/config/{subject}",
-                reason="schema-refused",
+                reason="schema_refused",
             )
         return int(self._field(response, "id"))
 

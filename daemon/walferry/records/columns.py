@@ -16,7 +16,7 @@ from walferry.records.types import CHARACTER_TYPES, TypeTable, type_name
 from walferry.settings.records import RecordSettings
 from walferry.settings.values import matches_any
 
-_LITERAL = re.compile(r"\(*(?:'((?:[^']|'')*)'|(-?[\d.]+|true|false))(?:\)|::[^:|+*/-]+)*")
+_LITERAL = re.compile(r"\(*(?:'((?:[^']|'')*)'|(-?[\d.]+|true|false))(?:\)|::[^:|+*/-]++)*+")
 _ZERO_TEXTS = {
     **dict.fromkeys(("int2", "int4", "int8", "float4", "float8", "numeric"), "0"),
     **dict.fromkeys(("timestamp", "timestamptz"), "1970-01-01 00:00:00"),

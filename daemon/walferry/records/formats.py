@@ -36,7 +36,7 @@ class Format:
     has_schema = False
 
     def __init__(self, *, exact_numbers: bool = False) -> None:
-        self._decode = json.JSONDecoder(parse_float=Decimal if exact_numbers else None).decode
+        self._decoder = json.JSONDecoder(parse_float=Decimal if exact_numbers else None)
 
     @property
     def avro(self) -> bool:
@@ -46,10 +46,9 @@ class Format:
         return template(schema, value, self.dialect)
 
     def read(self, data: bytes) -> Any:
-        value = self._decode(self._payload(data).decode())
-        if data.startswith(_SCHEMA) and not self.has_schema and list(value) == ["schema", "payload"]:
+        if data.startswith(_SCHEMA + b'{"type":') and not self.has_schema:
             raise ValueError("the record is JSON with a schema, not plain JSON")
-        return value
+        return self._decode(self._payload(data))
 
     def read_envelope(self, data: bytes) -> Any:
         """Only `before` and `after`, since parsing the rest would take as long again."""
@@ -57,7 +56,13 @@ class Format:
         end = payload.rfind(_SOURCE)
         if end < 0 or not payload.startswith(b'{"before":'):
             raise ValueError("the record is no envelope in this format")
-        return self._decode(payload[:end].decode() + "}")
+        return self._decode(payload[:end] + b"}")
+
+    def _decode(self, text: bytes) -> Any:
+        try:
+            return self._decoder.decode(text.decode())
+        except RecursionError:
+            raise ValueError("the record's embedded JSON is nested too deeply to compare") from None
 
     def _payload(self, data: bytes) -> bytes:
         return data

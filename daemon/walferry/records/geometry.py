@@ -91,7 +91,7 @@ def _form(schema: Schema, parse: Callable[[bytes], Struct], zero: Struct | None 
     return Form(schema, Kind.VERBATIM, parse=parse, zero=zero)
 
 
-FORMS = {
+FORMS: dict[str, Form] = {
     "point": _form(_POINT, _point, zero=_point_at(0, 0)),
     "circle": _form(_CIRCLE, _circle),
     "line": _form(_LINE, _line),

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from types import EllipsisType
 
 from walferry.errors import SetupError, UnpublishableError
+from walferry.protocol import ProtocolError
 from walferry.records import literals
 from walferry.records._kernel import Field, Kind, Stamp, Template, trimmed_header
 from walferry.records.columns import Columns, Published
@@ -104,7 +106,9 @@ class OutboxPlan(Plan):
         text = texts[column.position]
         if text is ...:
             return self._settings.placeholder.encode()
-        return None if text is None else self._plain[column.position](text)
+        with suppress(ValueError):  # its message may quote the cell
+            return None if text is None else self._plain[column.position](text)
+        raise ProtocolError(f"PostgreSQL sent a value for {self.table}.{column.name} that is not of its form")
 
     def _written(
         self, column: Published, texts: Sequence[Text], format_name: str, subject: str

@@ -187,7 +187,7 @@ class TablePlan(Plan):
             for column in self._key:
                 value = fields[_field_name(column.name, key_format)]
                 before[column.position] = serialize(self._schemas[column.name], value, avro=avro)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, AttributeError):
             return [(self.route.topic, key, None, None)]  # the table had another key when this was written
         return self._swept(key, before, lsn)
 
@@ -205,21 +205,26 @@ class TablePlan(Plan):
     def row(self, value: bytes | None) -> dict[str, object] | None:
         if value is None:
             return None
-        if not self._flat:
-            fields = self._context.value_format.read_envelope(value)["after"]
-            if fields is None:
-                return None
-        else:
-            fields = self._context.value_format.read(value)
+        target = self._context.value_format
+        fields = self._flat_fields(value) if self._flat else target.read_envelope(value)["after"]
+        if fields is None:
+            return None
         if not isinstance(fields, dict):
             raise ValueError("the record holds no row")
-        if self._flat and fields.get(envelope.DELETED_FIELD) == "true" and not self._deletes_by_tombstone:
-            return None
         return {
             name: UNAVAILABLE if cell == placeholder else cell
             for name, field, placeholder in self._read_back
             if (cell := fields.get(field)) is not None
         }
+
+    def _flat_fields(self, value: bytes) -> object:
+        fields = self._context.value_format.read(value)
+        if not isinstance(fields, dict):
+            return fields
+        if "after" in fields and "source" in fields and "after" not in self._schemas:
+            raise ValueError("the record is an envelope, not a flat row")
+        deleted = fields.get(envelope.DELETED_FIELD) == "true" and envelope.DELETED_FIELD not in self._schemas
+        return None if deleted else fields
 
     @cached_property
     def _read_back(self) -> list[tuple[str, str, object]]:

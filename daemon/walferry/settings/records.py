@@ -82,6 +82,14 @@ def _outbox_topic(template: str) -> str:
     return template
 
 
+def _registry_url(url: str) -> str:
+    if "@" in url:
+        raise ValueError("put the sign-in in WALFERRY_SCHEMA_REGISTRY_USERNAME and _PASSWORD, not in the URL")
+    if url and not re.fullmatch(r"https?://[^\s,]+", url.strip(), re.IGNORECASE):
+        raise ValueError("give one URL that starts with http:// or https://")
+    return url.strip().rstrip("/")
+
+
 Topic = Annotated[str, AfterValidator(_topic)]
 Templates = Annotated[Pairs[Pattern], AfterValidator(_templates)]
 Lengths = Annotated[Pairs[Pattern], AfterValidator(_lengths)]
@@ -218,8 +226,8 @@ class RecordSettings(BaseModel):
     heartbeat_topic: Topic = Field("", description="Its topic; by default `__debezium-heartbeat.<prefix>`.")
 
     # Schema registry
-    schema_registry_url: str = Field(
-        "", pattern=r"^(https?://[^@\s]+)?$", description="The registry that Avro needs, without credentials."
+    schema_registry_url: Annotated[str, AfterValidator(_registry_url)] = Field(
+        "", description="Where the Confluent API of the registry that Avro needs starts."
     )
     schema_registry_username: str = Field("", description="The user, or API key, for basic sign-in.")
     schema_registry_password: SecretStr | None = Field(None, description="That user's password.")
@@ -232,8 +240,11 @@ class RecordSettings(BaseModel):
 
     @property
     def uses_avro(self) -> bool:
+        return "avro" in self._formats_in_use()
+
+    def _formats_in_use(self) -> set[str]:
         outbox = (self.outbox_format, self.outbox_key_format) if self.outbox_tables else ()
-        return "avro" in (self.format, self.key_format, *outbox)
+        return {self.format, self.key_format, *outbox}
 
     @model_validator(mode="after")
     def _settle_records(self) -> Self:
@@ -263,8 +274,8 @@ class RecordSettings(BaseModel):
                 self.uses_avro and not self.schema_registry_url
             ),
             "hashing needs a secret: set WALFERRY_HASH_KEY": self.hash_columns and not self.hash_key,
-            "no schema describes embedded JSON: set WALFERRY_JSON_MODE=string, or WALFERRY_FORMAT=json": (
-                self.json_mode == "embedded" and self.format != "json"
+            "no schema describes embedded JSON: set WALFERRY_JSON_MODE=string, or each FORMAT to json": (
+                self.json_mode == "embedded" and self._formats_in_use() - {"json", "raw"}
             ),
             "the FLAT_ settings shape flat rows: set WALFERRY_ENVELOPE=flat, or remove them": (
                 not flat and (self.flat_fields or self.flat_headers or self.flat_deletes != "tombstone")

@@ -61,12 +61,12 @@ def copied(planner, tables):
     return [record for table, lines in tables for record in planner.plan(table).copied(lines, 1)]
 
 
-def streamed(planner, frames, skipped=()):
+def streamed(planner, frames):
     encoder, out = Encoder(planner), []
     for lsn, frame, message in frames:
         match message:
             case Table():
-                encoder.plans[message.oid] = None if message.name in skipped else planner.plan(message)
+                encoder.plans[message.oid] = planner.plan(message)
             case Begin():
                 out += encoder.begin(message)
             case Commit():

@@ -1,4 +1,4 @@
-# One change while it is converted: its cells, parsed from pgoutput or from COPY, and where and when it was made.
+# One change while it is converted: its cells, from pgoutput or from COPY, and where and when it was made.
 
 cpdef enum Field:
     """What fills a slot of a template."""

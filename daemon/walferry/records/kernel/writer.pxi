@@ -135,7 +135,8 @@ cdef class Writer:
         if gives & DELETES:
             if moves:
                 headers = [("__debezium.newkey", self.key(change, Variant.KEY_HEADER, change.after))]
-            self.write_delete(change, Variant.DELETE, self.key(change, Variant.KEY, change.before), headers, out)
+            key = self.key(change, Variant.KEY, change.before)
+            self.write_delete(change, Variant.DELETE, key, headers, out)
             change.stamp.numbers.of[<int>Field.TOTAL_ORDER] += 1
             change.stamp.numbers.of[<int>Field.TABLE_ORDER] += 1
         if gives & CREATES:
@@ -143,16 +144,21 @@ cdef class Writer:
                 headers = [("__debezium.oldkey", self.key(change, Variant.KEY_HEADER, change.before))]
             self.write_new_row(change, Variant.CREATE, headers, out)
         if gives & UPDATES:
-            self.write_new_row(change, Variant.UPDATE_WITH_BEFORE if change.has_before else Variant.UPDATE, None, out)
+            variant = Variant.UPDATE_WITH_BEFORE if change.has_before else Variant.UPDATE
+            self.write_new_row(change, variant, None, out)
         return 0
 
     cdef int write_new_row(self, Change change, Variant variant, list headers, list out) except -1:
         if self.topic is not None:
-            return self.write_record(change, variant, self.key(change, Variant.KEY, change.after), headers, out)
+            key = self.key(change, Variant.KEY, change.after)
+            return self.write_record(change, variant, key, headers, out)
         cdef list texts = []
         cdef Cell* cell
         for cell in change.after[:self.width]:
-            texts.append(rest_of(cell.text) if cell.state == HAS_TEXT else None if cell.state == IS_NULL else ...)
+            if cell.state == HAS_TEXT:
+                texts.append(rest_of(cell.text))
+            else:
+                texts.append(None if cell.state == IS_NULL else ...)
         out.append(self._event(texts))
         return 0
 
