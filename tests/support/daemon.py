@@ -23,6 +23,7 @@ from tests.support.process import Process
 from tests.support.waiting import wait_until
 
 WALFERRY = (sys.executable, "-m", "walferry")
+_NOT_INHERITED = ("WALFERRY_", "PG", "PYTHONDONTWRITEBYTECODE")  # without bytecode each start is slow
 _http = httpx.Client(trust_env=False, verify=False, timeout=30, headers={"Connection": "close"})
 
 
@@ -124,9 +125,7 @@ class Pipeline:
 
     def environment(self, **settings: object) -> dict[str, str]:
         chosen = self.settings | {name.upper(): value for name, value in settings.items()}
-        inherited = {
-            name: text for name, text in os.environ.items() if not name.startswith(("WALFERRY_", "PG"))
-        }
+        inherited = {name: text for name, text in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         return inherited | {
             f"WALFERRY_{name}": str(value) for name, value in chosen.items() if value is not None
         }
