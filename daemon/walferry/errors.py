@@ -33,7 +33,9 @@ class SetupError(WalferryError):
         """One error that lists every problem, so that one run shows them all."""
         if len(problems) == 1:
             return problems[0]
-        return cls("\n".join([f"{len(problems)} problems", *(f"- {each}" for each in problems)]))
+        listed = "\n".join([f"{len(problems)} problems", *(f"- {each}" for each in problems)])
+        reasons = {each.reason for each in problems}
+        return cls(listed, reason=reasons.pop() if len(reasons) == 1 else "")
 
 
 class GapError(WalferryError):

@@ -7,10 +7,11 @@ from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Enum, Gauge, Histogram, ProcessCollector
 
-from walferry.errors import GapError, WalferryError
+from walferry.errors import WalferryError
 
 State = Literal["starting", "standby", "snapshotting", "streaming", "retrying", "blocked", "stopping"]
 
+_WORKING = ("snapshotting", "streaming")
 _DELIVERY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300, 3600)
 
 
@@ -21,6 +22,7 @@ class Metrics:
         self.behind_since: float | None = None
         """When the source committed the transaction that the stream is at, while it is in a backlog."""
         self._unproven: State | None = None
+        self._blocked_while_working = False
         self._table_label = table_label
 
         registry = self.registry = CollectorRegistry()
@@ -72,11 +74,11 @@ class Metrics:
     def enter(self, state: State, error: WalferryError | None = None) -> None:
         if self.state == "stopping":
             return
-        working = state in ("snapshotting", "streaming")
-        if working and self.state == "blocked" and not isinstance(self.error, GapError):
-            # What blocked us may lie further on, and an alert must not flap with each new try.
+        if state in _WORKING and self.state == "blocked" and self._blocked_while_working:
+            # What blocked us lies further on, and an alert must not flap with each new try.
             self._unproven = state
             return
+        self._blocked_while_working = self.state in _WORKING or self._unproven is not None
         self._show(state, error)
 
     def made_progress(self) -> None:

@@ -1,5 +1,6 @@
 """Setting up the log, which goes to standard error."""
 
+import logging
 import sys
 from collections.abc import MutableMapping
 from typing import Any
@@ -27,6 +28,16 @@ def configure(settings: Settings, *, is_daemon: bool) -> None:
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
     )
+    # Their errors reach us as exceptions and callbacks too, so their own words are only for debugging.
+    logging.basicConfig(
+        level=logging.DEBUG if level == "debug" else logging.CRITICAL + 1, handlers=[_Relay()]
+    )
+
+
+class _Relay(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == "librdkafka":  # the HTTP and AWS libraries would log their credentials
+            structlog.get_logger().debug(record.getMessage(), source=record.name)
 
 
 def _make_printable(_logger: object, _method: str, event: MutableMapping[str, Any]) -> dict[str, Any]:

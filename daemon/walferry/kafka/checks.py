@@ -1,17 +1,18 @@
 """Whether a Kafka cluster, and the topics that are there already, can keep the promise."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from confluent_kafka import KafkaError, TopicCollection
 from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[attr-defined]
 
 from walferry.errors import Advice, SetupError
 from walferry.kafka.clients import Clients
-from walferry.kafka.topics import Purpose, Topic, new_topic
+from walferry.kafka.topics import Purpose, Topic, Topics, new_topic
 from walferry.settings import Settings
 
 _TRANSACTION_LOG = "__transaction_state"
+_TOPIC_RIGHTS = ("Read", "Write", "Describe", "DescribeConfigs")
 
 
 def check_cluster(clients: Clients) -> Iterator[SetupError | Advice]:
@@ -37,6 +38,23 @@ def check_cluster(clients: Clients) -> Iterator[SetupError | Advice]:
                 fix=f"set {name}={len(brokers)} on the brokers, or set WALFERRY_DELIVERY=at-least-once",
                 reason="kafka_setup",
             )
+
+
+def check_rights(clients: Clients, names: Iterable[str]) -> None:
+    """A refused write shows only as an aborted transaction, so the cluster is asked beforehand."""
+    if clients.settings.kafka_msk_region:
+        return  # the answer would be about ACLs, and IAM decides
+    problems = [
+        SetupError(
+            f"the Kafka principal lacks {', '.join(lacking)} on topic {name}",
+            fix="grant the ACLs that `walferry doctor` lists",
+            reason="rights",
+        )
+        for name, granted in Topics(clients).rights(names).items()
+        if (lacking := [right for right in _TOPIC_RIGHTS if right not in granted])
+    ]
+    if problems:
+        raise SetupError.of_all(problems)
 
 
 def check_topic(name: str, topic: Topic, purpose: Purpose) -> Iterator[SetupError]:
@@ -118,9 +136,10 @@ def acl_commands(settings: Settings, purposes: Mapping[str, Purpose]) -> Iterato
             f"kafka-acls.sh --bootstrap-server $BROKERS --add --allow-principal $PRINCIPAL {words} {resource}"
         )
 
-    on_topics = ["Read", "Write", "Describe", "DescribeConfigs", *["Create"] * settings.create_topics]
-    for name in purposes:
-        yield grant(on_topics, f"--topic {name}")
+    on_topics = [*_TOPIC_RIGHTS, *["Create"] * settings.create_topics]
+    for name, purpose in purposes.items():
+        for_drop = ["Delete"] * (purpose in (Purpose.STATE, Purpose.REQUESTS))
+        yield grant(on_topics + for_drop, f"--topic {name}")
     if settings.outbox_tables:
         prefix = settings.outbox_topic.partition("{route}")[0]
         yield grant(

@@ -1,5 +1,6 @@
 """Building Kafka clients from the settings, and waiting on them in a way that can be interrupted."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import cached_property, partial
@@ -16,7 +17,7 @@ from walferry.settings import Settings
 T = TypeVar("T")
 
 _DEFAULTS = {
-    "log_level": 0,  # errors come through the callback, and so into our own log
+    "logger": logging.getLogger("librdkafka"),
     "socket.keepalive.enable": True,
     "socket.nagle.disable": True,
     "reconnect.backoff.max.ms": 1000,

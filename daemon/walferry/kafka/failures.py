@@ -1,10 +1,14 @@
 """What Kafka's errors mean for an operator."""
 
+import re
+
 from confluent_kafka import KafkaError, KafkaException
 
 from walferry.errors import OutageError, SetupError, UnpublishableError, WalferryError
 
-__all__ = ["KafkaException", "explain"]
+__all__ = ["FENCING", "KafkaException", "explain"]
+
+FENCING = "start transactions"
 
 _RIGHTS = {
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "a right on a topic",
@@ -16,6 +20,7 @@ _SIGN_IN = (
     KafkaError.SASL_AUTHENTICATION_FAILED,
     KafkaError.UNSUPPORTED_SASL_MECHANISM,
 )
+_BAD_CERTIFICATE = re.compile(r"certificate verify failed|alert (certificate|bad certificate|unknown ca)")
 _BAD_TOPIC = (
     KafkaError.INVALID_REPLICATION_FACTOR,
     KafkaError.INVALID_PARTITIONS,
@@ -36,14 +41,15 @@ _NO_TRANSACTIONS = (KafkaError._UNSUPPORTED_FEATURE, KafkaError.INVALID_TRANSACT
 def explain(error: KafkaError, action: str) -> WalferryError:
     """`action` completes "Kafka did not let walferry ..."."""
     code, what = error.code(), f"Kafka did not let walferry {action}: {error.str()}"
-    if code in _RIGHTS:
+    # An open transaction blames its id for any missing right. The next attempt's checks find the real one.
+    if code in _RIGHTS and (code != KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED or action == FENCING):
         return SetupError(
             what,
             why=f"Its principal lacks {_RIGHTS[code]}.",
             fix="grant the ACLs that `walferry doctor` lists",
             reason="rights",
         )
-    if code in _SIGN_IN or (code == KafkaError._SSL and "certificate" in error.str()):
+    if code in _SIGN_IN or _BAD_CERTIFICATE.search(error.str()):
         return SetupError(
             what,
             fix="correct WALFERRY_KAFKA_SECURITY_PROTOCOL, and the WALFERRY_KAFKA_SASL_ or _SSL_ settings",

@@ -7,10 +7,13 @@ from typing import Any
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from walferry.kafka.clients import Clients
+from walferry.kafka.failures import FENCING
 from walferry.records import Record
 
 BATCH_BYTES = 512 * 1024
 _QUEUE_KILOBYTES = 32 * 1024
+# A failed transaction purges the queue. Its commit then fails with the real cause.
+_PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
 _SLICE_SECONDS = 0.2  # so that a wait notices a rejected record, or the end of the attempt
 
 
@@ -29,7 +32,7 @@ class Publisher:
         rejections = self._rejections
 
         def note_rejection(error: KafkaError, message: Message) -> None:
-            if not rejections:
+            if not rejections and not (transactional and error.code() in _PURGED):
                 rejections.append((error, message.topic()))
 
         defaults = {
@@ -56,7 +59,7 @@ class Publisher:
     def fence(self) -> None:
         """Ends the previous producer: what it left open is aborted, and it can commit nothing more."""
         if self._transactional:
-            self._persist(self._producer.init_transactions, "start transactions")
+            self._persist(self._producer.init_transactions, FENCING)
 
     def send(self, records: Iterable[Record]) -> None:
         produce = self._producer.produce

@@ -13,7 +13,13 @@ from confluent_kafka import (
     TopicPartition,
     murmur2,
 )
-from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, ResourceType  # type: ignore[attr-defined]
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    ConfigResource,
+    NewTopic,
+    OffsetSpec,
+    ResourceType,
+    TopicDescription,
+)
 
 from walferry.errors import OutageError, SetupError
 from walferry.kafka.clients import Clients
@@ -103,13 +109,23 @@ class Topics:
 
     def layouts(self, names: Iterable[str]) -> dict[str, Layout]:
         """Of those that exist."""
-        return {name: layout for name, layout, _ in self._metadata(names)}
+        return {topic.name: _layout(topic) for topic in self._metadata(names)}
+
+    def rights(self, names: Iterable[str]) -> dict[str, set[str]]:
+        """What the cluster says that we may do with those that exist. Not every cluster says."""
+        return {
+            topic.name: {operation.name.title().replace("_", "") for operation in topic.authorized_operations}
+            for topic in self._metadata(names, rights=True)
+            if topic.authorized_operations
+        }
 
     def describe(self, names: Iterable[str]) -> dict[str, Topic]:
         """Those that exist."""
         clients, topics = self._clients, {}
         for chunk in _chunks(names):
-            found = {name: (layout, replicas) for name, layout, replicas in self._metadata(chunk)}
+            found = {
+                each.name: (_layout(each), len(each.partitions[0].replicas)) for each in self._metadata(chunk)
+            }
             resources = [ConfigResource(ResourceType.TOPIC, name) for name in found]
             futures = clients.admin.describe_configs(resources, **self._timeout) if found else {}
             for resource, future in futures.items():
@@ -177,17 +193,16 @@ class Topics:
     def _timeout(self) -> dict[str, float]:
         return {"request_timeout": self._clients.request_seconds}
 
-    def _metadata(self, names: Iterable[str]) -> Iterator[tuple[str, Layout, int]]:
+    def _metadata(self, names: Iterable[str], *, rights: bool = False) -> Iterator[TopicDescription]:
         clients = self._clients
         for chunk in _chunks(names):
-            for name, future in clients.admin.describe_topics(
-                TopicCollection(chunk), **self._timeout
-            ).items():
+            futures = clients.admin.describe_topics(
+                TopicCollection(chunk), include_authorized_operations=rights, **self._timeout
+            )
+            for name, future in futures.items():
                 error = clients.wait(future)
                 if not error or error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-                    topic = clients.result(future, f"describe topic {name}")
-                    layout = Layout(str(topic.topic_id), len(topic.partitions))
-                    yield name, layout, len(topic.partitions[0].replicas)
+                    yield clients.result(future, f"describe topic {name}")
 
     def _create(self, wanted: Mapping[str, Purpose], validate_only: bool = False) -> None:
         clients, requests = self._clients, []
@@ -210,6 +225,10 @@ _LEADERLESS = (
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.OFFSET_NOT_AVAILABLE,
 )
+
+
+def _layout(topic: TopicDescription) -> Layout:
+    return Layout(str(topic.topic_id), len(topic.partitions))
 
 
 def missing_topic(name: str) -> SetupError:

@@ -42,6 +42,7 @@ class Preflight:
                 servers.replication.identify_system()
         if "kafka" in self._reached:
             with self._step("reading the checkpoint", "checkpoint"):
+                kafka_checks.check_rights(servers.clients, own_topics(self._settings))
                 self.checkpoint = read_checkpoint(servers.clients)
         if history and self._reached >= {"replication", "checkpoint"}:
             with self._step("checking for gaps"):
@@ -55,6 +56,7 @@ class Preflight:
         if "kafka" in self._reached:
             with self._step("checking the topics"):
                 self._check_topics()
+        self.findings = list({str(finding): finding for finding in self.findings}.values())
 
     @property
     def advice(self) -> list[WalferryError]:
@@ -131,6 +133,7 @@ class Preflight:
 
     def _check_topics(self) -> None:
         servers = self._servers
+        kafka_checks.check_rights(servers.clients, self.purposes)
         topics = servers.topics.describe(self.purposes)
         for name, topic in topics.items():
             self.findings += kafka_checks.check_topic(name, topic, self.purposes[name])

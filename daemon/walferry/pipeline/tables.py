@@ -110,7 +110,7 @@ class Tables:
         if plan := self.encoder.plans[oid]:
             plan.reread = self._settings.unchanged_toast == "reread" or self.agenda.is_copying(oid)
 
-    def _plan(self, relation: Relation, xid: int) -> Plan:
+    def _plan(self, relation: Relation, xid: int) -> Plan | None:
         oid, sql = relation.oid, self._servers.sql
         if not self._is_current(relation):
             await_visible(sql, [xid], self._servers.pulse)  # its DDL may be in this very transaction
@@ -121,10 +121,12 @@ class Tables:
         plan = self._servers.planner.plan(
             describe_past(sql, relation, self._types, state.key if state else ())
         )
-        self.destinations.prepare_past(plan)
         today = self.plans.get(oid)
         if today and (today.topic, today.key) != (plan.topic, plan.key) and oid not in self.agenda.copies:
             self.agenda.correct(self.catalog.tables[oid], today, "it had another name or key for a while")
+        if today and today.key and not plan.key and today.topic == plan.topic and oid in self.agenda.copies:
+            return None  # a compacted topic takes no keyless record, and the copy brings these rows
+        self.destinations.prepare_past(plan)
         return plan
 
     def _is_current(self, relation: Relation) -> bool:
