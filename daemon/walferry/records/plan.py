@@ -31,6 +31,8 @@ UNAVAILABLE = _Unavailable.UNAVAILABLE
 """Stands in `Plan.row` for a column that holds the placeholder."""
 
 _LONGEST_KEY_SHOWN = 500
+_BATCH_OVERHEAD = 1024  # Kafka's limit is on a batch, which adds less than this to its one record
+_SURELY_FITS_THE_QUEUE = 31 << 20  # the producer's queue holds 32 MB by default
 # Each variant's op, whether it has `before` and `after`, and whether it is part of a transaction.
 _VARIANTS = {
     Variant.READ: ("r", False, True, False),
@@ -103,12 +105,15 @@ class Plan(Writer):
         return shown(key.decode(errors="backslashreplace"))
 
     def _oversize(self, topic: str, key: bytes | None, size: int) -> UnpublishableError:
+        fix = f"raise the topic's max.message.bytes to {size + _BATCH_OVERHEAD} or more"
+        if size > _SURELY_FITS_THE_QUEUE:
+            fix += f", and WALFERRY_KAFKA_QUEUE_BUFFERING_MAX_KBYTES to {size // 1024 + 2} or more"
         trim = "" if self.trims else ", or set WALFERRY_ON_OVERSIZE=trim"
         return UnpublishableError(
             f"a record of table {self.table} with {'no key' if key is None else f'key {self.show_key(key)}'} "
             f"has {size} bytes, and the limit for topic {topic} is {self.size_limit}",
             why="Skipping it would lose the change, so nothing after it is published.",
-            fix=f"raise the topic's max.message.bytes above {size}{trim}",
+            fix=fix + trim,
             reason="oversize",
         )
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from walferry.errors import SetupError
-from walferry.records import topics
+from walferry.records import privacy, topics
 from walferry.records.events import Events
 from walferry.records.formats import Avro, Format, JsonWithSchema, SchemaRegistry
 from walferry.records.outbox import OutboxPlan
@@ -38,8 +38,12 @@ class Planner:
         self.event_topics = tuple(self.events.topics.values())
         self._event_owners = {topics.clash_name(topic): kind for kind, topic in self.events.topics.items()}
         self._owners = dict(self._event_owners)
+        self._planned: dict[int, Table] = {}
 
     def plan(self, table: Table) -> Plan:
+        if (earlier := self._planned.get(table.oid, table)) != table:
+            privacy.check_renames(self.settings, earlier, table)
+        self._planned[table.oid] = table
         if matches_any(self.settings.outbox_tables, str(table)):
             return OutboxPlan(table, self._context, self._owners)
         route = topics.route(table, self.settings)

@@ -2,24 +2,48 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
+from walferry.errors import SetupError
 from walferry.records._kernel import Kind
 from walferry.records.forms import Form
 from walferry.records.literals import utf16_units
 from walferry.records.schemas import STRING
-from walferry.records.table import PgType
+from walferry.records.table import PgType, Table
 from walferry.records.types import character_limit
 from walferry.settings.records import RecordSettings
-from walferry.settings.values import Pattern
+from walferry.settings.values import Pattern, matches_any
 
 MASKED = replace(STRING, parameters={"masked": "true"})
 
 
 def length_for(pairs: Iterable[tuple[Pattern, str]], column: str) -> int | None:
     return next((int(length) for pattern, length in pairs if pattern.matches(column)), None)
+
+
+def check_renames(settings: RecordSettings, old: Table, new: Table) -> None:
+    """Patterns go by names, so a rename could otherwise publish what they hide before anyone notices."""
+    old_names, new_names = ({column.name for column in table.columns} for table in (old, new))
+    names = {name: name for name in old_names & new_names}
+    for was, now in zip(old.columns, new.columns, strict=False):
+        if was.name not in new_names and now.name not in old_names and was.type == now.type:
+            names[was.name] = now.name
+    for old_name, new_name in names.items():
+        hidden, clear = f"{old}.{old_name}", f"{new}.{new_name}"
+        if _is_hidden(settings, hidden) and not _is_hidden(settings, clear):
+            raise SetupError(
+                f"column {hidden} is excluded, hashed or masked, but seems to be renamed from or to {clear}",
+                why="Its clear values would be published under that name.",
+                fix=f"make its pattern match both names, as re:{re.escape(hidden)}|{re.escape(clear)} does",
+            )
+
+
+def _is_hidden(settings: RecordSettings, column: str) -> bool:
+    listed = matches_any((*settings.exclude_columns, *settings.hash_columns), column)
+    return listed or length_for(settings.mask_columns, column) is not None
 
 
 def hashed(settings: RecordSettings, pg_type: PgType) -> Form:
