@@ -1,6 +1,7 @@
 """The `snapshot` command, and sending the daemon a request."""
 
 import time
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -8,12 +9,15 @@ import typer
 from walferry.cli.session import carried_tables, open_servers
 from walferry.cli.terminal import progress_bar, say
 from walferry.errors import SetupError
-from walferry.kafka.checkpoint import CheckpointReader
+from walferry.kafka.checkpoint import CheckpointReader, TableState
 from walferry.kafka.requests import Request, send_request
 from walferry.pipeline.continuity import check_origin, origin_of
-from walferry.pipeline.requests import check_request
+from walferry.pipeline.requests import check_beside_copies, check_request
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.status import existing, is_busy
+from walferry.source.catalog import SourceTable
+
+_POLL_SECONDS = 0.1
 
 
 def snapshot(
@@ -39,35 +43,48 @@ def ask_daemon(servers: Servers, request: Request, *, wait: bool) -> list[str]:
     sources = check_request(servers, *carried_tables(servers), request)
     names = [str(source.table) for source in sources]
     with CheckpointReader(servers.clients) as reader:
-        check_origin(existing(reader.read(), servers).head.origin, origin_of(servers), servers.settings.name)
+        checkpoint = existing(reader.read(), servers)
+        check_origin(checkpoint.head.origin, origin_of(servers), servers.settings.name)
+        check_beside_copies(checkpoint.tables, sources, request)
         offset = send_request(servers.clients, request.model_copy(update={"tables": names}))
         if wait:
-            _await(servers, reader, offset, [source.table.oid for source in sources], request)
+            with progress_bar() as show:
+                show("waiting for the daemon to take the request", 0)
+                _await_taken(servers, reader, offset)
+                if request.action != "cancel":
+                    _await_finished(servers, reader, sources, show)
     return names
 
 
-def _await(
-    servers: Servers, reader: CheckpointReader, offset: int, oids: list[int], request: Request
-) -> None:
+def _await_taken(servers: Servers, reader: CheckpointReader, offset: int) -> None:
     topic = servers.settings.requests_topic
     topic_id = servers.topics.layouts([topic])[topic].id
-    with progress_bar() as show:
-        while True:
-            checkpoint = existing(reader.read(), servers)
-            head, states = (
-                checkpoint.head,
-                [checkpoint.tables[oid] for oid in oids if oid in checkpoint.tables],
-            )
-            if offset in head.refusals:
-                raise SetupError(f"the daemon refused the request: {head.refusals[offset]}")
-            if head.requests is None or head.requests[0] != topic_id or head.requests[1] <= offset:
-                show("waiting for the daemon to take the request", 0)
-            elif busy := [state for state in states if is_busy(state)]:
-                done = sum(state.copying.ratio if state.copying else 1 for state in states) / len(states)
-                show(f"{'copying' if busy[0].copying else 'sweeping'} {busy[0].name}", done)
-            else:
-                break
-            time.sleep(0.1)
+    while True:
+        head = existing(reader.read(), servers).head
+        if head.requests and head.requests[0] == topic_id and head.requests[1] > offset:
+            break
+        time.sleep(_POLL_SECONDS)
+    if offset in head.refusals:
+        raise SetupError(f"the daemon refused the request: {head.refusals[offset]}")
+
+
+def _await_finished(
+    servers: Servers, reader: CheckpointReader, sources: list[SourceTable], show: Callable[[str, float], None]
+) -> None:
+    while True:
+        tables = existing(reader.read(), servers).tables
+        states = [_carried(source, tables.get(source.table.oid)) for source in sources]
+        if not (busy := next(filter(is_busy, states), None)):
+            break
+        done = sum(state.copying.ratio if state.copying else 1 for state in states) / len(states)
+        show(f"{'sweeping' if busy.sweep and not busy.copying else 'copying'} {busy.name}", done)
+        time.sleep(_POLL_SECONDS)
     for state in states:
-        if state.incomplete and request.action != "cancel":
+        if state.incomplete:
             raise SetupError(f"the copy of {state.name} did not finish: {state.incomplete}")
+
+
+def _carried(source: SourceTable, state: TableState | None) -> TableState:
+    if state is None or state.gone_at:
+        raise SetupError(f"the copy of {source.table} did not finish: it is no longer published")
+    return state

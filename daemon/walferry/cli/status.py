@@ -49,7 +49,7 @@ def _await_drained(servers: Servers, reader: CheckpointReader) -> pipeline.Statu
         while not (found := _read(servers, reader)).gap and found.slot:
             behind = target - min(int(LSN.parse(found.slot.confirmed_lsn)), int(LSN.parse(found.position)))
             busy = sum(table.state in ("copying", "sweeping") for table in found.tables)
-            if behind <= 0 and not busy:
+            if behind <= 0 and not busy and not found.requests_waiting:
                 break
             first = first or max(behind, 1)
             label = f"{size(max(behind, 0))} of WAL and {busy} tables to go"
@@ -66,6 +66,8 @@ def _show(found: pipeline.Status) -> None:
         use = "in use" if slot.active else "not in use: no daemon is streaming"
         say(f"Slot      {slot.name}, {use}, {slot.wal_status}" + ", follows a failover" * slot.failover)
         say(f"WAL       {size(slot.retained_bytes or 0)} held; room left: {size(slot.safe_bytes)}")
+    if found.requests_waiting:
+        say(f"Requests  {found.requests_waiting} not yet taken by the daemon")
     if found.gap:
         say(f"Gap       {found.gap}")
     say()

@@ -3,8 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import Literal
+from collections.abc import Iterable
 
 import structlog
 
@@ -25,16 +24,25 @@ class Agenda:
         self.sweeps = {oid: None for oid, state in states if state.sweep}
         self.overlaps = {oid: state.overlap for oid, state in states if state.overlap}
         self._leaving = {oid: state.gone_at for oid, state in states if state.gone_at}
-        self.requests: Counter[int] = Counter()
-        """How often each table's work has been asked for or called off. A sweep under way checks it."""
-        self.has_new_work = bool(self.copies or self.sweeps)
+        self.sweep_requests: Counter[int] = Counter()
+        """A sweep that is asked for while one is under way must follow it."""
+        self.new_work = {*self.copies, *self.sweeps}
+        """The tables whose latest work has not been given a gate yet."""
 
     @property
     def copies_pending(self) -> int:
         return len(self.copies.keys() | self.overlaps.keys()) if self.overlaps else len(self.copies)
 
+    def has_work(self, oid: int) -> bool:
+        return oid in self.copies or oid in self.sweeps
+
     def is_copying(self, oid: int) -> bool:
-        return oid in self.copies or oid in self.overlaps
+        """Also while it is repaired, and until the stream has passed the last round."""
+        is_repairing = oid in self.sweeps and self.states[oid].sweep == "values"
+        return oid in self.copies or oid in self.overlaps or is_repairing
+
+    def publishes(self, source: SourceTable, operation: str) -> bool:
+        return operation in source.published.operations and operation not in self._settings.skip_operations
 
     def is_new(self, oid: int) -> bool:
         return oid not in self.states or oid in self._leaving
@@ -55,34 +63,33 @@ class Agenda:
             return
         self.states[oid] = old.model_copy(update={field: getattr(new, field) for field in _DESCRIPTION})
         self._checkpoint.touch(oid)
-        if old.copying:
-            old.copying.leaves = {
-                leaf: part for leaf, part in old.copying.leaves.items() if leaf in new.leaves
-            }
-        kept = {
-            leaf
-            for leaf in new.leaves.keys() & old.leaves.keys()
-            if new.leaves[leaf].memberships & old.leaves[leaf].memberships
-        }
+        if copy := old.copying:
+            copy.leaves = {leaf: part for leaf, part in copy.leaves.items() if leaf in new.leaves}
         if old.selection != new.selection:
             self.correct(source, plan, "its name, key, row filter, column list or operations changed")
-        elif arrived := new.leaves.keys() - kept:
-            returned = bool(old.leaves.keys() - kept)
-            self.correct(
-                source, plan, "it has rows from a time when they were not published", arrived, returned
-            )
-        elif old.leaves.keys() - kept:
-            self._after_losing_rows(source, plan, "a partition was detached or dropped")
-        if old.columns != new.columns and not plan.outbox:
+        else:
+            self._follow_leaves(source, plan, old.leaves, new.leaves)
+        if old.columns != new.columns and old.selection == new.selection and not plan.outbox:
             log.warning(
                 "columns changed, and the rows already in the topic keep their old ones",
                 table=name,
                 columns=[column.name for column in source.table.columns],
                 fix=f"to publish every row in the new shape, run: walferry snapshot {name}",
             )
+
+    def _follow_leaves(
+        self, source: SourceTable, plan: Plan, old: dict[int, LeafState], new: dict[int, LeafState]
+    ) -> None:
+        kept = {leaf for leaf in old.keys() & new.keys() if old[leaf].memberships & new[leaf].memberships}
+        if arrived := new.keys() - kept:
+            returned = not arrived.isdisjoint(old)
+            why = "it may have rows from a time when they were not published"
+            self.correct(source, plan, why, arrived if plan.key or not returned else None, sweep=returned)
+        if old.keys() - new.keys() and self._settings.on_truncate != "skip":
+            self._after_losing_rows(source, plan, "a partition was detached or dropped")
         # Truncating one partition sends nothing when the root names the rows.
-        rewritten = any(new.leaves[leaf].filenode != old.leaves[leaf].filenode for leaf in kept - {oid})
-        if rewritten and self._settings.on_truncate == "delete" and "truncate" in source.published.operations:
+        rewritten = any(new[leaf].filenode != old[leaf].filenode for leaf in kept - {source.table.oid})
+        if rewritten and self._settings.on_truncate == "delete" and self.publishes(source, "truncate"):
             self._after_losing_rows(source, plan, "a partition was truncated or rewritten")
 
     def correct(
@@ -90,7 +97,8 @@ class Agenda:
         source: SourceTable,
         plan: Plan,
         why: str,
-        leaves: Collection[int] | None = None,
+        leaves: Iterable[int] | None = None,
+        *,
         sweep: bool = True,
     ) -> None:
         if self._settings.snapshot == "never" or plan.outbox:
@@ -99,7 +107,7 @@ class Agenda:
             )
         else:
             log.info("copying a table again", table=str(source.table), why=why)
-            self.request_copy(source, plan, sweep=sweep, leaves=leaves if plan.key else None)
+            self.request_copy(source, plan, sweep=sweep, leaves=leaves)
 
     def _after_losing_rows(self, source: SourceTable, plan: Plan, why: str) -> None:
         if plan.key:
@@ -122,54 +130,61 @@ class Agenda:
         leaves: Iterable[int] | None = None,
         where: str | None = None,
     ) -> None:
-        oid = source.table.oid
-        state = self._renew(oid)
-        wanted = {leaf: LeafCopy() for leaf in (state.leaves if leaves is None else leaves)}
+        """Starts these leaves, or all, from their first page. What was unfinished stays wanted."""
+        state = self._note_work(source.table.oid)
+        wanted = _from_the_start(state.leaves if leaves is None else leaves)
         if unfinished := state.copying:
-            if unfinished.where is None:  # what it has copied is all that a narrower request could add
-                wanted = unfinished.leaves | wanted
-            else:
-                wanted = {leaf: LeafCopy() for leaf in (*unfinished.leaves, *wanted)}
+            # Pages that were read under a condition were not read for what is wanted now.
+            wanted = (_from_the_start(unfinished.leaves) if unfinished.where else unfinished.leaves) | wanted
             where = where and unfinished.where and f"({unfinished.where}\n) OR ({where}\n)"
         state.copying = Copy(leaves=wanted, leaf_count=len(wanted), where=where)
         if leaves is None:
             state.incomplete = None
-        self.copies[oid] = None
+        self.copies[source.table.oid] = None
         if sweep:
             self.request_sweep(source, plan)
 
-    def publishes_deletes(self, source: SourceTable) -> bool:
-        return "delete" in source.published.operations and "delete" not in self._settings.skip_operations
-
-    def request_sweep(
-        self, source: SourceTable, plan: Plan, kind: Literal["keys", "values"] = "keys"
-    ) -> None:
+    def request_sweep(self, source: SourceTable, plan: Plan) -> None:
         # A topic that gets no deletes is meant to keep its keys.
-        if plan.key and not plan.outbox and (kind == "values" or self.publishes_deletes(source)):
-            state = self._renew(source.table.oid)
-            state.incomplete = None if kind == "values" else state.incomplete
-            state.sweep = "values" if state.sweep == "values" else kind
-            self.sweeps[source.table.oid] = None
+        if plan.key and not plan.outbox and self.publishes(source, "delete"):
+            state = self._note_sweep(source.table.oid)
+            state.sweep = state.sweep or "keys"
+
+    def request_repair(self, oid: int) -> None:
+        state = self._note_sweep(oid)
+        state.sweep, state.incomplete = "values", None
 
     def cancel(self, oid: int, why: str | None) -> None:
-        state = self._renew(oid)
-        if state.copying or state.sweep:
+        state = self.states[oid]
+        if self.has_work(oid):
             state.incomplete = why
         state.copying = state.sweep = None
         self.copies.pop(oid, None)
         self.sweeps.pop(oid, None)
+        self._checkpoint.touch(oid)
+
+    def give_up_copy(self, oid: int, why: str) -> None:
+        self.states[oid].copying, self.states[oid].incomplete = None, why
+        del self.copies[oid]
+        self._checkpoint.touch(oid)
 
     def finish_copy(self, oid: int, overlap: Overlap) -> None:
-        state = self.states[oid]
-        state.copying, state.overlap = None, overlap
-        self.overlaps[oid] = overlap
+        self.states[oid].copying = None
         del self.copies[oid]
+        self.note_overlap(oid, overlap)
+
+    def note_overlap(self, oid: int, overlap: Overlap) -> None:
+        self.states[oid].overlap = self.overlaps[oid] = overlap
         self._checkpoint.touch(oid)
 
     def finish_sweep(self, oid: int) -> None:
         self.states[oid].sweep = None
         del self.sweeps[oid]
         self._checkpoint.touch(oid)
+
+    def sweep_last(self, oid: int) -> None:
+        """Lets the other tables' sweeps go first."""
+        self.sweeps[oid] = self.sweeps.pop(oid)
 
     def pass_position(self, lsn: int) -> list[int]:
         """Gives the tables whose copy the stream has now left behind."""
@@ -178,21 +193,27 @@ class Agenda:
             del self.overlaps[oid]
             self.states[oid].overlap = None
             self._checkpoint.touch(oid)
-        for oid in [
-            oid for oid, gone_at in self._leaving.items() if gone_at <= lsn and oid not in self.overlaps
-        ]:
+        for oid in {oid for oid, gone_at in self._leaving.items() if gone_at <= lsn} - self.overlaps.keys():
             del self._leaving[oid], self.states[oid]
             self._checkpoint.touch(oid)
         return passed
 
-    def _renew(self, oid: int) -> TableState:
-        self.requests[oid] += 1
-        self.has_new_work = True
+    def _note_work(self, oid: int) -> TableState:
+        self.new_work.add(oid)
         self._checkpoint.touch(oid)
         return self.states[oid]
 
+    def _note_sweep(self, oid: int) -> TableState:
+        self.sweeps[oid] = None
+        self.sweep_requests[oid] += 1
+        return self._note_work(oid)
+
 
 _DESCRIPTION = ("name", "topic", "key", "selection", "columns", "leaves")
+
+
+def _from_the_start(leaves: Iterable[int]) -> dict[int, LeafCopy]:
+    return {leaf: LeafCopy() for leaf in leaves}
 
 
 def _state(source: SourceTable, plan: Plan) -> TableState:

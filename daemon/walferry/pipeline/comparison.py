@@ -19,7 +19,7 @@ from walferry.records import UNAVAILABLE, Plan
 from walferry.replication import Leaf
 from walferry.source import server
 from walferry.source.catalog import Catalog, SourceTable, catalog_version, load_catalog
-from walferry.source.scanning import RangeSizer, Scanner, TableUnavailable
+from walferry.source.scanning import Scanner, TableUnavailable
 from walferry.source.visibility import current_snapshot, open_writers
 
 log = structlog.get_logger()
@@ -28,6 +28,12 @@ Progress = Callable[[str, float], None]
 """Told what is being read, and how much of it is done."""
 
 _UNREADABLE = 1  # the digest of a record in another format
+
+
+def why_incomparable(source: SourceTable, plan: Plan) -> str:
+    """Why the topic is not meant to equal the table, or nothing."""
+    omitted = sorted({"insert", "update", "delete"} - source.published.operations)
+    return plan.incomparable or (f"its publication sends no {' or '.join(omitted)}" if omitted else "")
 
 
 class Comparison:
@@ -85,10 +91,15 @@ class Comparison:
             elif owns(key):
                 self.misplaced += partition_of(key, partitions) != message.partition()
                 try:
-                    yield key, self._digest(message.value())
+                    digest = self._digest(message.value())
                 except ValueError:
                     self.unreadable += 1
-                    yield key, _UNREADABLE if self._values else PRESENT
+                    digest = _UNREADABLE if self._values else PRESENT
+                yield key, digest
+
+    def _actual(self, lines: list[memoryview]) -> Iterator[Entry]:
+        for _, key, value, _ in self._plan.copied(lines, 0):
+            yield key or b"", self._digest(value) if self._values else PRESENT
 
     def _digest(self, value: bytes | None) -> int | None:
         if (row := self._plan.row(value)) is None:
@@ -100,7 +111,7 @@ class Comparison:
         self._await_writers(writers_seconds)
         scanner = Scanner(sql)
         self.rows = 0
-        with scanner.snapshot():
+        with scanner.patient_snapshot():
             source = self._source_now()
             self.scanned_lsn = server.wal_mark(sql)
             leaves = source.published.leaves
@@ -121,37 +132,30 @@ class Comparison:
     def _scan_leaf(
         self, scanner: Scanner, source: SourceTable, leaf: Leaf, add: Callable[[Iterable[Entry]], None]
     ) -> Iterator[float]:
-        sizer, start, end = RangeSizer(), 0, None
-        while end is None or start < end:
-            started = time.monotonic()
-            with scanner.locked(source, leaf) as file:
-                end = file.pages if end is None else end
-                pages = sizer.after(start, end) if scanner.has_page_ranges else range(end)
-                for lines in scanner.lines(source, leaf, pages if scanner.has_page_ranges else None):
+        """Yields how much of it is done."""
+        sizer, start, end = scanner.sizer(), 0, scanner.look(source, leaf).pages
+        while start < end:
+            started, pages = time.monotonic(), sizer.after(start, end)
+            with scanner.locked(source, leaf):
+                for lines in scanner.lines(source, leaf, pages):
                     self._servers.pulse.check()
                     self.rows += len(lines)
-                    add(
-                        (key or b"", self._digest(value) if self._values else PRESENT)
-                        for _, key, value, _ in self._plan.copied(lines, 0)
-                    )
+                    add(self._actual(lines))
             sizer.took(pages, time.monotonic() - started)
             start = pages.stop
-            yield start / max(end, 1)
+            yield start / end
 
     def _await_writers(self, seconds: float | None) -> None:
-        sql, published = self._servers.sql, self._catalog.tables[self._plan.table.oid].published
-        if self._servers.database.in_recovery:
-            return
-        writers = open_writers(sql, [published.oid, *(leaf.oid for leaf in published.leaves)])
+        sql, table = self._servers.sql, self._plan.table
+        leaves = [leaf.oid for leaf in self._catalog.tables[table.oid].published.leaves]
+        writers = open_writers(sql, {table.oid: leaves})[table.oid]
         started, named = time.monotonic(), False
-        while unseen := current_snapshot(sql).unseen(writers):
+        while running := current_snapshot(sql).unseen(writers):
             waited = time.monotonic() - started
             if waited > 1 and not named:
                 named = True
-                names = sorted({writers[xid] for xid in unseen})
-                log.warning(
-                    "comparing waits for open transactions", table=str(self._plan.table), transactions=names
-                )
+                names = sorted({writers[xid] for xid in running})
+                log.warning("comparing waits for open transactions", table=str(table), transactions=names)
             if seconds is not None and waited > seconds:
                 return
             self._servers.pulse.sleep(0.02)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from walferry.errors import GapError, SetupError
-from walferry.kafka.checkpoint import Checkpoint, TableState
+from walferry.kafka.checkpoint import Checkpoint, Head, TableState
 from walferry.pipeline.continuity import check_continuity
 from walferry.pipeline.servers import Servers
 from walferry.protocol import LSN
@@ -39,6 +39,7 @@ class Status:
     lag_bytes: int
     slot: SlotStatus | None
     gap: str | None
+    requests_waiting: int
     tables: list[TableStatus]
 
 
@@ -55,6 +56,15 @@ def is_busy(state: TableState) -> bool:
     return bool(state.copying or state.overlap or state.sweep)
 
 
+def _requests_waiting(servers: Servers, head: Head) -> int:
+    topic = servers.settings.requests_topic
+    if not (layouts := servers.topics.layouts([topic])):
+        return 0
+    topic_id, taken = head.requests or ("", 0)
+    first, end = (servers.topics.offsets(layouts, first=first)[topic][0] for first in (True, False))
+    return end - max(first, taken if topic_id == layouts[topic].id else 0)
+
+
 def status(servers: Servers, checkpoint: Checkpoint) -> Status:
     gap = None
     slot, wal_end = servers.slot(), server.wal_end(servers.sql)
@@ -68,22 +78,25 @@ def status(servers: Servers, checkpoint: Checkpoint) -> Status:
         position=str(LSN(checkpoint.head.position.lsn)),
         wal_end=str(LSN(wal_end)),
         lag_bytes=max(0, wal_end - confirmed),
-        slot=None
-        if slot is None
-        else SlotStatus(
-            name=servers.settings.slot,
-            active=slot.active_pid is not None,
-            wal_status=slot.wal_status,
-            failover=slot.failover,
-            confirmed_lsn=str(LSN(confirmed)),
-            retained_bytes=slot.restart_lsn and wal_end - slot.restart_lsn,
-            safe_bytes=slot.safe_bytes,
-        ),
+        slot=_slot(servers.settings.slot, slot, confirmed, wal_end) if slot else None,
         gap=gap,
+        requests_waiting=_requests_waiting(servers, checkpoint.head),
         tables=sorted(
             (_table(state) for state in checkpoint.tables.values() if not state.gone_at),
             key=lambda each: each.table,
         ),
+    )
+
+
+def _slot(name: str, slot: server.Slot, confirmed: int, wal_end: int) -> SlotStatus:
+    return SlotStatus(
+        name=name,
+        active=slot.active_pid is not None,
+        wal_status=slot.wal_status,
+        failover=slot.failover,
+        confirmed_lsn=str(LSN(confirmed)),
+        retained_bytes=slot.restart_lsn and wal_end - slot.restart_lsn,
+        safe_bytes=slot.safe_bytes,
     )
 
 

@@ -14,11 +14,11 @@ from walferry.kafka.checkpoint import Copy, LeafCopy
 from walferry.pipeline.batch import Batch
 from walferry.pipeline.comparison import Comparison
 from walferry.pipeline.copier import Task
+from walferry.pipeline.gates import Gates
 from walferry.pipeline.ledger import Ledger
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.tables import Tables
 from walferry.pulse import Stopping
-from walferry.records import Record
 from walferry.source.scanning import TableUnavailable
 
 log = structlog.get_logger()
@@ -32,8 +32,9 @@ class _Job:
     """One table's comparison, on a thread and connections of its own."""
 
     def __init__(self, main: Servers, tables: Tables, oid: int) -> None:
-        self.oid, self.request = oid, tables.agenda.requests[oid]
+        self.oid, self.request = oid, tables.agenda.sweep_requests[oid]
         self.source, self.plan = tables.catalog.tables[oid], tables.plans[oid]
+        self.repairs = tables.agenda.states[oid].sweep == "values"
         self.deleted, self.deleted_through = 0, b""
         self.repair: Task | None = None
         self.stream_has_passed = threading.Event()
@@ -49,7 +50,7 @@ class _Job:
                 tables.catalog,
                 main.planner.plan(self.source.table),  # one without a size limit, and for that thread alone
                 tables.destinations[self.plan.topic or ""].layout,
-                values=tables.agenda.states[oid].sweep == "values",
+                values=self.repairs,
             )
         )
         self.pulse.on_abort(self.comparison.differences.interrupt)
@@ -87,55 +88,63 @@ class Sweeps:
         if job:
             job.close()
 
-    def step(self) -> Task | None:
+    def step(self, gates: Gates) -> Task | None:
         """Called with the stream caught up and committed. Gives the rows to copy, if it is their turn."""
-        job = self._job
-        if job and (
-            job.request != self._agenda.requests[job.oid] or job.plan is not self._tables.plans.get(job.oid)
-        ):
+        if self._job and not self._is_wanted(self._job):
             self.discard()
         if (job := self._job) is None:
-            self._start()
+            self._start(gates)
             return None
         if job.is_compared and self._ledger.stored.lsn >= job.comparison.scanned_lsn:
             job.stream_has_passed.set()
         if job.thread.is_alive():
             return None
         if isinstance(job.pulse.failure, TableUnavailable):
-            self._postpone(job)
+            self.postpone(str(job.pulse.failure))
             return None
         job.pulse.check()
         if job.repair is None and self._delete_extra_keys(job):
-            job.repair = self._rows_to_repair(job)
+            job.repair = _rows_to_repair(job)
             if job.repair is None:
-                self.repaired()
+                self.finish()
         return job.repair
 
-    def repaired(self) -> None:
-        if job := self._job:
-            rows = job.repair.copy.rows if job.repair else 0
-            log.info("swept a table", table=str(job.source.table), deleted=job.deleted, republished=rows)
+    def finish(self) -> None:
+        if (job := self._job) is None:
+            return
+        rows = job.repair.copy.rows if job.repair else 0
+        log.info("swept a table", table=str(job.source.table), deleted=job.deleted, republished=rows)
+        if job.request == self._agenda.sweep_requests[job.oid]:
             self._agenda.finish_sweep(job.oid)
-            self.discard()
+            self._tables.set_rereading()
+        else:  # starting over at each request would get nowhere with a table that is truncated all the time
+            self._agenda.sweep_last(job.oid)
+        self.discard()
 
-    def _start(self) -> None:
-        oid = next((oid for oid in self._agenda.sweeps if oid not in self._agenda.copies), None)
+    def postpone(self, why: str) -> None:
+        if (job := self._job) and job.oid in self._agenda.sweeps:
+            log.info("a sweep starts again later", table=str(job.source.table), why=why)
+            self._agenda.sweep_last(job.oid)
+            self._not_before = time.monotonic() + _RETRY_SECONDS
+        self.discard()
+
+    def _is_wanted(self, job: _Job) -> bool:
+        return self._is_due(job.oid) and job.plan is self._tables.plans.get(job.oid)
+
+    def _is_due(self, oid: int) -> bool:
+        return oid in self._agenda.sweeps and oid not in self._agenda.copies
+
+    def _start(self, gates: Gates) -> None:
+        oid = next((oid for oid in self._agenda.sweeps if self._is_due(oid) and gates.is_open(oid)), None)
         if oid is not None and time.monotonic() >= self._not_before:
             log.info("sweeping a table", table=self._agenda.states[oid].name)
             self._job = _Job(self._servers, self._tables, oid)
 
-    def _postpone(self, job: _Job) -> None:
-        log.info("a sweep starts again later", table=str(job.source.table), why=str(job.pulse.failure))
-        self._agenda.sweeps[job.oid] = self._agenda.sweeps.pop(job.oid)  # to the back of the queue
-        self._not_before = time.monotonic() + _RETRY_SECONDS
-        self.discard()
-
     def _delete_extra_keys(self, job: _Job) -> bool:
         """Whether all are done. The stream gets its turn in between."""
         differences, batch = job.comparison.differences, self._batch
-        if not self._agenda.publishes_deletes(job.source) or not differences.keys(
-            "extra", 1, job.deleted_through
-        ):
+        deletes = self._agenda.publishes(job.source, "delete")
+        if not deletes or not differences.keys("extra", 1, job.deleted_through):
             return True
         deadline = time.monotonic() + _TURN_SECONDS
         self._servers.pulse.beat("reading a swept topic's latest records")
@@ -151,15 +160,10 @@ class Sweeps:
         batch.commit()
         return not keys
 
-    def _rows_to_repair(self, job: _Job) -> Task | None:
-        differences = job.comparison.differences
-        if self._agenda.states[job.oid].sweep != "values" or not differences.count(
-            "missing", "stale", "changing"
-        ):
-            return None
 
-        def differing(records: list[Record]) -> list[Record]:
-            return [record for record in records if differences.needs_row(record[1])]
-
-        leaves = {leaf.oid: LeafCopy() for leaf in job.source.published.leaves}
-        return Task(job.source, job.plan, Copy(leaves=leaves, leaf_count=len(leaves)), differing)
+def _rows_to_repair(job: _Job) -> Task | None:
+    differences = job.comparison.differences
+    if not job.repairs or not differences.count("missing", "stale", "changing"):
+        return None
+    leaves = {leaf.oid: LeafCopy() for leaf in job.source.published.leaves}
+    return Task(job.source, job.plan, Copy(leaves=leaves, leaf_count=len(leaves)), differences.needs_row)

@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import get_args
 
 from psycopg import sql
 
 from walferry.kafka.checkpoint import Checkpoint
 from walferry.kafka.topics import Topic
-from walferry.pipeline.comparison import Comparison, Progress
+from walferry.pipeline.comparison import Comparison, Progress, why_incomparable
 from walferry.pipeline.differences import Kind
 from walferry.pipeline.servers import Servers
 from walferry.records import Plan
@@ -47,11 +48,8 @@ def verify_table(
     servers: Servers, catalog: Catalog, plan: Plan, checkpoint: Checkpoint | None, progress: Progress
 ) -> Report:
     report = Report(str(plan.table), plan.topic)
-    operations = catalog.tables[plan.table.oid].published.operations
-    if omitted := sorted({"insert", "update", "delete"} - operations):
-        report.notes.append(f"not judged: its publication sends no {' or '.join(omitted)}")
-    elif plan.incomparable or plan.topic is None:
-        report.notes.append(f"not judged: {plan.incomparable}")
+    if (why := why_incomparable(catalog.tables[plan.table.oid], plan)) or plan.topic is None:
+        report.notes.append(f"not judged: {why}")
     elif (topic := servers.topics.describe([plan.topic]).get(plan.topic)) is None:
         report.judged, report.missing = True, _count_rows(servers, catalog, plan)
         report.rows = report.missing
@@ -60,8 +58,8 @@ def verify_table(
         with Comparison(servers, catalog, plan, topic.layout, values=True, progress=progress) as comparison:
             try:
                 _compare(servers, comparison, report, is_ours=checkpoint is not None, progress=progress)
-            except TableUnavailable as why:
-                report.notes.append(f"not judged: {why}; try again")
+            except TableUnavailable as unavailable:
+                report.notes.append(f"not judged: {unavailable}; try again")
             else:
                 _conclude(servers, comparison, plan, topic, report)
     state = checkpoint.tables.get(plan.table.oid) if checkpoint else None
@@ -99,7 +97,7 @@ def _compare(
 def _follow_stream(servers: Servers, comparison: Comparison, is_ours: bool) -> bool:
     """Reads later records until the stream has passed the scan, or nothing moves any more."""
     seen, moved_at = None, time.monotonic()
-    while open_keys := comparison.differences.count("missing", "stale", "extra", "changing"):
+    while open_keys := comparison.differences.count():
         slot = servers.slot()
         comparison.read_later_records()
         confirmed = (slot and slot.confirmed_lsn) or 0
@@ -107,8 +105,9 @@ def _follow_stream(servers: Servers, comparison: Comparison, is_ours: bool) -> b
             return True
         if (now := (confirmed, open_keys)) != seen:
             seen, moved_at = now, time.monotonic()
-        running = is_ours and slot is not None and slot.active_pid is not None
-        if time.monotonic() - moved_at > (_OUR_SILENCE_SECONDS if running else _FOREIGN_SILENCE_SECONDS):
+        if is_ours and (slot is None or slot.active_pid is None):
+            return False
+        if time.monotonic() - moved_at > (_OUR_SILENCE_SECONDS if is_ours else _FOREIGN_SILENCE_SECONDS):
             return False
         servers.pulse.sleep(0.1)
     return True
@@ -123,8 +122,7 @@ def _conclude(servers: Servers, comparison: Comparison, plan: Plan, topic: Topic
     if comparison.truncates:
         doubts["extra"] = "are not in the table, but the topic has truncate records"
     report.judged, report.rows, report.misplaced = True, comparison.rows, comparison.misplaced
-    kinds: tuple[Kind, ...] = ("missing", "stale", "extra", "changing")
-    for kind in kinds:
+    for kind in get_args(Kind):
         if not (count := differences.count(kind)):
             continue
         if kind in doubts:

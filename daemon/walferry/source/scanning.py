@@ -11,17 +11,31 @@ from dataclasses import dataclass
 
 import psycopg
 from psycopg import errors, sql
-from psycopg.pq import ExecStatus
+from psycopg.pq import ExecStatus, TransactionStatus
 
 from walferry.errors import SetupError
 from walferry.replication.copying import copy_lines, select_rows
 from walferry.replication.publications import Leaf
 from walferry.source.catalog import SourceTable
 from walferry.source.connections import Connection
+from walferry.source.visibility import Snapshot, current_snapshot
+
+_IN_TRANSACTION = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+_RANGE_SECONDS = 0.15
+_FIRST_RANGE = 4
+_LONGEST_RANGE = 1024  # after a stretch of empty pages, the next ones may be full
+_CONDITION_SECONDS = 10  # for one range: a user's condition may not keep the stream waiting for long
 
 
 class TableUnavailable(Exception):
     """The table is locked, or is no longer what the snapshot describes. A later snapshot will do."""
+
+
+class ConditionFailed(Exception):
+    """The server raised an error while it applied a `--where`. Its own message could quote a value."""
+
+    def __init__(self, error: psycopg.Error) -> None:
+        super().__init__(f"--where failed with {type(error).__name__} (SQLSTATE {error.sqlstate})")
 
 
 @dataclass(frozen=True)
@@ -30,24 +44,41 @@ class LeafFile:
     pages: int
 
 
+class RangeSizer:
+    """Chooses ranges of pages that each take about the same time, whatever the rows' size."""
+
+    def __init__(self, *, whole: bool) -> None:
+        self._whole = whole
+        self._pages: float = _FIRST_RANGE
+
+    def after(self, start: int, end: int) -> range:
+        return range(start, end if self._whole else min(end, start + int(self._pages)))
+
+    def took(self, pages: range, seconds: float) -> None:
+        fitting = len(pages) * _RANGE_SECONDS / max(seconds, 1e-4)
+        self._pages = max(1, min(fitting, self._pages * 4, _LONGEST_RANGE))
+
+
 class Scanner:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.has_page_ranges = connection.info.server_version >= 140000
 
-    def begin(self, exported: str | None = None) -> None:
-        """Without `exported`, the next query takes the snapshot."""
+    def begin(self, exported: str | None = None) -> Snapshot:
         self.connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
         if exported:
             self.connection.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(exported))
+        return current_snapshot(self.connection)
 
     def end(self) -> None:
         self.connection.execute("ROLLBACK")
 
     @contextmanager
-    def snapshot(self) -> Iterator[None]:
+    def patient_snapshot(self) -> Iterator[None]:
+        """For a reader that keeps no stream waiting, and so can sit out an ordinary ALTER."""
         self.begin()
         try:
+            self.connection.execute("SET LOCAL lock_timeout = '10s'")
             yield
         finally:
             if self.connection.info.transaction_status in _IN_TRANSACTION:
@@ -62,11 +93,23 @@ class Scanner:
             if self.connection.info.transaction_status in _IN_TRANSACTION:
                 self.connection.execute("ROLLBACK TO leaf; RELEASE leaf")
 
+    def look(self, source: SourceTable, leaf: Leaf) -> LeafFile:
+        with self.locked(source, leaf) as file:
+            return file
+
+    def sizer(self) -> RangeSizer:
+        return RangeSizer(whole=not self.has_page_ranges)
+
     def lines(
-        self, source: SourceTable, leaf: Leaf, pages: range | None, where: str | None = None
+        self, source: SourceTable, leaf: Leaf, pages: range, where: str | None = None
     ) -> Iterator[list[memoryview]]:
-        if where and pages:  # a user's condition may not keep the stream waiting
-            self.connection.execute("SET LOCAL statement_timeout = '10s'")
+        """The leaf must be locked, and `pages` must come from this scanner's sizer."""
+        if not pages:
+            return iter(())
+        if not self.has_page_ranges:
+            return copy_lines(self.connection, select_rows(source.published, leaf, None, where))
+        if where:
+            self.connection.execute(f"SET LOCAL statement_timeout = '{_CONDITION_SECONDS}s'")
         return copy_lines(self.connection, select_rows(source.published, leaf, pages, where))
 
     def _lock(self, source: SourceTable, leaf: Leaf) -> LeafFile:
@@ -95,24 +138,6 @@ class Scanner:
         return LeafFile(filenode, pages)
 
 
-_IN_TRANSACTION = (psycopg.pq.TransactionStatus.INTRANS, psycopg.pq.TransactionStatus.INERROR)
-
-
-class RangeSizer:
-    """Chooses ranges of pages that take about `seconds` each, whatever the rows' size."""
-
-    def __init__(self, seconds: float = 0.15) -> None:
-        self._seconds = seconds
-        self._pages = 4.0
-
-    def after(self, start: int, end: int) -> range:
-        return range(start, min(end, start + int(self._pages)))
-
-    def took(self, pages: range, seconds: float) -> None:
-        fitting = len(pages) * self._seconds / max(seconds, 1e-4)
-        self._pages = max(1, min(fitting, self._pages * 4, 8192))
-
-
 def check_condition(connection: Connection, source: SourceTable, where: str) -> None:
     """Refuses anything but one boolean expression. The server only parses it.
 
@@ -124,11 +149,22 @@ def check_condition(connection: Connection, source: SourceTable, where: str) -> 
         bare = sql.SQL("SELECT FROM {} AS {} WHERE {}\n").format(
             sql.Identifier(leaf.schema, leaf.name), sql.Identifier(published.name), sql.SQL(where)
         )
-        for query in (bare, select_rows(published, leaf, where=where)):
-            result = connection.pgconn.prepare(b"", query.as_bytes(connection))
-            if "\0" in where or result.status != ExecStatus.COMMAND_OK:
-                message = result.error_field(psycopg.pq.DiagnosticField.MESSAGE_PRIMARY) or b"bad text"
-                raise SetupError(
-                    f"--where does not fit {source.table}: {message.decode()}",
-                    fix='give one boolean expression over the table\'s columns, such as "id > 100"',
-                )
+        fault = "it holds a NUL character" if "\0" in where else _fault(connection, bare)
+        if fault := fault or _fault(connection, select_rows(published, leaf, where=where)):
+            raise SetupError(
+                f"--where does not fit {source.table}: {fault}",
+                fix='give one boolean expression over the table\'s columns, such as "id > 100"',
+            )
+
+
+def _fault(connection: Connection, query: sql.Composed) -> str | None:
+    """What the server's parser has against it."""
+    result = connection.pgconn.prepare(b"", query.as_bytes(connection))
+    if result.status == ExecStatus.COMMAND_OK:
+        return "it has a parameter" if connection.pgconn.describe_prepared(b"").nparams else None
+    error = errors.error_from_result(result)
+    if isinstance(error, errors.LockNotAvailable):
+        raise SetupError("--where could not be checked, as a table is locked", fix="try again later")
+    if connection.closed:
+        raise error
+    return error.diag.message_primary or str(error)

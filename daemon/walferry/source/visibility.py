@@ -5,7 +5,7 @@ replication that can last as long as the standby is away. Whatever reads a table
 must therefore ask whether a transaction is visible, and not whether it has been streamed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,6 +13,9 @@ from walferry.pulse import Pulse
 from walferry.source.connections import Connection
 
 _XIDS = 1 << 32
+
+Writers = dict[int, str]
+"""Unfinished transactions: a name for the log, by id."""
 
 
 @dataclass(frozen=True)
@@ -53,21 +56,25 @@ def await_visible(connection: Connection, xids: Iterable[int], pulse: Pulse) -> 
         pulse.sleep(delay := min(delay * 2, 0.1))
 
 
-def open_writers(connection: Connection, tables: Iterable[int] | None = None) -> dict[int, str]:
-    """This database's unfinished transactions that have written: a name for the log, by id."""
+def open_writers(connection: Connection, leaves: Mapping[int, Iterable[int]]) -> dict[int, Writers]:
+    """The transactions that may have written to each table, given its leaves. A standby has none."""
     query = """
-        WITH locks AS (SELECT * FROM pg_locks WHERE granted)
-        SELECT l.transactionid::text::bigint, coalesce('pid ' || l.pid, 'prepared transaction ' || p.gid)
-        FROM locks l
-        LEFT JOIN pg_stat_activity a ON a.pid = l.pid
-        LEFT JOIN pg_prepared_xacts p ON p.transaction = l.transactionid
-        WHERE l.locktype = 'transactionid' AND l.mode = 'ExclusiveLock'
-          AND current_database() IN (a.datname, p.database)
-          AND (%(tables)s::oid[] IS NULL OR l.virtualtransaction IN (
-               SELECT virtualtransaction FROM locks
-               WHERE relation = ANY(%(tables)s::oid[]) AND mode <> 'AccessShareLock'))
+        WITH locks AS (SELECT * FROM pg_locks WHERE granted AND NOT pg_is_in_recovery())
+        SELECT held.relation, own.transactionid::text::bigint,
+               coalesce('pid ' || own.pid, 'prepared transaction ' || prepared.gid, 'a prepared transaction')
+        FROM locks held
+        JOIN locks own USING (virtualtransaction)
+        LEFT JOIN pg_prepared_xacts prepared ON prepared.transaction = own.transactionid
+        WHERE held.locktype = 'relation' AND held.mode = ANY(%s)
+          AND held.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+          AND own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock'
     """
-    return dict(connection.execute(query, {"tables": None if tables is None else list(tables)}).fetchall())
+    table_of = {leaf: table for table, oids in leaves.items() for leaf in oids}
+    writers: dict[int, Writers] = {table: {} for table in leaves}
+    for relation, xid, name in connection.execute(query, [["RowExclusiveLock", "AccessExclusiveLock"]]):
+        if relation in table_of:
+            writers[table_of[relation]][xid] = name
+    return writers
 
 
 def slot_blockers(connection: Connection, pid: int) -> list[int]:
