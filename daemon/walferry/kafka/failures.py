@@ -8,7 +8,7 @@ from walferry.errors import OutageError, SetupError, UnpublishableError, Walferr
 
 __all__ = ["FENCING", "KafkaException", "explain"]
 
-FENCING = "start transactions"
+FENCING = "use the transactional id"
 
 _RIGHTS = {
     KafkaError.TOPIC_AUTHORIZATION_FAILED: "a right on a topic",
@@ -42,7 +42,7 @@ def explain(error: KafkaError, action: str) -> WalferryError:
     """`action` completes "Kafka did not let walferry ..."."""
     code, what = error.code(), f"Kafka did not let walferry {action}: {error.str()}"
     # An open transaction blames its id for any missing right. The next attempt's checks find the real one.
-    if code in _RIGHTS and (code != KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED or action == FENCING):
+    if code in _RIGHTS and (code != KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED or FENCING in action):
         return SetupError(
             what,
             why=f"Its principal lacks {_RIGHTS[code]}.",

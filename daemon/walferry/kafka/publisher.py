@@ -59,7 +59,9 @@ class Publisher:
     def fence(self) -> None:
         """Ends the previous producer: what it left open is aborted, and it can commit nothing more."""
         if self._transactional:
-            self._persist(self._producer.init_transactions, FENCING)
+            self._persist(
+                self._producer.init_transactions, f"{FENCING} {self._clients.settings.transactional_id}"
+            )
 
     def send(self, records: Iterable[Record]) -> None:
         produce = self._producer.produce
@@ -119,6 +121,7 @@ class Publisher:
                 return call(_SLICE_SECONDS)
             except KafkaException as failure:
                 error = failure.args[0]
-            self.poll()  # a rejected record often shows first as a time-out
+            if not error.fatal():  # a poll would raise it again, without its code
+                self.poll()  # a rejected record often shows first as a time-out
             if not error.retriable():
                 raise self._clients.explain(error, action)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psycopg
+from psycopg.sql import Identifier
 
 from walferry.errors import Advice, GapError, OutageError, SetupError, WalferryError
 from walferry.kafka import checks as kafka_checks
@@ -75,7 +76,11 @@ class Preflight:
         try:
             yield
         except psycopg.Error as error:
-            self.findings.append(explain(error))
+            finding = explain(error)
+            if "sql" in self._reached:
+                role = Identifier(self._servers.sql.info.user).as_string()
+                finding.fix = finding.fix.replace("<the role>", role)
+            self.findings.append(finding)
         except WalferryError as error:
             self.findings.append(error)
         else:
