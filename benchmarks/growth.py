@@ -57,8 +57,9 @@ def _verify(pipeline: Pipeline) -> tuple[float, float]:
     peaks = []
 
     def has_ended() -> bool:
-        peaks.append(peak_megabytes(process.pid))
-        return not process.running
+        if running := process.running:
+            peaks.append(peak_megabytes(process.pid))
+        return not running
 
     began = time.perf_counter()
     process = Process(

@@ -14,7 +14,7 @@ from benchmarks.bench import Bench, Job, cpu_seconds, peak_megabytes, time_of
 from benchmarks.contenders import Contender, Walferry, drop_slot
 from benchmarks.workloads import SHAPES, Workload
 from tests.support.postgres import Database
-from tests.support.registry import Registry
+from tests.support.registry import schema_registry
 
 FIRST, LAST = Job.MARKS
 
@@ -58,7 +58,7 @@ def shape(name: str, bench: Bench) -> None:
 def avro(bench: Bench) -> None:
     if not bench.walferry():
         return
-    with Registry() as registry:
+    with schema_registry() as registry:
         contenders = bench.walferry("JSON") + bench.walferry(
             "Avro", format="avro", schema_registry_url=registry.url
         )

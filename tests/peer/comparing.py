@@ -1,6 +1,7 @@
 """Whether two tools published the same records, apart from what depends on when and by whom."""
 
 import json
+import re
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -8,6 +9,17 @@ from itertools import zip_longest
 
 TIMES = ("ts_ms", "ts_us", "ts_ns")
 ABSENT = "(absent)"
+
+# Differences on purpose, as docs/from-debezium.md lists them.
+KNOWN = [
+    r"defaults .*before\.(score|made): Debezium .*, walferry None",
+    r"toasted .*after\.bytes: Debezium None, walferry '(unchanged|__debezium_unavailable_value)'",
+    r"headers\.version: Debezium None, walferry '\(absent\)'",
+    r"\.data_collection: Debezium '.*LogicalDecodingMessageId@\w+', walferry 'message'",
+    r"\.rare .*(hundreds|after\.endless|after\.ident: Debezium None)",
+    r"\.readings \S+ : Debezium .*, walferry '\(absent\)'",
+    r"^outbox_expanded_\w+\.message ",
+]
 
 
 def read_topics(kafka, prefix):
@@ -31,7 +43,7 @@ def differences(theirs, ours):
             short = key and key.rpartition(b'"payload":')[2].decode()
             for path, left, right in _compare(expected.get(key, ABSENT), actual.get(key, ABSENT), ""):
                 found.append(f"{topic} {short} {path}: Debezium {left!s:.300}, walferry {right!s:.300}")
-    return found
+    return [line for line in found if not any(re.search(known, line) for known in KNOWN)]
 
 
 def _by_key(records):
@@ -67,11 +79,18 @@ def _value(raw):
         _blur(payload, *TIMES)
         _blur(payload["source"], "version")
         if payload["op"] == "r":  # each tool took its own snapshot
-            _blur(payload["source"], *TIMES, "lsn", "txId", "sequence")
+            _blur(payload["source"], *TIMES, "sequence")
             payload["source"]["snapshot"] = payload["source"]["snapshot"] != "false"
-            del payload["source"]["lsn"]
+            del payload["source"]["lsn"], payload["source"]["txId"]
+        elif payload["op"] == "m" and payload["source"]["txId"] is None:  # no commit gives it a time
+            _blur(payload["source"], *TIMES, "sequence")
     if payload.get("__op") == "r":
         _blur(payload, "__lsn")
+    # Debezium lists these in the order of a hash table.
+    if counts := payload.get("data_collections"):
+        counts.sort(key=lambda count: count["data_collection"])
+    if sparse := (payload.get("after") or {}).get("sparse"):
+        sparse["vector"].sort()
     return value
 
 

@@ -10,7 +10,7 @@ import pytest
 from confluent_kafka import Producer
 
 from tests.support import mirror
-from tests.support.debezium import source_options
+from tests.support.debezium import VERSION, source_options
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.extended
@@ -81,6 +81,19 @@ def unequal_tables(pipeline):
     ]
 
 
+def repeated_by_debezium(inserts):
+    """The keys that Debezium published after walferry had."""
+    ours = set()
+    repeated = []
+    for record in inserts:
+        if record.value["source"]["version"] != VERSION:
+            ours.add(record.raw_key)
+        elif record.raw_key in ours:
+            repeated.append(record.key)
+    assert ours
+    return repeated
+
+
 @pytest.mark.parametrize("way_back", ["trust the slot", "forget the offsets"])
 def test_nothing_is_lost_from_debezium_to_walferry_and_back_under_load(
     db, pipeline, connect, options, way_back
@@ -114,6 +127,7 @@ def test_nothing_is_lost_from_debezium_to_walferry_and_back_under_load(
     connect.wait_until(pipeline.name, lambda: not unequal_tables(pipeline), "the topics to equal the tables")
     records = pipeline.records("stock") + pipeline.records("moves")
     assert sum(record.op == "r" for record in records) == ROWS
+    assert not repeated_by_debezium(pipeline.records("moves"))
     places = {(record.topic, record.raw_key, record.partition) for record in records}
     assert len(places) == len({(record.topic, record.raw_key) for record in records})
 

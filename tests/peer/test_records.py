@@ -34,7 +34,10 @@ def pipelines(request, connect, kafka):
         started = {mode: _start_both(stack, connect, db, ours, mode) for mode in selected}
         for pipeline in started.values():
             connect.wait_streaming(pipeline.name, db)
-            pipeline.daemon.wait_state("streaming", "blocked", timeout=180)
+            if pipeline.daemon.wait_state("streaming", "blocked", timeout=180)["state"] == "streaming":
+                pipeline.drain()
+        # A change at the very position of walferry's copy would have its source.lsn lifted by one.
+        db.execute("SELECT pg_current_xact_id()")
         for transaction in (HERE / "changes.sql").read_text().splitlines()[1:]:
             db.execute(transaction)
         last = db.value("SELECT pg_logical_emit_message(true, 'note', 'the last') - '0/0'")
@@ -72,7 +75,7 @@ def _position(connect, name):
 @pytest.mark.parametrize("mode", MODES)
 def test_walferry_publishes_what_debezium_does(pipelines, kafka, mode):
     pipeline = pipelines[mode]
-    assert pipeline.daemon.state == "streaming", pipeline.daemon.output[-3000:]
+    assert not pipeline.daemon.logs("blocked")
     pipeline.drain()
     theirs, ours = (comparing.read_topics(cluster, pipeline.name) for cluster in (kafka, pipeline.kafka))
     assert len(theirs) > 1

@@ -19,7 +19,7 @@ from tests.support.postgres import Database
 from tests.support.process import Process
 
 VERSION = "3.7.1.Final"
-JDBC_SINK_VERSION = "3.5.0.Final"  # later ones depend on a driver that Maven Central lacks
+JDBC_SINK_VERSION = "3.5.0.Final"  # later ones do not resolve from Maven Central
 JSON_CONVERTER = "org.apache.kafka.connect.json.JsonConverter"
 QUICK_JVM = ("-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 
@@ -29,7 +29,10 @@ def source_plugin() -> Path:
 
 
 def sink_plugin() -> Path:
-    return maven_libs("jdbc-sink", [f"io.debezium:debezium-connector-jdbc:{JDBC_SINK_VERSION}"])
+    # Hibernate would find the worker's copies of these modules, which do not fit the plugin's Jackson.
+    modules = ("blackbird", "jakarta-xmlbind-annotations")
+    jackson = [f"com.fasterxml.jackson.module:jackson-module-{module}:2.19.0" for module in modules]
+    return maven_libs("jdbc-sink", [f"io.debezium:debezium-connector-jdbc:{JDBC_SINK_VERSION}", *jackson])
 
 
 def source_options(db: Database, name: str, options: Mapping[str, object] | None = None) -> dict[str, str]:
