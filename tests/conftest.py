@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -11,6 +12,12 @@ from tests.support.postgres import MAJOR, Postgres
 
 PIPELINES = pytest.StashKey[list[Pipeline]]()
 LOG_LINES_SHOWN = 60
+
+
+def pytest_configure():
+    """A run that is told to end still stops its servers, as on Ctrl-C."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
