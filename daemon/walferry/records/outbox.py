@@ -10,7 +10,7 @@ from types import EllipsisType
 from walferry.errors import SetupError, UnpublishableError
 from walferry.protocol import ProtocolError
 from walferry.records import literals
-from walferry.records._kernel import Field, Kind, Stamp, Template, trimmed_header
+from walferry.records._kernel import Field, Kind, Stamp, Template
 from walferry.records.columns import Columns, Published
 from walferry.records.forms import Form
 from walferry.records.plan import Context, Plan, Record, shown
@@ -27,6 +27,8 @@ _REMEMBERED_TEMPLATES = 4096
 
 
 class OutboxPlan(Plan):
+    """`size_limit` does not apply: each event's topic has its own, which the pipeline checks."""
+
     incomparable = "it is an outbox, whose events outlive their rows"
 
     def __init__(self, table: Table, context: Context, taken: Mapping[str, str]) -> None:
@@ -57,7 +59,7 @@ class OutboxPlan(Plan):
             ),
             operations={"insert"} - set(settings.skip_operations),
             tombstones=False,
-            trims=settings.on_oversize == "trim",
+            trims=False,
         )
         self.reread = settings.unchanged_toast == "reread"
 
@@ -91,16 +93,7 @@ class OutboxPlan(Plan):
         headers = [
             (name, data) for name, column in self._headers if (data := self._raw(column, texts)) is not None
         ]
-        size = _size(key, value, headers)
-        if size <= self.size_limit:
-            return topic, key, value, headers
-        if self.trims:
-            without = [... if index == self._payload.position else text for index, text in enumerate(texts)]
-            value = self._written(self._payload, without, self._settings.outbox_format, f"{topic}-value")
-            headers.append(trimmed_header([self._payload.name]))
-            if _size(key, value, headers) <= self.size_limit:
-                return topic, key, value, headers
-        raise self._oversize(topic, self._raw(self._key, texts), size)
+        return topic, key, value, headers
 
     def _raw(self, column: Published, texts: Sequence[Text]) -> bytes | None:
         text = texts[column.position]
@@ -157,7 +150,3 @@ class OutboxPlan(Plan):
                 reason="unroutable",
             )
         return topic
-
-
-def _size(key: bytes | None, value: bytes | None, headers: list[tuple[str, bytes]]) -> int:
-    return len(key or b"") + len(value or b"") + sum(len(name.encode()) + len(data) for name, data in headers)

@@ -104,19 +104,6 @@ class Plan(Writer):
     def show_key(self, key: bytes) -> str:
         return shown(key.decode(errors="backslashreplace"))
 
-    def _oversize(self, topic: str, key: bytes | None, size: int) -> UnpublishableError:
-        fix = f"raise the topic's max.message.bytes to {size + _BATCH_OVERHEAD} or more"
-        if size > _SURELY_FITS_THE_QUEUE:
-            fix += f", and WALFERRY_KAFKA_QUEUE_BUFFERING_MAX_KBYTES to {size // 1024 + 2} or more"
-        trim = "" if self.trims else ", or set WALFERRY_ON_OVERSIZE=trim"
-        return UnpublishableError(
-            f"a record of table {self.table} with {'no key' if key is None else f'key {self.show_key(key)}'} "
-            f"has {size} bytes, and the limit for topic {topic} is {self.size_limit}",
-            why="Skipping it would lose the change, so nothing after it is published.",
-            fix=fix + trim,
-            reason="oversize",
-        )
-
 
 def shown(text: str) -> str:
     """Short, and safe for a terminal."""
@@ -250,6 +237,19 @@ class TablePlan(Plan):
         except ValueError:
             return super().show_key(key)
         return shown(json.dumps(fields, ensure_ascii=False, separators=(",", ":"), default=_json_default))
+
+    def _oversize(self, key: bytes | None, size: int) -> UnpublishableError:
+        fix = f"raise the topic's max.message.bytes to {size + _BATCH_OVERHEAD} or more"
+        if size > _SURELY_FITS_THE_QUEUE:
+            fix += f", and WALFERRY_KAFKA_QUEUE_BUFFERING_MAX_KBYTES to {size // 1024 + 2} or more"
+        trim = "" if self._settings.on_oversize == "trim" else ", or set WALFERRY_ON_OVERSIZE=trim"
+        return UnpublishableError(
+            f"a record of table {self.table} with {'no key' if key is None else f'key {self.show_key(key)}'} "
+            f"has {size} bytes, and the limit for topic {self.topic} is {self.size_limit}",
+            why="Skipping it would lose the change, so nothing after it is published.",
+            fix=fix + trim,
+            reason="oversize",
+        )
 
     @cached_property
     def _schemas(self) -> dict[str, Schema]:

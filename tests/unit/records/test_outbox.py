@@ -83,15 +83,6 @@ def test_an_unroutable_row_blocks_until_the_topic_is_fixed(route, reason):
     assert run(outbox(outbox_topic="unrouted"), change)[0][0] == "unrouted"
 
 
-def test_an_oversized_event_blocks_or_loses_its_payload():
-    blocking, trimming = outbox(), outbox(on_oversize="trim", placeholder="?")
-    blocking.plans[1].size_limit = trimming.plans[1].size_limit = 100
-    change = insert(*EVENT[:4], json.dumps("x" * 100))
-    with pytest.raises(UnpublishableError, match=r"key 17 has 107 bytes.* outbox\.event\.order is 100"):
-        run(blocking, change)
-    assert run(trimming, change)[0][2:] == (b"?", [("id", b"1"), ("__walferry.trimmed", b'["payload"]')])
-
-
 def test_an_unchanged_payload_is_read_again():
     [waiting] = run(outbox(), insert(*EVENT[:3], UNCHANGED, UNCHANGED))
     assert waiting.columns == ("payload",)

@@ -36,12 +36,11 @@ cdef class Writer:
     cdef public Py_ssize_t size_limit
     cdef public bint reread
     cdef readonly str topic
-    cdef readonly bint trims
     cdef str label
     cdef tuple names, key_columns, identity_columns, needed_columns
     cdef bytes in_identity
     cdef int width, wanted
-    cdef bint tombstones
+    cdef bint tombstones, trims
     cdef list layouts
 
     def __cinit__(self):
@@ -196,7 +195,7 @@ cdef class Writer:
             noted = [*headers, trimmed_header(names)]
             if size_of(key, value, noted) <= self.size_limit:
                 return value, noted
-        raise self._oversize(self.topic, key, size)
+        raise self._oversize(key, size)
 
     cdef int drop_largest_cell(self, Change change, Template template) except -2:
         """Returns its column, or -1 if only small cells and the key are left."""
@@ -216,7 +215,7 @@ cdef class Writer:
         return column
 
 
-cpdef tuple trimmed_header(list names):
+cdef tuple trimmed_header(list names):
     return "__walferry.trimmed", json.dumps(names, ensure_ascii=False, separators=(",", ":")).encode()
 
 
