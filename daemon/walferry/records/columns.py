@@ -130,14 +130,16 @@ class Columns:
 
     def _check_debezium_key(self) -> None:
         table = self._table
-        if self._compat and table.primary_key and table.key != table.primary_key:
-            usable = "+".join(table.key or table.primary_key)
-            raise SetupError(
-                f"Debezium keys {table} by its primary key, which its deletes do not carry",
-                why="Debezium's key would delete the wrong rows, and any other moves the table's records.",
-                fix=f"run: {self._alter('DEFAULT')} "
-                f"or choose a key with WALFERRY_KEY_COLUMNS={table}={usable}",
-            )
+        theirs = table.primary_key or table.unique_key
+        if not self._compat or theirs in ((), table.key):
+            return
+        raise SetupError(
+            f"Debezium keys {table} by {', '.join(theirs)}, "
+            "which is not a key that the table's replica identity guarantees",
+            why="That key could delete the wrong rows, and any other moves the table's records.",
+            fix=f"make it an immediate primary key and run: {self._alter('DEFAULT')} "
+            f"or choose the key with WALFERRY_KEY_COLUMNS={table}={'+'.join(table.key or theirs)}",
+        )
 
     def _key_column(self, name: str) -> Published:
         label = f"{self._table}.{name}"

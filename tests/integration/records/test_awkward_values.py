@@ -27,6 +27,7 @@ CASES = {
     "midnight": ("time", "'24:00:00'", "24:00:00"),
     "zoned": ("timestamptz(3)", "'2024-02-29 13:14:15.12+02'", "2024-02-29T11:14:15.120Z"),
     "span": ("interval", "'P1Y2M-3DT4H5M6.78S'", "P1Y2M-3DT4H5M6.78S"),
+    "spans": ("interval[]", "'{1 day,1 mon,1 year}'", ["P0Y0M1DT0H0M0S", "P0Y1M0DT0H0M0S", "P1Y0M0DT0H0M0S"]),
     "raw": ("bytea", r"'\x00ff10fb'", "AP8Q+w=="),
     "words": ("text", "'blåbær'", "blåbær"),
     "grid": ("text[]", """'{{x,y},{NULL,"NULL"}}'""", [["x", "y"], [None, "NULL"]]),

@@ -25,6 +25,7 @@ JSON = st.recursive(
 CLOCK = st.times() | st.times().map(
     lambda clock: clock.replace(microsecond=clock.microsecond // 10**5 * 10**5)
 )
+FEW = st.sampled_from([0, 1, -1, 12])  # PostgreSQL leaves out a zero, and puts a one in the singular
 
 
 def bits(count):
@@ -95,7 +96,12 @@ COLUMNS = {
     "list": ("text[]", st.lists(ELEMENT, max_size=4), "to_json(list)", "to_json(list)"),
     "counts": ("int8[]", st.lists(st.none() | bits(64), max_size=70), "to_json(counts)", "to_json(counts)"),
     "grid": ("text[]", grids(ELEMENT), "to_json(grid)", None),
-    "span": ("interval", st.builds("{} mons {} days {} us".format, bits(32), bits(32), bits(53)), None, None),
+    "span": (
+        "interval",
+        st.builds("{} mons {} days {} us".format, FEW | bits(32), FEW | bits(32), FEW | bits(53)),
+        None,
+        None,
+    ),
 }
 ROWS = st.lists(
     st.fixed_dictionaries({name: st.none() | column[1] | column[1] for name, column in COLUMNS.items()}),

@@ -100,11 +100,17 @@ def test_a_key_that_cannot_work_is_refused(columns, message):
         planner(key_columns=f"public.t={columns}").plan(table())
 
 
-def test_compat_refuses_a_key_other_than_debeziums_until_one_is_chosen():
-    by_index = replace(table(key=("v",)), primary_key=("id",), replica_identity="i")
+@pytest.mark.parametrize(
+    "source",
+    [
+        replace(table(key=("v",)), primary_key=("id",), replica_identity="i"),
+        replace(table(key=(), full=True), unique_key=("v",)),
+    ],
+)
+def test_compat_refuses_a_key_other_than_debeziums_until_one_is_chosen(source):
     with pytest.raises(SetupError, match=r"WALFERRY_KEY_COLUMNS=public\.t=v"):
-        planner(compat="debezium").plan(by_index)
-    assert planner(compat="debezium", key_columns="public.t=v").plan(by_index).key == ("v",)
+        planner(compat="debezium").plan(source)
+    assert planner(compat="debezium", key_columns="public.t=v").plan(source).key == ("v",)
 
 
 @pytest.mark.parametrize(

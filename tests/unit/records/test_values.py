@@ -46,6 +46,7 @@ def test_floats_and_strings_are_spelt_as_java_spells_them(kind, text, expected):
         ("interval", "-1 years +2 mons -3 days +100:05:06.5", {}, "P-1Y2M-3DT100H5M6.5S"),
         ("interval", "-00:00:00.25", {}, "P0Y0M0DT0H0M-0.25S"),
         ("interval", "00:00:10", {}, "P0Y0M0DT0H0M10S"),
+        ("interval", "1 day", {}, "P0Y0M1DT0H0M0S"),
         ("interval", "-infinity", {}, "-infinity"),
         ("interval", "1 mon", {"interval_mode": "numeric"}, 2_629_800_000_000),
         ("timetz", "00:30:00.5+05:30:15", {}, "00:30:00.5+05:30:15"),

@@ -66,9 +66,10 @@ cdef class Converter:
 
     cdef int write(self, Buffer out, Cursor text) except -1:
         cdef bytes prepared
-        # NaN and the infinities are the only numbers and times that end in one of these letters.
+        # Few values other than NaN and the infinities end in these letters, so most need no look-up.
         if self.specials is not None and left(&text) and (text.end[-1] == c'N' or text.end[-1] == c'y'):
-            return self.write_special(out, rest_of(text))
+            if rest_of(text) in self.specials:
+                return self.write_special(out, self.specials[rest_of(text)])
         if self.prepare is not None:
             prepared = self.prepared(text)
             text = cursor_of(prepared)
@@ -106,10 +107,7 @@ cdef class Converter:
             pass  # its message may quote the cell, so it must not become the next error's context
         malformed(f"a value for {self.label} that is not of its type's form")
 
-    cdef int write_special(self, Buffer out, bytes text) except -1:
-        if text not in self.specials:
-            malformed(f"a value for {self.label} that is not of its type's form")
-        cdef bytes encoded = self.specials[text]
+    cdef int write_special(self, Buffer out, bytes encoded) except -1:
         if encoded is None:
             self.refuse("NaN or an infinity", "WALFERRY_DECIMAL_MODE=string")
         return out.put_bytes(encoded)
