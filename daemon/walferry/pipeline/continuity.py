@@ -94,7 +94,7 @@ def usable_slot(slot: Slot | None, name: str) -> Slot:
 
 
 def _published_until(head: Head) -> int:
-    return max(head.position.commit_lsn + 1, head.read_lsn)
+    return max(head.position.commit_lsn + 1, head.read_lsn, head.floor)
 
 
 def _follow_timeline(servers: Servers, head: Head, timeline: int) -> None:
@@ -137,6 +137,16 @@ def check_publications(head: Head, existing: Mapping[str, int], servers: Servers
             )
 
 
+def check_partitions(name: str, before: Layout, now: Layout | None) -> None:
+    if now and now.id == before.id and now.partitions != before.partitions:
+        raise GapError(
+            f"topic {name} went from {before.partitions} to {now.partitions} partitions",
+            why="Keys would move, and their old records would stay behind as if they were current.",
+            fix=f"delete the topic, create it with the partitions that you want, and {RESET}",
+            reason="topic_changed",
+        )
+
+
 def check_topics(servers: Servers, expected: Mapping[str, Layout]) -> None:
     found = servers.topics.layouts(expected)
     for _ in range(_LOOKS_AT_A_MISSING_TOPIC):  # a broker that has just started may not know it yet
@@ -146,13 +156,7 @@ def check_topics(servers: Servers, expected: Mapping[str, Layout]) -> None:
     for name, layout in expected.items():
         if (now := found.get(name)) == layout:
             continue
-        if now and now.id == layout.id:
-            raise GapError(
-                f"topic {name} went from {layout.partitions} to {now.partitions} partitions",
-                why="Keys would move, and their old records would stay behind as if they were current.",
-                fix=f"delete the topic, create it with the partitions that you want, and {RESET}",
-                reason="topic_changed",
-            )
+        check_partitions(name, layout, now)
         raise GapError(
             f"topic {name} was deleted" + ", and created again" * bool(now),
             why="The rows that it held are gone.",

@@ -10,6 +10,7 @@ from walferry.kafka.topics import Purpose, Topic
 from walferry.pipeline.planning import data_topics, own_topics, table_topics
 from walferry.pipeline.servers import Servers
 from walferry.records import Plan, Record
+from walferry.records.plan import shown
 
 
 class BatchesTooLarge(Exception):
@@ -42,6 +43,7 @@ class Destinations:
         for name in self._checkpoint.topics.keys() - wanted.keys():
             if name in retired or not self._settings.outbox_tables:
                 self._checkpoint.set_topic(name, None)
+                self._purposes.pop(name, None)  # it may be deleted now, so a later use looks at it again
 
     def prepare_past(self, plan: Plan) -> None:
         """For a table that has been renamed, altered or dropped since the change was made."""
@@ -50,14 +52,17 @@ class Destinations:
 
     def admit_events(self, records: list[Record]) -> None:
         """An outbox's topics are known only from its records."""
-        for topic, key, value, _ in records:
+        for topic, key, value, headers in records:
             if topic not in self._topics:
                 self._open({topic: Purpose.EVENTS})
                 self._remember([topic])
-            if (size := len(key or b"") + len(value or b"")) > (limit := self._size_limit(topic)):
+            size = len(key or b"") + len(value or b"")
+            size += sum(len(name) + len(text or b"") for name, text in headers or ())
+            if size > (limit := self._size_limit(topic)):
+                named = "no key" if key is None else f"key {shown(key.decode(errors='backslashreplace'))}"
                 raise UnpublishableError(
-                    f"the event with key {key!r} has {size} bytes, and topic {topic} takes {limit}",
-                    fix="raise the topic's max.message.bytes",
+                    f"the event with {named} has {size} bytes, and topic {topic} takes {limit}",
+                    fix=f"raise the topic's max.message.bytes to {size + 1024} or more",
                     reason="oversize",
                 )
 

@@ -1,13 +1,15 @@
 """`reset` and `drop`. Each takes the lead as the daemon would, so neither can run beside a healthy one."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 from walferry.errors import SetupError
 from walferry.kafka.checkpoint import Position, read_checkpoint
 from walferry.kafka.publisher import Publisher
 from walferry.pipeline import leadership
-from walferry.pipeline.continuity import check_origin, origin_of
+from walferry.pipeline.continuity import check_origin, check_partitions, origin_of
 from walferry.pipeline.destinations import Destinations
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.preflight import Preflight
@@ -28,7 +30,11 @@ def reset(servers: Servers, *, snapshot: bool) -> tuple[LSN, int]:
     preflight = Preflight(servers, history=False)
     if verdict := preflight.verdict():
         raise verdict
-    _take_lead(servers)
+    if preflight.checkpoint:  # no copy or sweep reaches a key's records in its former partition
+        known = preflight.checkpoint.topics
+        for name, layout in servers.topics.layouts(known.keys() & preflight.purposes.keys()).items():
+            check_partitions(name, known[name], layout)
+    _take_lead(servers, partial(leadership.rival, servers))
     with closing(
         Publisher(servers.clients, _SMALL_BATCH_BYTES, transactional=settings.transactional)
     ) as publisher:
@@ -58,7 +64,7 @@ def drop(servers: Servers, *, keep_slot: bool) -> list[str]:
     settings, removed = servers.settings, []
     if checkpoint := read_checkpoint(servers.clients):
         check_origin(checkpoint.head.origin, origin_of(servers), settings.name)
-    _take_lead(servers)
+    _take_lead(servers, lambda: _bystander(servers) or leadership.rival(servers))
     if not keep_slot and (slot := servers.slot()):
         if slot.database != servers.database.name:
             raise SetupError(f"slot {settings.slot} is not a slot of database {servers.database.name}")
@@ -69,9 +75,20 @@ def drop(servers: Servers, *, keep_slot: bool) -> list[str]:
     return removed + [f"topic {name}" for name in topics]
 
 
-def _take_lead(servers: Servers) -> None:
+def _bystander(servers: Servers) -> str | None:
+    """A blocked or standby daemon holds no lead, but would start the pipeline afresh once it is dropped."""
+    ours = [each.info.backend_pid for each in (servers.sql, servers.replication.connection)]
+    query = """
+        SELECT min(pid) FROM pg_stat_activity
+        WHERE application_name = %s AND datname = current_database() AND pid <> ALL(%s)
+    """
+    [(pid,)] = servers.sql.execute(query, [f"walferry:{servers.settings.name}", ours])
+    return f"server process {pid} serves another walferry of this name" if pid else None
+
+
+def _take_lead(servers: Servers, find_rival: Callable[[], str | None]) -> None:
     deadline = time.monotonic() + _LEAD_SECONDS
-    while rival := leadership.rival(servers):
+    while rival := find_rival():
         if time.monotonic() > deadline:
             raise SetupError(f"the pipeline is running: {rival}", fix="stop every replica first")
         servers.pulse.sleep(0.1)

@@ -4,17 +4,23 @@ from collections.abc import Iterable
 from typing import cast
 
 from walferry.errors import SetupError
+from walferry.pipeline.continuity import usable_slot
 from walferry.pipeline.servers import Servers
 from walferry.protocol import Begin, Commit, Delete, Insert, Message, Origin, Relation, Truncate, Type, Update
 from walferry.records import Encoder, Incomplete, Planner, Record
 from walferry.replication import Change, SqlSlots, pgoutput_options
+from walferry.source.catalog import publication_oids
 from walferry.source.definitions import describe_past
 
 
 def peek(servers: Servers, limit: int) -> list[Record]:
     settings, slots = servers.settings, SqlSlots(servers.sql)
-    if servers.slot() is None:
+    if (slot := servers.slot()) is None:
         raise SetupError(f"slot {settings.slot} does not exist", fix="check WALFERRY_NAME and WALFERRY_SLOT")
+    usable_slot(slot, settings.slot)
+    existing = publication_oids(servers.sql, settings.publications)
+    if missing := [name for name in settings.publications if name not in existing]:
+        raise SetupError(f"publication {missing[0]} does not exist", fix="check WALFERRY_PUBLICATIONS")
     options = pgoutput_options(settings.publications, messages=servers.sql.info.server_version >= 140000)
     wanted = limit * 4
     with slots.temporary_copy(settings.slot) as copy:

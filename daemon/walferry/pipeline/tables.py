@@ -122,13 +122,26 @@ class Tables:
             describe_past(sql, relation, self._types, state.key if state else ())
         )
         today = self.plans.get(oid)
-        if today and (today.topic, today.key) != (plan.topic, plan.key) and oid not in self.agenda.copies:
-            self.agenda.correct(self.catalog.tables[oid], today, "it had another name or key for a while")
-        if today and today.key and not plan.key and today.topic == plan.topic and oid in self.agenda.copies:
-            return None  # a compacted topic takes no keyless record, and the copy brings these rows
+        if today and (today.topic, today.key) != (plan.topic, plan.key):
+            self._correct(today, "it had another name or key for a while")
+        heir = next((each for each in self.plans.values() if _passes_for(plan, each)), None)
+        if heir and heir is not today:
+            self._correct(heir, "another table had its topic for a while")
+        if heir and heir.key and not plan.key and heir.table.oid in self.agenda.copies:
+            return None  # a compacted topic takes no keyless record, and the copy brings what is left
         self.destinations.prepare_past(plan)
         return plan
+
+    def _correct(self, plan: Plan, why: str) -> None:
+        self.agenda.correct(self.catalog.tables[plan.table.oid], plan, why)
 
     def _is_current(self, relation: Relation) -> bool:
         source = self.catalog.tables.get(relation.oid)
         return source is not None and source.relation == relation
+
+
+def _passes_for(past: Plan, today: Plan) -> bool:
+    """Whether a consumer cannot tell their records apart. Keyless tables may share a topic on purpose."""
+    if not past.route or not today.route or (today.route.routed and not today.key):
+        return False
+    return (past.route.topic, past.route.tag) == (today.route.topic, today.route.tag)

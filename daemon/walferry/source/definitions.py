@@ -11,15 +11,21 @@ from walferry.source.types import Types
 
 # A default refers to no column, so printing it for no relation takes no lock.
 _ATTRIBUTES = """
-    SELECT attrelid, attname, attnum, atttypid, atttypmod, format_type(atttypid, atttypmod), attnotnull,
+    SELECT attrelid, attname, attnum, atttypid, atttypmod,
+           format_type(CASE typtype WHEN 'd' THEN typbasetype ELSE atttypid END, -1), attnotnull,
            CASE WHEN attgenerated = '' THEN pg_get_expr(adbin, 0) END
-    FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+    LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
     WHERE attrelid IN (SELECT unnest(%s::oid[])) AND attnum > 0 AND NOT attisdropped
     ORDER BY attrelid, attnum
 """
 _INDEXES = """
-    SELECT indrelid, indisprimary, indisreplident, indimmediate, (indkey::int2[])[0:indnkeyatts - 1]
-    FROM pg_index WHERE indrelid IN (SELECT unnest(%s::oid[])) AND (indisprimary OR indisreplident)
+    SELECT indrelid, indisprimary, indisreplident, indimmediate, (indkey::int2[])[0:indnkeyatts - 1],
+           ARRAY(SELECT nspname::text FROM unnest(indclass::oid[]) WITH ORDINALITY AS used (oid, place)
+                 JOIN pg_opclass USING (oid) JOIN pg_namespace n ON n.oid = opcnamespace ORDER BY place)
+    FROM pg_index JOIN pg_class c ON c.oid = indexrelid
+    WHERE indrelid IN (SELECT unnest(%s::oid[])) AND indisunique AND indexprs IS NULL
+    ORDER BY indisprimary DESC, relname
 """
 _TABLES = "SELECT oid, relreplident::text FROM pg_class WHERE oid IN (SELECT unnest(%s::oid[]))"
 
@@ -28,7 +34,7 @@ class Attribute(NamedTuple):
     number: int
     type_oid: int
     modifier: int
-    type_sql: str
+    type_sql: str  # a domain's base, and with no length, so that a cast to it alters no value
     not_null: bool
     default: str | None
 
@@ -41,6 +47,8 @@ class Definition:
     attributes: dict[str, Attribute] = field(default_factory=dict)
     primary_key: tuple[str, ...] = ()  # unless it is deferrable: then two rows can share it for a moment
     identity_index: tuple[str, ...] = ()
+    unique_key: tuple[str, ...] = ()  # the primary key even if deferrable, else the first unique index
+    operator_schemas: dict[str, str] = field(default_factory=dict)  # where each key column's `=` is
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -73,9 +81,12 @@ def definitions(connection: Connection, oids: Iterable[int]) -> dict[int, Defini
     found = {oid: Definition(identity) for oid, identity in connection.execute(_TABLES, wanted)}
     for oid, name, *attribute in connection.execute(_ATTRIBUTES, wanted):
         found[oid].attributes[name] = Attribute(*attribute)
-    for oid, is_primary, is_identity, is_immediate, numbers in connection.execute(_INDEXES, wanted):
+    for oid, is_primary, is_identity, is_immediate, numbers, schemas in connection.execute(_INDEXES, wanted):
         names = {attribute.number: name for name, attribute in found[oid].attributes.items()}
         columns = tuple(names[number] for number in numbers)
+        found[oid].unique_key = found[oid].unique_key or columns
+        if is_primary or is_identity:
+            found[oid].operator_schemas.update(zip(columns, schemas, strict=True))
         if is_primary and is_immediate:
             found[oid].primary_key = columns
         if is_identity:
@@ -103,6 +114,7 @@ def describe(
         key=choose_key(relation, definition, known_key),
         primary_key=definition.primary_key,
         replica_identity=relation.replica_identity,
+        unique_key=definition.unique_key,
     )
 
 
@@ -126,7 +138,10 @@ def choose_key(relation: Relation, definition: Definition, known_key: tuple[str,
             and (len(candidate) == len(flagged) or not is_whole_key)
         ):
             return candidate
-    unsent = set(definition.identity) - {column.name for column in relation.columns}
+    sent = {column.name for column in relation.columns}
+    if is_whole_key and not flagged and sent >= set(definition.primary_key):
+        return definition.primary_key  # for rows that were loaded before it was added, as by pg_restore
+    unsent = set(definition.identity) - sent
     if relation.replica_identity == "f" or (unsent and set(flagged) < set(definition.identity)):
         return ()  # part of a key is no key
     return flagged

@@ -12,7 +12,9 @@ RESET = "run `walferry reset --yes`, which makes a new slot, and copies and swee
 
 
 class _Rule(NamedTuple):
-    pattern: str  # searched in "<SQLSTATE> <message>"; a refused connection has no SQLSTATE
+    # Searched in "<SQLSTATE> <message>". A refused connection has no SQLSTATE, so "^ " marks its
+    # phrases, which another error could hold in a table's name.
+    pattern: str
     kind: type[WalferryError]
     reason: str
     fix: str
@@ -21,20 +23,20 @@ class _Rule(NamedTuple):
 
 _RULES = (
     _Rule(
-        r"^28|password authentication failed|no password supplied|authentication failed for|"
-        r"no pg_hba.conf entry|pg_hba.conf rejects|role .* does not exist|not permitted to log in",
+        r"^28|^ .*(no password supplied|authentication failed for|no pg_hba.conf entry|"
+        r"pg_hba.conf rejects|role .* does not exist|not permitted to log in)",
         SetupError,
         "sign_in",
         "correct the user in WALFERRY_POSTGRES_URL, WALFERRY_POSTGRES_PASSWORD, or the server's pg_hba.conf",
     ),
     _Rule(
-        r"certificate|private key file|does not support SSL|invalid \w+ value|invalid integer value",
+        r"^ .*(certificate\b|private key file|does not support SSL|invalid \w+ value)",
         SetupError,
         "sign_in",
         "correct sslmode, sslrootcert, sslcert, sslkey or the option named, in WALFERRY_POSTGRES_URL",
     ),
     _Rule(
-        r"^3D000|database .* does not exist",
+        r"^3D000|^ .*database .* does not exist",
         SetupError,
         "server",
         "correct the database in WALFERRY_POSTGRES_URL",

@@ -38,15 +38,25 @@ def look_up(
         raise TableUnavailable("it is locked") from error
     except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName) as error:
         raise TableUnavailable("it was altered") from error
+    except (errors.InvalidTextRepresentation, errors.NumericValueOutOfRange):
+        # The key's type, or its enum's labels, changed since. No row has a key that the type cannot hold.
+        half = len(keys) // 2
+        for start, part in ((0, keys[:half]), (half, keys[half:])) if half else ():
+            yield from ((start + n, row) for n, row in look_up(connection, source, then, columns, part))
 
 
 def _query(
     source: SourceTable, key: Sequence[str], columns: Sequence[str], keys: Sequence[tuple[bytes, ...]]
 ) -> sql.Composed:
-    published, attributes = source.published, source.definition.attributes
+    published, definition = source.published, source.definition
     parts = [sql.Identifier(f"walferry_key_{index}") for index in range(len(key))]
     matches = [
-        sql.SQL("t.{} = wanted.{}::{}").format(sql.Identifier(name), part, sql.SQL(attributes[name].type_sql))
+        sql.SQL("t.{name}::{type} OPERATOR({schema}.=) wanted.{part}::{type}").format(
+            name=sql.Identifier(name),
+            type=sql.SQL(definition.attributes[name].type_sql),
+            schema=sql.Identifier(definition.operator_schemas.get(name, "pg_catalog")),
+            part=part,
+        )
         for name, part in zip(key, parts, strict=True)
     ]
     is_partitioned = all(leaf.oid != published.oid for leaf in published.leaves)
