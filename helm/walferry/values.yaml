@@ -41,13 +41,14 @@ standby:
   # A second pod for each pipeline, on another node where possible, with a disruption budget.
   enabled: false
 
-# The daemon stays under 200 MB whatever the load. A CPU limit would only slow it down when it is behind.
+# The daemon stays under 200 MB, and the limit leaves room for `walferry verify` beside it.
+# A CPU limit would only slow it down when it is behind.
 resources:
   requests:
     cpu: 250m
     memory: 200Mi
   limits:
-    memory: 384Mi
+    memory: 512Mi
 
 scratch:
   # Disk for a sweep, which holds the keys of one table's topic.

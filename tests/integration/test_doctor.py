@@ -53,10 +53,14 @@ def apply_fixes(db, report):
 
 def test_a_sound_set_up_passes_with_advice_and_nothing_is_created(pipeline):
     pipeline.db.execute(TABLE)
+    risky = {"cleanup.policy": "delete", "unclean.leader.election.enable": "true"}
+    pipeline.kafka.create_topic(pipeline.topic("t"), config=risky)
     code, said = outcome(pipeline, "doctor", tables="public.t")
     assert code == 0, said
-    assert "max_slot_wal_keep_size is unlimited" in said
-    assert traces(pipeline) == ([], [], {})
+    assert "ALTER SYSTEM SET max_slot_wal_keep_size" in said
+    assert "--add-config cleanup.policy=compact" in said
+    assert "--add-config unclean.leader.election.enable=false" in said
+    assert traces(pipeline) == ([], [], {pipeline.topic("t"): {0: 0}})
 
 
 def test_the_problems_of_both_servers_come_in_one_run_and_their_fixes_work(

@@ -85,7 +85,11 @@ class LockedDown(Pipeline):
 
     def refusal(self, command, **settings):
         """What a command says as it exits with the code for set-up."""
-        done = self.command(command, http_port=free_port(), on_blocked="exit", timeout=60, **settings)
+        if command == "run":
+            daemon = self.launch(**settings)
+            assert daemon.wait_exit() == 2
+            return daemon.output
+        done = self.command(command, **settings)
         assert done.returncode == 2, done.stdout + done.stderr
         return done.stdout + done.stderr
 
@@ -171,6 +175,8 @@ def provisioned(servers, authority):
 def refused(provisioned):
     """One pipeline for every test in which it is refused. Each leaves it as it was."""
     yield provisioned
+    for daemon in provisioned.daemons:
+        daemon.kill()
     provisioned.kafka.grant_only(provisioned.name, provisioned.acls)
     provisioned.assert_kept_its_secrets()
 
@@ -209,13 +215,14 @@ def test_passwords_that_change_in_their_files_are_used_for_the_next_connections(
     locked.assert_kept_its_secrets()
 
 
+@pytest.mark.extended
 def test_a_right_that_is_taken_away_blocks_the_daemon_until_it_is_given_back(locked):
     daemon = locked.start()
     locked.revoke(locked.topic("t"), AclOperation.WRITE)
     locked.db.execute("INSERT INTO t VALUES (2, %s)", [locked.new_secret()])
-    status = daemon.wait_state("blocked")
-    assert status["reason"] == "rights"
-    assert locked.topic("t") in status["detail"]
+    assert daemon.wait_state("blocked")["reason"] == "rights"
+    # The broker's refusal names no topic, but the checks of the next attempt do.
+    daemon.wait_until(lambda: locked.topic("t") in daemon.status()["detail"], "the topic to be named")
 
     locked.kafka.grant_only(locked.name, locked.acls)
     locked.assert_mirrors("t")
@@ -223,21 +230,23 @@ def test_a_right_that_is_taken_away_blocks_the_daemon_until_it_is_given_back(loc
     locked.assert_kept_its_secrets()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
-    ("resource", "operation", "named"),
+    ("command", "resource", "right"),
     [
-        ("public.t", AclOperation.WRITE, "Write"),
-        ("public.t", AclOperation.DESCRIBE_CONFIGS, "DescribeConfigs"),
-        ("walferry-state", AclOperation.READ, "Read"),
-        ("walferry", AclOperation.WRITE, "Write"),
+        ("doctor", "public.t", "Write"),
+        ("run", "public.t", "Write"),
+        ("run", "public.t", "DescribeConfigs"),
+        ("run", "walferry-state", "Read"),
+        ("run", "walferry", "Write"),
     ],
 )
-def test_a_missing_acl_is_named_with_its_resource(refused, resource, operation, named):
+def test_a_missing_acl_is_named_with_its_resource(refused, command, resource, right):
     resource = f"{refused.name}.{resource}"
-    refused.revoke(resource, operation)
-    said = refused.refusal("run")
-    assert resource in said
-    assert named in said
+    refused.revoke(resource, OPERATIONS[right.upper()])
+    _before, _, error = refused.refusal(command).partition("error:")
+    assert resource in error
+    assert right in error
 
 
 def test_a_role_without_replication_or_select_is_told_of_both(refused, cleanup):
@@ -263,6 +272,7 @@ def test_wrong_passwords_are_refused_on_both_sides_without_being_shown(refused):
         refused.refusal(command, **wrong)
 
 
+@pytest.mark.extended
 def test_a_server_that_another_authority_vouches_for_is_refused_on_both_sides(refused, tmp_path):
     stranger = Authority(tmp_path).certificate
     url = make_conninfo(refused.conninfo, sslrootcert=stranger)
@@ -270,6 +280,7 @@ def test_a_server_that_another_authority_vouches_for_is_refused_on_both_sides(re
     assert "certificate" in refused.refusal("run", kafka_ssl_ca_location=stranger)
 
 
+@pytest.mark.extended
 def test_a_client_without_its_certificate_is_refused_on_both_sides(refused):
     url = make_conninfo(refused.conninfo, sslcertmode="disable")
     assert "client certificate" in refused.refusal("run", postgres_url=url)

@@ -173,7 +173,9 @@ def test_a_rolling_update_finds_the_new_pod_ready_beside_the_old_and_the_stream_
 
 
 @extended
-def test_two_pipelines_split_one_table_by_its_key_and_a_row_can_cross_over(db, kafka, own_pipeline, tmp_path):
+def test_two_pipelines_split_one_table_by_its_key_and_may_not_share_its_topic(
+    db, kafka, own_pipeline, tmp_path
+):
     filters = {"even": "id % 2 = 0", "odd": "id % 2 <> 0"}
     db.execute("CREATE TABLE orders (id int PRIMARY KEY, v text)")
     db.execute("INSERT INTO orders SELECT n, 'copied' FROM generate_series(1, 200) n")
@@ -192,3 +194,8 @@ def test_two_pipelines_split_one_table_by_its_key_and_a_row_can_cross_over(db, k
     db.execute("UPDATE orders SET id = id + 1001 WHERE id <= 10")
     for half, pipeline in halves.items():
         pipeline.assert_mirrors("orders", where=filters[half])
+
+    even, odd = halves["even"], halves["odd"]
+    sharing = odd.command("doctor", slot=None, topic_prefix=even.name)
+    assert sharing.returncode == 2
+    assert f"belongs to pipeline {even.name}" in sharing.stdout

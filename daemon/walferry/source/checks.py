@@ -131,7 +131,7 @@ def _check_failover(connection: Connection, name: str, slot: server.Slot | None)
         yield Advice(
             "synchronized_standby_slots is empty",
             why="walferry can publish a commit that the standby lacks, and a failover is then a gap.",
-            fix="run: ALTER SYSTEM SET synchronized_standby_slots = '<the standby's slot>';"
+            fix="run: ALTER SYSTEM SET synchronized_standby_slots = '<slot of the standby>';"
             " and set sync_replication_slots = on and hot_standby_feedback = on on the standby",
         )
 
