@@ -115,26 +115,26 @@ def _follow_stream(servers: Servers, comparison: Comparison, is_ours: bool) -> b
 
 def _conclude(servers: Servers, comparison: Comparison, plan: Plan, topic: Topic, report: Report) -> None:
     differences, notes = comparison.differences, report.notes
-    doubts: dict[Kind, str] = {"changing": "kept changing while they were compared"}
+    doubts: dict[Kind, str] = {"changing": "that kept changing while they were compared"}
     starts = servers.topics.offsets({plan.topic or "": topic.layout}, first=True)[plan.topic or ""]
     if topic.expires and any(starts.values()):
-        doubts["missing"] = "have no record, but the topic's retention has dropped history"
+        doubts["missing"] = "with no record, as the topic's retention has dropped history"
     if comparison.truncates:
-        doubts["extra"] = "are not in the table, but the topic has truncate records"
+        doubts["extra"] = "that the table lacks, as the topic has truncate records"
     report.judged, report.rows, report.misplaced = True, comparison.rows, comparison.misplaced
     for kind in get_args(Kind):
         if not (count := differences.count(kind)):
             continue
         if kind in doubts:
-            notes.append(f"not judged: {count} keys {doubts[kind]}")
+            notes.append(f"not judged: keys {doubts[kind]}: {count}")
         else:
             setattr(report, kind, count)
             report.examples[kind] = [plan.show_key(key) for key in differences.keys(kind, _EXAMPLES)]
     report.rekeyed = differences.count_rekeyed()
     remarks = {
-        "rows are in the topic under other key bytes than walferry would give them": report.rekeyed,
-        "records are not in the partition that walferry would choose": report.misplaced,
-        "records are in another format than these settings give": comparison.unreadable,
-        "rows have a placeholder, so only their keys were compared": differences.partial_rows,
+        "rows under other key bytes than walferry would give them": report.rekeyed,
+        "records in another partition than walferry would choose": report.misplaced,
+        "records in another format than these settings give": comparison.unreadable,
+        "rows with a placeholder, whose values were not compared": differences.partial_rows,
     }
-    notes += [f"{count} {remark}" for remark, count in remarks.items() if count]
+    notes += [f"{remark}: {count}" for remark, count in remarks.items() if count]

@@ -1,0 +1,206 @@
+"""Later rounds: a copied row never lands after a newer change, and is never one that a crash can undo."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from tests.integration.snapshots.scenes import (
+    TOASTED,
+    Writers,
+    assert_versions_rise,
+    await_copying,
+    awaiting,
+    create,
+    events,
+    ids,
+    publish,
+    request,
+)
+
+
+@contextmanager
+def published_but_invisible(pipeline, value):
+    """Sets the last row's `n` in a commit that waits for a standby which never answers."""
+    db = pipeline.db
+    with db.connect() as writer, ThreadPoolExecutor(1) as pool:
+        writer.execute("SET synchronous_commit = on")
+        pid = writer.info.backend_pid
+        commit = pool.submit(writer.execute, f"UPDATE t SET n = {value} WHERE id = (SELECT max(id) FROM t)")
+        try:
+            pipeline.daemon.wait_until(
+                lambda: any(record.after["n"] == value for record in pipeline.records("t")), "the update"
+            )
+            assert db.value(f"SELECT count(*) FROM t WHERE n = {value}") == 0
+            yield pid
+        finally:
+            db.execute("SELECT pg_cancel_backend(%s)", [pid])
+        commit.result()
+
+
+def test_a_commit_that_is_published_but_not_yet_visible_is_never_overwritten(
+    own_postgres, own_pipeline, kafka
+):
+    db = own_postgres(synchronous_standby_names="absent", synchronous_commit="local").create_database()
+    create(db, "t", 3000)
+    pipeline = own_pipeline(db, kafka)
+    pipeline.publish()
+
+    def await_wait_or_copy(daemon, event):
+        return daemon.wait_until(lambda: daemon.logs(event) or daemon.logs("copied a table"), "a round")[0]
+
+    daemon = pipeline.start(snapshot_hold_seconds=0.1, snapshot_rows_per_second=300)
+    with published_but_invisible(pipeline, 1) as pid:
+        assert await_wait_or_copy(daemon, "copying waits for a snapshot")["xids"]
+        # The next daemon does not know which transactions were published.
+        daemon.kill()
+        daemon = pipeline.start()
+        assert await_wait_or_copy(daemon, "copying waits for open")["transactions"] == [f"pid {pid}"]
+    pipeline.assert_mirrors("t")
+
+    with awaiting(pipeline, "copied a table", "t"), published_but_invisible(pipeline, 2) as pid:
+        request(pipeline, "t")
+        daemon.wait_until(lambda: f"pid {pid}" in daemon.output, "the request to wait for the commit")
+    pipeline.assert_mirrors("t")
+
+
+def test_copied_values_that_a_crash_can_undo_are_not_committed(own_postgres, own_pipeline, kafka):
+    db = own_postgres(bgwriter_lru_maxpages=0, autovacuum="off", wal_writer_delay="10ms").create_database()
+    create(db, "t", 600)
+    pipeline = own_pipeline(db, kafka)
+    pipeline.publish()
+    flusher = db.value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
+
+    def undoable(isolation):
+        return [each for each in kafka.read(pipeline.topic("t"), isolation) if each.after["n"] == 1]
+
+    # The first range uses up the rate for some seconds, and the next round comes after the update.
+    daemon = pipeline.start(snapshot_hold_seconds=0.1, snapshot_rows_per_second=100)
+    daemon.wait_until(
+        lambda: db.value("SELECT pg_current_wal_insert_lsn() <= pg_current_wal_flush_lsn()"), "a flush"
+    )
+    os.kill(flusher, signal.SIGSTOP)
+    try:
+        db.execute("SET synchronous_commit = off; UPDATE t SET n = 1 WHERE id % 20 = 0")
+        daemon.wait_until(lambda: undoable("read_uncommitted"), "a round to read the update")
+    finally:
+        os.kill(flusher, signal.SIGKILL)  # the server recovers as from a crash
+    daemon.wait_log("retrying")
+    daemon.wait_state("streaming")
+    assert db.value("SELECT count(*) FROM t WHERE n = 1") == 0
+    pipeline.assert_mirrors("t")
+    assert undoable("read_committed") == []
+
+
+def test_a_keyless_table_copied_again_under_writers_has_each_row_once(live, name):
+    create(live.db, name, 2000, key=False)
+    publish(live, name)
+    with Writers(live.db, [name], 2000, threads=4) as writers:
+        for _ in range(3):
+            with awaiting(live, "copied a table", name):
+                request(live, name)
+            writers.await_changes(20)
+    live.assert_mirrors(name)  # folding fails at a change to a row that the consumer does not hold
+    assert [record.op for record in live.records(name)].count("t") == 3
+
+
+def test_a_keys_version_never_falls_across_copies_and_sweeps(live, t):
+    with Writers(live.db, [t], 100, threads=4):
+        for _ in range(2):
+            with awaiting(live, "swept a table", t):
+                request(live, t)
+    live.assert_mirrors(t)
+    assert_versions_rise(live.records(t))
+
+
+def test_a_change_made_before_a_copy_and_committed_after_it_gets_a_higher_version(pipeline, db):
+    create(db, "t", 1500)
+    pipeline.publish()
+    daemon = pipeline.start(snapshot_hold_seconds=0.1, snapshot_rows_per_second=500)
+    daemon.wait_until(lambda: daemon.metric("walferry_records_total", op="r") > 500, "a later round")
+    with db.connect(autocommit=False) as writer:
+        writer.execute("UPDATE t SET n = 1 WHERE id = 1500")
+        db.execute("UPDATE t SET n = 1 WHERE id = 1")
+        daemon.wait_until(lambda: events(pipeline, "copied a table", "t"), "the copy")
+    pipeline.assert_mirrors("t")
+    copied, updated = (record for record in pipeline.records("t") if record.key == {"id": 1500})
+    assert (copied.op, updated.op) == ("r", "u")
+    assert updated.value["source"]["lsn"] > copied.value["source"]["lsn"]
+
+
+def test_a_row_that_moves_to_a_page_already_copied_arrives_whole_despite_placeholders(pipeline, db):
+    create(db, "t", 6000)
+    db.execute(f"UPDATE t SET v = {TOASTED} WHERE id = 5000; DELETE FROM t WHERE id <= 50")
+    pipeline.publish()
+    pipeline.configure(unchanged_toast="placeholder", snapshot_hold_seconds=0.1)
+    daemon = pipeline.start(snapshot_rows_per_second=300)
+    db.execute("VACUUM (INDEX_CLEANUP ON) t")
+    with db.connect(autocommit=False) as writer:
+        for _ in range(200):  # until its own page is full
+            [(page,)] = writer.execute(
+                "UPDATE t SET n = n + 1 WHERE id = 5000 RETURNING (ctid::text::point)[0]"
+            )
+            if page == 0:
+                break
+    assert page == 0
+    daemon.kill()
+    pipeline.start()
+    pipeline.assert_mirrors("t")
+    assert 5000 not in ids(pipeline.records("t"), "r")
+
+
+def test_a_table_whose_updates_are_not_published_is_copied_in_one_round(pipeline, db):
+    create(db, "t", 2000)
+    pipeline.publish("FOR TABLE t WITH (publish = 'insert')")
+    pipeline.launch(snapshot_hold_seconds=0.1, snapshot_rows_per_second=1500)
+    await_copying(pipeline, "t")
+    db.execute("UPDATE t SET n = 1")  # every row moves, with no event
+    pipeline.drain()
+    assert ids(pipeline.records("t"), "r") == list(range(1, 2001))
+
+
+@pytest.mark.extended
+def test_a_standby_is_copied_in_rounds_under_writers(own_postgres, own_pipeline, kafka, cleanup):
+    primary = own_postgres()
+    db = primary.create_database()
+    create(db, "keyed", 3000)
+    create(db, "keyless", 500, key=False)
+    db.execute("CREATE PUBLICATION p FOR ALL TABLES")
+    standby = cleanup.enter_context(primary.standby({"hot_standby_feedback": "on"}, slot="standby"))
+    pipeline = own_pipeline(standby.database(db.name), kafka, publications="p")
+    with Writers(db, ["keyed", "keyless"], 500):
+        daemon = pipeline.launch(snapshot_rows_per_second=3000)
+        daemon.wait_until(
+            lambda: db.value("SELECT pg_log_standby_snapshot()") and daemon.state == "streaming", "the slot"
+        )
+        pipeline.drain()
+        for name in ("keyed", "keyless"):
+            with awaiting(pipeline, "copied a table", name):
+                request(pipeline, name)
+    written = db.value("SELECT pg_current_wal_lsn()")
+    daemon.wait_until(lambda: pipeline.has_confirmed(written), "the last writes")
+    pipeline.assert_mirrors("keyed")
+    pipeline.assert_mirrors("keyless")
+
+
+@pytest.mark.extended
+def test_a_copy_that_kafka_keeps_waiting_gives_up_its_lock(db, own_kafka, own_pipeline):
+    create(db, "t", 30_000)
+    kafka = own_kafka()
+    pipeline = own_pipeline(db, kafka)
+    pipeline.publish()
+    daemon = pipeline.launch(kafka_queue_buffering_max_messages=10)
+    await_copying(pipeline, "t")
+    held = """SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
+              WHERE relation = 't'::regclass AND datname = current_database()"""
+    kafka.freeze()
+    try:
+        daemon.wait_until(lambda: db.value(held) or daemon.logs("retrying"), "the copy to be stuck")
+        db.execute("SET lock_timeout = '30s'; ALTER TABLE t ALTER n SET DEFAULT 1")
+    finally:
+        kafka.thaw()
+    daemon.kill()
+    pipeline.start()
+    pipeline.assert_mirrors("t")

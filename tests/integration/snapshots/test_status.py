@@ -1,0 +1,41 @@
+"""`walferry status`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.integration.snapshots.scenes import as_json, create, ids, request
+from tests.support.waiting import wait_until
+
+
+def test_a_pipeline_that_never_ran_is_said_to_have_no_checkpoint(pipeline):
+    done = pipeline.command("status")
+    assert done.returncode == 2
+    assert f"pipeline {pipeline.name} has no checkpoint" in done.stderr
+
+
+def test_status_follows_a_pipeline_from_stopped_to_drained_to_a_gap(pipeline, db):
+    create(db, "t", 1000)
+    pipeline.publish()
+    assert pipeline.start().stop() == 0
+    db.execute("UPDATE t SET n = 1")
+    request(pipeline, "t")
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(pipeline.command, "status", "--wait-drained", "--json")
+        lines = [" ".join(line.split()) for line in pipeline.command("status").stdout.splitlines()]
+        assert f"Slot {pipeline.slot}, not in use: no daemon is streaming, reserved" in "\n".join(lines)
+        assert "Requests 1 not yet taken by the daemon" in lines
+        assert lines[-1] == f"public.t {pipeline.topic('t')} streaming"
+        assert not waiting.done()
+        daemon = pipeline.launch(snapshot_rows_per_second=1000)
+        found = as_json(waiting.result())
+    records = pipeline.records("t")
+    assert (len(ids(records, "u")), len(ids(records, "r"))) == (1000, 2000)
+    assert (found["name"], found["gap"], found["requests_waiting"]) == (pipeline.name, None, 0)
+    assert (found["slot"]["active"], found["slot"]["wal_status"]) == (True, "reserved")
+    assert [(table["table"], table["state"]) for table in found["tables"]] == [("public.t", "streaming")]
+
+    assert daemon.stop() == 0
+    free = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT active"
+    wait_until(lambda: db.rows(f"{free} AND slot_name = %s", [pipeline.slot]), "the slot to be free")
+    found = as_json(pipeline.command("status", "--wait-drained", "--json"), 3)
+    assert found["slot"] is None
+    assert "walferry reset" in found["gap"]
