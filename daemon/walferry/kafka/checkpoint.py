@@ -187,7 +187,7 @@ class CheckpointReader:
             self._reader.__exit__(*exception)
 
     def read(self, *, settled: bool = True) -> Checkpoint | None:
-        """Only a read that is not `settled`, after the fence, is sure to find the last checkpoint."""
+        """A `settled` read stops at an open transaction. Any other waits for its outcome."""
         if self._reader is None:
             if not (layout := Topics(self._clients).layouts([self._topic]).get(self._topic)):
                 return None

@@ -1,10 +1,12 @@
 """Becoming the one process that writes a pipeline's topics."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Literal
 
 import structlog
 
+from walferry.errors import OutageError
 from walferry.kafka.checkpoint import Checkpoint, Head, Position, read_checkpoint
 from walferry.kafka.publisher import Publisher
 from walferry.pipeline.continuity import origin_of
@@ -34,7 +36,27 @@ def fence(servers: Servers, publisher: Publisher) -> Checkpoint | None:
     servers.topics.ensure(own_topics(servers.settings))
     servers.pulse.beat("fencing the previous producer")
     publisher.fence()
-    return read_checkpoint(servers.clients, settled=False)
+    _await_settled_state(servers)
+    return read_checkpoint(servers.clients)
+
+
+def _await_settled_state(servers: Servers) -> None:
+    """A broker that crashes as a transaction ends can leave it open for good, which no fence mends."""
+    topic = servers.settings.state_topic
+    layouts = servers.topics.layouts([topic])
+    end = servers.topics.offsets(layouts)[topic][0]
+    deadline = time.monotonic() + servers.clients.request_seconds
+    while (settled := servers.topics.offsets(layouts, settled=True)[topic][0]) < end:
+        servers.pulse.beat("waiting for the previous transaction to end")
+        if time.monotonic() > deadline:
+            raise OutageError(
+                f"topic {topic} has a transaction that Kafka has not ended, at offset {settled}",
+                why="The last checkpoint is unknown until it ends, and consumers wait for it too.",
+                fix="if it lasts, list such transactions with `kafka-transactions.sh find-hanging`, end each"
+                " with `kafka-transactions.sh abort`, and run `walferry verify --repair`",
+                reason="kafka",
+            )
+        servers.pulse.sleep(0.05)
 
 
 def create_publications(servers: Servers) -> None:

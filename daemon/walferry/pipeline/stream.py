@@ -120,11 +120,12 @@ class Stream:
             muted = (
                 {oid for oid, overlap in overlaps.items() if _was_copied(begin, overlap)} if overlaps else ()
             )
-            self._out += self._encoder.begin(begin, done=done, muted=muted)
+            micros = round(self._commit_time * 1e6)
+            self._encoder.begin(begin.xid, begin.final_lsn, micros, done=done, muted=muted)
 
     def _commit(self, commit: Commit, frame: XLogData) -> None:
         if not self._ledger.is_replay:
-            self._out += self._encoder.commit(commit)
+            self._out += self._encoder.commit(commit.end_lsn)
             if self._had_changes:
                 self.published_xids.append(self._xid)
                 self._batch.commit_times.append(self._commit_time)
