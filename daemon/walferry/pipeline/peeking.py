@@ -61,9 +61,9 @@ class _Peeker:
                 encoder.rows([b"w" + change.lsn.to_bytes(8) * 2 + bytes(8) + change.data], 0, out)
                 return cast("list[Record]", out)
             case Begin():
-                return encoder.begin(message)
+                encoder.begin(message.xid, message.final_lsn, round(message.commit_time.timestamp() * 1e6))
             case Commit():
-                return encoder.commit(message)
+                return encoder.commit(message.end_lsn)
             case Truncate():
                 return encoder.truncate(message, change.lsn)
             case Message():
