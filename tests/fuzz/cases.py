@@ -102,7 +102,7 @@ class Fuzzer:
         exact = (ctypes.c_char * len(data)).from_buffer_copy(data)  # a bytes object has room to spare
         out = []
         try:
-            stream.begin(wire.BEGIN)
+            stream.begin(*wire.BEGIN)
             if copying:
                 out = plan.copied([exact], 1)
             else:

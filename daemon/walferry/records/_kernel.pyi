@@ -152,14 +152,19 @@ class Stream:
         """Streamed records by table and op, since the last call."""
     def rows(self, frames: list[_Buffer], start: int, out: list[Record | Incomplete]) -> int:
         """Converts frames from `start`. Returns the index of the first that is no row of a planned table."""
-    def _begin(
+    def begin(
         self,
         xid: int,
         commit_lsn: int,
-        micros: int,
-        done: tuple[int, int] | None,
-        muted: Container[int],
-    ) -> None: ...
+        commit_micros: int,
+        *,
+        done: tuple[int, int] | None = None,
+        muted: Container[int] = (),
+    ) -> None:
+        """Changes up to `done`, a former `progress`, and those of `muted` relations give no records.
+
+        `commit_micros` counts from 1970.
+        """
     def _set_origin(self, name: bytes, lsn: int, skipping: bool) -> None: ...
     def _end(self, end_lsn: int) -> None: ...
     def _advance(self, lsn: int, out: list[Record]) -> bool: ...

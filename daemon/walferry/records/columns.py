@@ -12,7 +12,7 @@ from walferry.records.formats import Format
 from walferry.records.forms import Form
 from walferry.records.schemas import avro_name
 from walferry.records.table import Column, Table
-from walferry.records.types import CHARACTER_TYPES, TypeTable, type_name
+from walferry.records.types import CHARACTER_TYPES, TypeTable, precision_and_scale, type_name
 from walferry.settings.records import RecordSettings
 from walferry.settings.values import matches_any
 
@@ -188,6 +188,10 @@ def _default(form: Form, column: Column) -> object:
         text = _ZERO_TEXTS.get(type_name(column.type), "")
     else:
         text = {"true": "t", "false": "f"}.get(literal[2], literal[2]) or literal[1].replace("''", "'")
+    _, scale = precision_and_scale(column.type.modifier)
+    if type_name(column.type) == "numeric" and scale and text[-1:].isdigit():
+        whole, _point, fraction = text.partition(".")
+        text = f"{whole}.{fraction.ljust(scale, '0')}"
     try:
         return json.loads(form.converter("", Format(), "-").convert(text.encode()))
     except (ProtocolError, UnpublishableError):

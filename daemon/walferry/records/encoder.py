@@ -1,16 +1,11 @@
 """Turns the messages of one pgoutput stream into records: rows in the kernel, and the rest here."""
 
-from collections.abc import Container
-from datetime import UTC, datetime, timedelta
-
-from walferry.protocol import Begin, Commit, Message, Origin, Truncate
+from walferry.protocol import Message, Origin, Truncate
 from walferry.records._kernel import Stamp, Stream
 from walferry.records.plan import Record
 from walferry.records.planner import Planner
 from walferry.settings.values import matches_any
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
 _MESSAGES = "message"  # what END counts logical messages under
 
 
@@ -25,14 +20,6 @@ class Encoder(Stream):
         self._others = planner.events
         compat = self._settings.compat == "debezium"
         super().__init__(numbered=self._settings.transaction_records, like_debezium=compat)
-
-    def begin(
-        self, begin: Begin, *, done: tuple[int, int] | None = None, muted: Container[int] = ()
-    ) -> list[Record]:
-        """Changes up to `done`, a former `progress`, and those of `muted` relations give no records."""
-        micros = (begin.commit_time - _EPOCH) // _MICROSECOND
-        self._begin(begin.xid, begin.final_lsn, micros, done, muted)
-        return []
 
     def origin(self, origin: Origin) -> None:
         skipping = matches_any(self._settings.skip_origins, origin.name)
@@ -68,8 +55,8 @@ class Encoder(Stream):
                 records.append(self._others.message(message, self._stamp))
         return records
 
-    def commit(self, commit: Commit) -> list[Record]:
-        self._end(commit.end_lsn)
+    def commit(self, end_lsn: int) -> list[Record]:
+        self._end(end_lsn)
         return [self._others.end(self._stamp, self._events_by_table or {})] if self._opened else []
 
     def heartbeat(self) -> list[Record]:

@@ -120,6 +120,15 @@ def character_limit(pg_type: PgType) -> int | None:
     return pg_type.modifier - _VARLENA_HEADER if limited else None
 
 
+def precision_and_scale(modifier: int) -> tuple[int, int] | tuple[None, None]:
+    """Of a numeric, widened where need be: Avro allows no scale below zero or above the precision."""
+    if modifier < _VARLENA_HEADER:
+        return None, None
+    precision, packed_scale = divmod(modifier - _VARLENA_HEADER, 1 << 16)
+    scale = ((packed_scale & 0x7FF) ^ 0x400) - 0x400  # eleven bits, signed
+    return max(precision - min(scale, 0), scale), max(scale, 0)
+
+
 class TypeTable:
     def __init__(self, settings: RecordSettings) -> None:
         self._settings = settings
@@ -188,12 +197,7 @@ class TypeTable:
         return replace(self.binary, prepare=lambda text: prepare(literals.as_bytea(text)))
 
     def _numeric(self, modifier: int) -> Form:
-        if modifier < _VARLENA_HEADER:
-            return self._decimal(None, None)
-        precision, packed_scale = divmod(modifier - _VARLENA_HEADER, 1 << 16)
-        scale = ((packed_scale & 0x7FF) ^ 0x400) - 0x400  # eleven bits, signed
-        # Avro allows no scale below zero or above the precision.
-        return self._decimal(max(precision - min(scale, 0), scale), max(scale, 0))
+        return self._decimal(*precision_and_scale(modifier))
 
     def _money(self, _modifier: int) -> Form:
         form = self._decimal(None if self._compat else 19, 2)

@@ -68,9 +68,9 @@ def streamed(planner, frames):
             case Table():
                 encoder.plans[message.oid] = planner.plan(message)
             case Begin():
-                out += encoder.begin(message)
+                encoder.begin(message.xid, message.final_lsn, round(message.commit_time.timestamp() * 1e6))
             case Commit():
-                out += encoder.commit(message)
+                out += encoder.commit(message.end_lsn)
             case Truncate():
                 out += encoder.truncate(message, lsn)
             case Message():

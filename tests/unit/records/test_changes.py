@@ -19,7 +19,7 @@ from tests.unit.records.wire import (
     update,
 )
 from walferry.errors import UnpublishableError
-from walferry.protocol import LSN, Begin, Origin, ProtocolError, Truncate
+from walferry.protocol import LSN, Origin, ProtocolError, Truncate
 from walferry.records import Incomplete
 
 PLACEHOLDER = "__debezium_unavailable_value"
@@ -101,7 +101,7 @@ def test_rows_stops_at_any_other_frame_and_at_an_unplanned_table():
 def test_dropped_and_muted_tables_give_nothing_but_move_the_position():
     stream = encoder(table(), table("public.u", oid=2))
     stream.plans[1] = None
-    stream.begin(BEGIN, muted={2})
+    stream.begin(*BEGIN, muted={2})
     assert run(stream, insert(1, "a"), insert(1, "a", oid=2, lsn=101)) == []
     assert (stream.progress, stream.take_counts()) == ((101, 1), {})
 
@@ -111,7 +111,7 @@ def test_a_transaction_resumes_after_any_change_even_among_those_of_one_lsn():
     for cut in range(1, len(frames) + 1):
         first, second = encoder(), encoder()
         early = run(first, *frames[:cut])
-        second.begin(BEGIN, done=first.progress)
+        second.begin(*BEGIN, done=first.progress)
         assert second.progress == first.progress
         assert [key["id"] for key, *_ in brief(early + run(second, *frames))] == list(range(6))
         assert sum(second.take_counts().values()) == len(frames) - cut
@@ -127,7 +127,7 @@ def test_a_change_from_before_the_floor_is_lifted_above_it():
 def test_the_sequence_starts_with_the_previous_commit():
     stream = encoder()
     stream.commit(COMMIT)
-    stream.begin(BEGIN)
+    stream.begin(*BEGIN)
     assert json.loads(run(stream, insert(1, "a"))[0][2])["source"]["sequence"] == '["9048","100"]'
 
 
@@ -135,7 +135,7 @@ def test_an_origin_is_shown_or_skipped_for_its_transaction_only():
     stream = encoder(skip_origins="pg_*")
     shown = []
     for name in ("pg_16400", "other", None):
-        stream.begin(BEGIN)
+        stream.begin(*BEGIN)
         if name:
             stream.origin(Origin(LSN(5), name))
         sources = [json.loads(record[2])["source"] for record in run(stream, insert(1, "a"))]
@@ -169,7 +169,7 @@ def test_an_unchanged_value_waits_and_keeps_its_own_transaction():
         ("v", "w"),
         (b"2",),
     )
-    stream.begin(Begin(LSN(9999), BEGIN.commit_time, 78))
+    stream.begin(78, 9999, 0)
     run(stream, insert(5, "a", "b", lsn=500))
 
     records = waiting.complete({"v": b"read again"})

@@ -57,7 +57,7 @@ def test_a_restart_inside_a_transaction_repeats_nothing_and_keeps_the_numbers(co
     for cut in range(len(STEPS) + 1):
         first, second = two_tables(**ALL, compat=compat), two_tables(**ALL, compat=compat)
         records = [record for step in STEPS[:cut] for record in step(first)]
-        second.begin(BEGIN, done=first.progress)
+        second.begin(*BEGIN, done=first.progress)
         records += [record for step in STEPS for record in step(second)] + second.commit(COMMIT)
         assert (places(records), records[-1]) == (places(expected), expected[-1])
 
@@ -65,7 +65,7 @@ def test_a_restart_inside_a_transaction_repeats_nothing_and_keeps_the_numbers(co
 def test_a_transaction_without_events_has_no_begin_or_end():
     stream = two_tables(**ALL, skip_origins="*")
     assert stream.commit(COMMIT) == []
-    stream.begin(BEGIN)
+    stream.begin(*BEGIN)
     stream.origin(Origin(LSN(1), "replica"))
     assert [record for step in STEPS for record in step(stream)] + stream.commit(COMMIT) == []
 

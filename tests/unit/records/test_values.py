@@ -4,14 +4,25 @@ import base64
 import io
 import json
 import re
+from dataclasses import replace
 
 import fastavro
 import pytest
 
-from tests.unit.records.wire import UNCHANGED, DictRegistry, encoder, insert, numeric, pg_type, run, table
+from tests.unit.records.wire import (
+    UNCHANGED,
+    DictRegistry,
+    delete,
+    encoder,
+    insert,
+    numeric,
+    pg_type,
+    run,
+    table,
+)
 from walferry.errors import UnpublishableError
 from walferry.protocol import ProtocolError
-from walferry.records import UNAVAILABLE, PgType
+from walferry.records import UNAVAILABLE, Column, PgType
 
 
 def written(kind, text, **settings):
@@ -144,3 +155,20 @@ def test_every_placeholder_fits_its_schema_and_is_recognised_again(format_name, 
     if format_name == "avro":  # a consumer's reader, which knows logical types, must not fail on them
         schema = json.loads(registry.fetch(int.from_bytes(value[:5])))
         assert fastavro.schemaless_reader(io.BytesIO(value[5:]), schema)["op"] == "c"
+
+
+@pytest.mark.parametrize(
+    ("kind", "default", "expected"),
+    [
+        (numeric(8, 2), "1.5", "1.50"),
+        (pg_type("int4"), "'-2'::integer", -2),
+        (pg_type("int8"), "nextval('t_v_seq'::regclass)", 0),
+        (pg_type("varchar"), "'it''s'::character varying", "it's"),
+        (pg_type("timestamptz"), "now()", "1970-01-01T00:00:00.000000Z"),
+        (pg_type("timestamptz"), None, "1970-01-01T00:00:00Z"),
+    ],
+)
+def test_under_compat_an_unsent_required_column_holds_its_default_or_a_zero(kind, default, expected):
+    source = replace(table(), columns=(table().columns[0], Column("v", kind, not_null=True, default=default)))
+    deleted, _ = run(encoder(source, compat="debezium", decimal_mode="string"), delete(key=(1, None)))
+    assert json.loads(deleted[2])["before"] == {"id": 1, "v": expected}

@@ -2,16 +2,13 @@
 
 import json
 import struct
-from datetime import UTC, datetime
 
-from walferry.protocol import LSN, Begin, Commit
 from walferry.records import Column, Encoder, PgType, Planner, Table
 from walferry.settings.records import RecordSettings
 
 UNCHANGED = object()
-COMMITTED = datetime(2024, 2, 29, 11, 14, 15, 123456, tzinfo=UTC)
-BEGIN = Begin(LSN(9000), COMMITTED, 77)
-COMMIT = Commit(LSN(9000), LSN(9048), COMMITTED)
+BEGIN = (77, 9000, 1709205255123456)  # xid, commit LSN, commit time
+COMMIT = 9048
 
 
 def pg_type(name, modifier=-1):
@@ -92,7 +89,7 @@ def encoder(*tables, registry=None, **settings):
     plans = planner(registry, **settings)
     stream = Encoder(plans)
     stream.plans.update({each.oid: plans.plan(each) for each in tables or [table()]})
-    stream.begin(BEGIN)
+    stream.begin(*BEGIN)
     return stream
 
 

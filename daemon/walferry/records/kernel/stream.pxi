@@ -35,10 +35,10 @@ cdef class Stream:
     def __init__(self, *, bint numbered, bint like_debezium):
         self.numbered, self.like_debezium = numbered, numbered and like_debezium
 
-    def _begin(self, uint32_t xid, uint64_t commit_lsn, int64_t micros, done, muted):
+    def begin(self, uint32_t xid, uint64_t commit_lsn, int64_t commit_micros, *, done=None, muted=()):
         self._stamp.set(Field.XID, xid)
         self._stamp.set(Field.ORIGIN_LSN, NO_NUMBER)
-        self._stamp.set_commit_time(micros)
+        self._stamp.set_commit_time(commit_micros)
         self._stamp.numbers.id_lsn = commit_lsn
         self._stamp.origin = None
         self.done_lsn, self.done_count = done or (0, 0)
