@@ -3,7 +3,6 @@
 import time
 from typing import cast
 
-from walferry.kafka.checkpoint import Overlap
 from walferry.metrics import Metrics
 from walferry.pipeline.batch import Batch
 from walferry.pipeline.ledger import Ledger
@@ -11,8 +10,6 @@ from walferry.pipeline.rereading import Rereader
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.tables import Tables
 from walferry.protocol import (
-    Begin,
-    Commit,
     Decoder,
     Message,
     Origin,
@@ -24,10 +21,11 @@ from walferry.protocol import (
     XLogData,
     parse_frame,
 )
+from walferry.protocol.boundaries import PAYLOAD, parse_begin, parse_commit
 from walferry.records import Incomplete, Record
 from walferry.source.visibility import Snapshot
 
-_PAYLOAD = 25  # where the message starts in an XLogData frame
+_BEGIN, _COMMIT = b"BC"
 _ROW_KINDS = frozenset(b"IUD")
 _LIVE_SECONDS = 0.25  # a commit that is older when it is sent is part of a backlog
 
@@ -53,12 +51,16 @@ class Stream:
         index, pause = 0, self.wants_pause or self._batch.is_full
         while index < len(frames):
             frame = frames[index]
-            if len(frame) > _PAYLOAD and frame[_PAYLOAD] in _ROW_KINDS:
+            kind = frame[PAYLOAD] if len(frame) > PAYLOAD else None
+            if kind in _ROW_KINDS:
                 index = self._rows(frames, index)
                 continue
             index += 1
-            parsed = parse_frame(frame)
-            if isinstance(parsed, PrimaryKeepalive):
+            if kind == _BEGIN:
+                self._begin(*parse_begin(frame))
+            elif kind == _COMMIT:
+                self._commit(*parse_commit(frame))
+            elif isinstance(parsed := parse_frame(frame), PrimaryKeepalive):
                 self._keepalive(parsed)
             else:
                 self._message(parsed)
@@ -80,26 +82,23 @@ class Stream:
             return start + 1
         end = self._encoder.rows(frames, start, self._out)
         if end == start:
-            self._tables.resolve(int.from_bytes(frames[start][_PAYLOAD + 1 : _PAYLOAD + 5]), self._xid)
+            self._tables.resolve(int.from_bytes(frames[start][PAYLOAD + 1 : PAYLOAD + 5]), self._xid)
         return end
 
     def _keepalive(self, keepalive: PrimaryKeepalive) -> None:
         if not self._ledger.in_transaction:
-            self._ledger.advance(keepalive.wal_end)
+            self._ledger.advance(int(keepalive.wal_end))
             self.in_backlog, self._metrics.behind_since = False, None
 
     def _message(self, frame: XLogData) -> None:
         match message := self._decode(frame.data):
-            case Begin():
-                self._begin(message)
-            case Commit():
-                self._commit(message, frame)
             case Relation() | Type():
                 self._tables.announce(message)
             case Message(transactional=False):
-                if message.lsn > self._ledger.lsn:
+                if message.lsn > self._ledger.lsn and self._settings.logical_messages:
+                    self._batch.note_read(int(message.lsn))  # no transaction marks it as published
                     self._out += self._encoder.message(message)
-                self._ledger.advance(message.lsn)
+                self._ledger.advance(int(message.lsn))
             case Message() | Truncate() | Origin() if self._ledger.is_replay:
                 self._had_changes |= not isinstance(message, Origin)
             case Message():
@@ -112,25 +111,30 @@ class Stream:
             case _:
                 raise ProtocolError(f"pgoutput sent a {type(message).__name__}, which was not asked for")
 
-    def _begin(self, begin: Begin) -> None:
-        self._xid, self._commit_time, self._had_changes = begin.xid, begin.commit_time.timestamp(), False
-        done = self._ledger.begin(int(begin.final_lsn), self._commit_time)
+    def _begin(self, commit_lsn: int, commit_micros: int, xid: int) -> None:
+        self._xid, self._commit_time, self._had_changes = xid, commit_micros / 1e6, False
+        done = self._ledger.begin(commit_lsn, self._commit_time)
         if not self._ledger.is_replay:
-            overlaps = self._tables.agenda.overlaps
-            muted = (
-                {oid for oid, overlap in overlaps.items() if _was_copied(begin, overlap)} if overlaps else ()
-            )
-            micros = round(self._commit_time * 1e6)
-            self._encoder.begin(begin.xid, begin.final_lsn, micros, done=done, muted=muted)
+            muted = self._already_copied(commit_lsn, xid) if self._tables.agenda.overlaps else ()
+            self._encoder.begin(xid, commit_lsn, commit_micros, done=done, muted=muted)
 
-    def _commit(self, commit: Commit, frame: XLogData) -> None:
+    def _already_copied(self, commit_lsn: int, xid: int) -> set[int]:
+        """The keyless tables whose copy saw this transaction."""
+        return {
+            oid
+            for oid, overlap in self._tables.agenda.overlaps.items()
+            if overlap.muted
+            and commit_lsn < overlap.until
+            and (overlap.snapshot is None or Snapshot(*overlap.snapshot).sees(xid))
+        }
+
+    def _commit(self, end_lsn: int, delay: float) -> None:
         if not self._ledger.is_replay:
-            self._out += self._encoder.commit(commit.end_lsn)
+            self._out += self._encoder.commit(end_lsn)
             if self._had_changes:
                 self.published_xids.append(self._xid)
                 self._batch.commit_times.append(self._commit_time)
-        self._ledger.commit(int(commit.end_lsn), had_changes=self._had_changes)
-        delay = (frame.send_time - commit.commit_time).total_seconds()
+        self._ledger.commit(end_lsn, had_changes=self._had_changes)
         self.in_backlog = delay > _LIVE_SECONDS
         self._metrics.behind_since = time.time() - delay if self.in_backlog else None
 
@@ -142,9 +146,3 @@ class Stream:
             if self._settings.on_truncate == "delete" and oid in tables.plans and not self._encoder.skipping:
                 tables.agenda.request_sweep(tables.catalog.tables[oid], tables.plans[oid])
         self._out += self._encoder.truncate(truncate, lsn)
-
-
-def _was_copied(begin: Begin, overlap: Overlap) -> bool:
-    if not overlap.muted or begin.final_lsn >= overlap.until:
-        return False
-    return overlap.snapshot is None or Snapshot(*overlap.snapshot).sees(begin.xid)

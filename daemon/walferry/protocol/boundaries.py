@@ -1,0 +1,31 @@
+"""Begin and Commit frames as plain numbers, for the daemon. Not part of the public library.
+
+Where each transaction has one row, building `Decoder`'s objects for them takes most of the time.
+"""
+
+import struct
+
+from walferry.protocol.reader import Buffer, ProtocolError
+
+PAYLOAD = 25
+"""Where the message starts in an XLogData frame."""
+
+_BEGIN = struct.Struct("!26xQqI")
+_COMMIT = struct.Struct("!17xq10xQq")
+_MICROS_BEFORE_2000 = 946_684_800 * 10**6
+
+
+def parse_begin(frame: Buffer) -> tuple[int, int, int]:
+    """The commit's LSN, its time in microseconds since 1970, and the transaction's id."""
+    if len(frame) != _BEGIN.size:
+        raise ProtocolError(f"a Begin frame has {len(frame)} bytes")
+    commit_lsn, micros, xid = _BEGIN.unpack(frame)
+    return commit_lsn, micros + _MICROS_BEFORE_2000, xid
+
+
+def parse_commit(frame: Buffer) -> tuple[int, float]:
+    """The transaction's end LSN, and how many seconds after its commit the server sent this."""
+    if len(frame) != _COMMIT.size:
+        raise ProtocolError(f"a Commit frame has {len(frame)} bytes")
+    sent, end_lsn, committed = _COMMIT.unpack(frame)
+    return end_lsn, (sent - committed) / 1e6
