@@ -1,8 +1,8 @@
-"""Servers that the recovery tests share and break, and mend before the next test."""
+"""Servers that the recovery tests may break: a shared broker, and a PostgreSQL for each test."""
 
 import pytest
 
-from tests.recovery.rig import KAFKA_PROPERTIES, POSTGRES_SETTINGS, Rig
+from tests.recovery.rig import LONE_BROKER_PROPERTIES, POSTGRES_SETTINGS, Rig
 from tests.support.kafka import Kafka
 from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
@@ -10,7 +10,7 @@ from tests.support.proxy import Proxy
 
 @pytest.fixture(scope="session")
 def breakable_kafka():
-    with Kafka(properties=KAFKA_PROPERTIES) as cluster:
+    with Kafka(properties=LONE_BROKER_PROPERTIES) as cluster:
         yield cluster
 
 
@@ -26,8 +26,6 @@ def own_rig(cleanup, own_pipeline):
 
 @pytest.fixture
 def rig(breakable_kafka, own_rig):
-    rig = own_rig(breakable_kafka.start())
+    rig = own_rig(breakable_kafka)
     yield rig
-    breakable_kafka.thaw()
-    breakable_kafka.start()
     rig.pipeline.delete_topics()

@@ -110,6 +110,8 @@ class Ledger:
 
     def assert_delivered(self, *, repeats_allowed: bool = False) -> None:
         """The check that the recovery tests share. It drains first."""
+        status = self.pipeline.daemon.wait_state("streaming", "standby", "blocked", timeout=120)
+        assert status["state"] != "blocked", status["detail"]
         self.pipeline.drain()
         for table in self.tables:
             findings = self.audit(table)

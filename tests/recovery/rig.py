@@ -10,7 +10,10 @@ from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 POSTGRES_SETTINGS = {"wal_sender_timeout": "5s"}
-KAFKA_PROPERTIES = {"transaction.abort.timed.out.transaction.cleanup.interval.ms": 500}
+CLUSTER_PROPERTIES = {"transaction.abort.timed.out.transaction.cleanup.interval.ms": 500}
+# Kafka 4.4 can leave a transaction open for ever if it ends while a partition has no leader. So a lone
+# broker is never crashed, and keeps its lead however long it is frozen.
+LONE_BROKER_PROPERTIES = {**CLUSTER_PROPERTIES, "broker.session.timeout.ms": 600_000}
 STALL_SECONDS = 5
 
 
@@ -117,7 +120,8 @@ class Rig:
             self.daemon.kill()
         self.pipeline.launch()
 
-    def crash_broker(self, number: int = 0) -> None:
-        self.kafka.brokers[number].kill()
+    def crash_broker(self, topic: str = "__transaction_state") -> None:
+        """The one of three that leads the topic's first partition; by default the coordinator."""
+        self.kafka.leader(topic).kill()
         self.kafka.start()
         wait_until(self.kafka.is_in_sync, "every partition to have all its replicas", 120)

@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from tests.recovery.rig import KAFKA_PROPERTIES, POSTGRES_SETTINGS, Rig
+from tests.recovery.rig import CLUSTER_PROPERTIES, POSTGRES_SETTINGS, Rig
 from tests.support.daemon import Pipeline
 from tests.support.kafka import Kafka
 from tests.support.postgres import Postgres
@@ -108,7 +108,7 @@ class Soak:
         }
 
     def crash_broker(self) -> None:
-        self.rig.crash_broker(self.chance.randrange(len(self.rig.kafka.brokers)))
+        self.rig.crash_broker(self.chance.choice(["__transaction_state", self.rig.pipeline.topic("table_0")]))
 
     def just_writes(self) -> None:
         self.rig.ledger.wait_for_writes(10)
@@ -146,6 +146,8 @@ def _keep_logs(pipeline: Pipeline) -> None:
     folder = tempfile.mkdtemp(prefix="walferry-soak-")
     shutil.copytree(pipeline.folder, folder, dirs_exist_ok=True)
     shutil.copy(pipeline.db.server.process.log_file, f"{folder}/postgres.log")
+    for broker in pipeline.kafka.brokers:
+        shutil.copy(broker.process.log_file, f"{folder}/broker-{broker.id}.log")
     print(f"The logs are in {folder}", file=sys.stderr)
 
 
@@ -154,13 +156,12 @@ def main() -> int:
     parser.add_argument("--faults", type=int, help="stop after this many; 200 unless --seconds is given")
     parser.add_argument("--seconds", type=float, help="stop after this long")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    parser.add_argument("--brokers", type=int, choices=[1, 3], default=1)
     options = parser.parse_args()
     print(f"seed {options.seed}", flush=True)
 
     with (
         Postgres(settings=POSTGRES_SETTINGS) as postgres,
-        Kafka(options.brokers, KAFKA_PROPERTIES) as kafka,
+        Kafka(3, CLUSTER_PROPERTIES) as kafka,
         Proxy(postgres.port) as proxy,
         Pipeline(postgres.admin, kafka) as pipeline,
         contextlib.ExitStack() as on_failure,

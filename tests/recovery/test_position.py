@@ -12,8 +12,8 @@ def test_the_slot_stays_before_a_row_that_a_frozen_broker_has_not_taken(rig, del
     rig.ledger.add_table("items")
     rig.pipeline.configure(delivery=delivery)
     daemon = rig.pipeline.start()
+    rig.pipeline.drain()  # so that the commit which Kafka holds up is the row's
     with rig.kafka_frozen():
-        before = rig.wal_position()
         rig.ledger.insert("items")
         committed = rig.wal_position()
         rig.db.execute("CREATE TABLE unpublished AS SELECT generate_series(1, 10000)")
@@ -23,9 +23,7 @@ def test_the_slot_stays_before_a_row_that_a_frozen_broker_has_not_taken(rig, del
         now = rig.db.value("SELECT now()")
         wait_until(lambda: rig.db.value(replied, [now]), "a status update while Kafka blocks")
         daemon.kill()
-        assert not rig.db.value(
-            "SELECT confirmed_flush_lsn >= %s::pg_lsn FROM pg_replication_slots", [committed]
-        ), f"the row lies between {before} and {committed}"
+        assert not rig.pipeline.has_confirmed(committed)
     rig.pipeline.start()
     rig.ledger.assert_delivered(repeats_allowed=delivery == "at-least-once")
 
@@ -91,8 +89,8 @@ def test_a_slot_that_fell_back_in_a_crash_never_pulls_the_checkpoint_back(rig):
 def test_a_transaction_that_outlasts_kafkas_timeout_gets_through_in_one_attempt(rig):
     rig.ledger.add_table("items")
     daemon = rig.pipeline.start(kafka_transaction_timeout_ms=4000)
-    rig.proxy.bytes_per_second = 150_000
-    rig.ledger.insert("items", 15_000)
+    rig.proxy.bytes_per_second = 100_000
+    rig.ledger.insert("items", 10_000)
     rig.ledger.assert_delivered()
     times = [record.value["ts_ms"] for record in rig.pipeline.records("items")]
     assert max(times) - min(times) > 4000
@@ -110,14 +108,14 @@ def test_a_half_published_transaction_resumes_at_the_right_row_when_its_replay_h
     rig.ledger.add_table("items")
     rig.db.execute("CREATE TABLE extra (id int PRIMARY KEY); CREATE PUBLICATION extra FOR TABLE extra")
     rig.pipeline.start(publications=f"{rig.pipeline.name},extra", kafka_transaction_timeout_ms=4000)
-    rig.proxy.bytes_per_second = 300_000
+    rig.proxy.bytes_per_second = 100_000
     rig.db.execute(
         """INSERT INTO extra SELECT generate_series(1, 1000);
-           INSERT INTO items (id) SELECT generate_series(1, 30000)"""
+           INSERT INTO items (id) SELECT generate_series(1, 12000)"""
     )
     wait_until(lambda: rig.committed(table="public.items"), "the first part")
     rig.daemon.kill()
-    assert 0 < len(rig.pipeline.records("items")) < 30_000
+    assert 0 < len(rig.pipeline.records("items")) < 12_000
     rig.proxy.bytes_per_second = None
     rig.pipeline.start()
     rig.ledger.assert_delivered()

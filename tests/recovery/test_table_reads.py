@@ -16,10 +16,18 @@ def reconfigure(rig, **settings):
     rig.postgres.restart()
 
 
+def let_the_daemon_wait_or_go_ahead(rig):
+    later = rig.daemon.metric("walferry_lag_seconds") + 1
+    rig.daemon.wait_until(
+        lambda: rig.daemon.metric("walferry_lag_seconds") > later or rig.committed(op="u"),
+        "the daemon to hold the update back for a second, or to publish it",
+    )
+
+
 def test_an_unchanged_long_value_is_read_again_only_once_its_transaction_is_visible(rig):
     rig.ledger.add_table("items", KEY_WITH_A_LONG_BODY)
     reconfigure(rig, synchronous_standby_names="absent", synchronous_commit="local")
-    daemon = rig.pipeline.start(stall_seconds=60)
+    rig.pipeline.start(stall_seconds=60)
     waiting = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
 
     with ThreadPoolExecutor(1) as pool:
@@ -28,10 +36,7 @@ def test_an_unchanged_long_value_is_read_again_only_once_its_transaction_is_visi
         try:
             position = rig.wal_position()
             wait_until(lambda: rig.has_been_sent(position), "the invisible transaction to be streamed")
-            daemon.wait_until(
-                lambda: daemon.metric("walferry_lag_seconds") > 1 or rig.committed(op="u") == 2,
-                "the daemon to wait, or to go ahead",
-            )
+            let_the_daemon_wait_or_go_ahead(rig)
         finally:
             rig.db.execute("SELECT pg_cancel_backend(%s)", [writer])  # it stays committed
         commit.result()
@@ -45,7 +50,8 @@ def test_a_crash_cannot_undo_a_value_that_was_read_again_and_published(rig):
     rig.pipeline.start().stop()
     rig.db.execute(SAME_BODY)
     rig.db.execute(f"SET synchronous_commit = off; {NEW_BODY}")  # visible at once, and on disk much later
-    rig.pipeline.launch()
-    wait_until(lambda: rig.committed(op="u"), "the update to be published")
+    rig.pipeline.start()
+    let_the_daemon_wait_or_go_ahead(rig)
+    del rig.postgres.settings["wal_writer_delay"]
     rig.crash_postgres()
     rig.ledger.assert_delivered()

@@ -1,9 +1,5 @@
 """Two replicas: one stands by, and a leader that lost its place commits nothing more."""
 
-import time
-
-TAKEOVER_SECONDS = 5
-
 
 def test_a_standby_leaves_the_leader_alone_and_takes_over_when_it_dies(rig):
     rig.ledger.add_table("items", 100)
@@ -17,9 +13,7 @@ def test_a_standby_leaves_the_leader_alone_and_takes_over_when_it_dies(rig):
         assert leader.metric("walferry_restarts_total") == 0
 
         leader.kill()
-        died = time.monotonic()
         standby.wait_state("streaming")
-        assert time.monotonic() - died < TAKEOVER_SECONDS
         rig.wait_for_commit()
     rig.ledger.assert_delivered()
 

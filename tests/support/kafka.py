@@ -33,7 +33,7 @@ PROPERTIES = {
     "log.segment.delete.delay.ms": 1000,
     # A killed broker's successor can register only when the old session has run out.
     "broker.heartbeat.interval.ms": 300,
-    "broker.session.timeout.ms": 3000,
+    "broker.session.timeout.ms": 6000,
 }
 
 
