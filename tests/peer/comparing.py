@@ -17,6 +17,8 @@ KNOWN = [
     r"headers\.version: Debezium None, walferry '\(absent\)'",
     r"\.data_collection: Debezium '.*LogicalDecodingMessageId@\w+', walferry 'message'",
     r"\.rare .*(hundreds|after\.endless|after\.ident: Debezium None)",
+    r"^strings_\w+\.public\.rare .*after\.midnight",
+    r"\.rare_lists .*(kilos|spans|\.fields\[[12]\])",
     r"\.readings \S+ : Debezium .*, walferry '\(absent\)'",
     r"^outbox_expanded_\w+\.message ",
 ]

@@ -3,7 +3,11 @@
 from tests.support.debezium import JSON_CONVERTER
 
 STRING_CONVERTER = "org.apache.kafka.connect.storage.StringConverter"
-TABLES = {"schema.exclude.list": "events", "table.exclude.list": r"public\.spatial_ref_sys"}
+TABLES = {
+    "schema.exclude.list": "events",
+    "table.exclude.list": r"public\.spatial_ref_sys",
+    "message.key.columns": "public.unique_only:code",
+}
 SCHEMAS = {
     **{f"{side}.converter": JSON_CONVERTER for side in ("key", "value")},
     **{f"{side}.converter.schemas.enable": "true" for side in ("key", "value")},

@@ -65,7 +65,8 @@ CREATE TABLE required (id int PRIMARY KEY, yes bool NOT NULL, double float8 NOT 
     clock time NOT NULL, stamp timestamp NOT NULL, span interval NOT NULL, ref uuid NOT NULL, tree jsonb NOT NULL,
     fit size NOT NULL, bytes bytea NOT NULL, ints int[] NOT NULL, host inet NOT NULL, cash money NOT NULL);
 CREATE TABLE rare (id int PRIMARY KEY, hundreds numeric(3,-2), ident name, letter "char", midnight time,
-    far date, endless date, spans interval[], objects oid[], zoned_times timetz[], kilos weight[]);
+    far date, endless date, objects oid[], zoned_times timetz[]);
+CREATE TABLE rare_lists (id int PRIMARY KEY, kilos weight[], spans interval[]);
 CREATE TABLE growing (id int PRIMARY KEY, word text);
 CREATE SCHEMA "Back Office";
 CREATE TABLE "Back Office"."Price List" ("Id" int PRIMARY KEY, "net price" numeric(6,2));
@@ -152,8 +153,8 @@ INSERT INTO readings VALUES (base + 1, 1);
 INSERT INTO typed_defaults (id) VALUES (base + 1);
 INSERT INTO required VALUES (base + 1, true, 1, 1, '01:00', '2031-07-04', '1 hour', md5('')::uuid, '[]', 'large',
     'b', '{1}', '192.0.2.7', 1);
-INSERT INTO rare VALUES (base + 1, 1200, 'n', 'c', '24:00', '12000-01-01', 'infinity', '{"1 day"}', '{7}',
-    '{08:09:10-05}', '{1.5}');
+INSERT INTO rare VALUES (base + 1, 1200, 'n', 'c', '24:00', '12000-01-01', 'infinity', '{7}', '{08:09:10-05}');
+INSERT INTO rare_lists VALUES (base + 1, '{1.5}', '{"1 day"}');
 INSERT INTO growing VALUES (base + 1, 'one');
 INSERT INTO "Back Office"."Price List" VALUES (base + 1, 0.75);
 INSERT INTO tenant_1.visits VALUES (base + 1, 'first');
