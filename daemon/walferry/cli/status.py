@@ -48,12 +48,16 @@ def _await_drained(servers: Servers, reader: CheckpointReader) -> pipeline.Statu
     with progress_bar() as show:
         while not (found := _read(servers, reader)).gap and found.slot:
             behind = target - min(int(LSN.parse(found.slot.confirmed_lsn)), int(LSN.parse(found.position)))
-            busy = sum(table.state in ("copying", "sweeping") for table in found.tables)
+            busy = [table for table in found.tables if table.state in ("copying", "sweeping")]
             if behind <= 0 and not busy and not found.requests_waiting:
                 break
             first = first or max(behind, 1)
-            label = f"{size(max(behind, 0))} of WAL and {busy} tables to go"
-            show(label if found.slot.active else f"{label}; no daemon is streaming", 1 - behind / first)
+            if not found.slot.active:
+                show("waiting for a daemon to stream", 0)
+            elif behind > 0 or not busy:
+                show(f"{size(max(behind, 0))} of WAL to go", 1 - behind / first)
+            else:
+                show(f"{busy[0].state} {busy[0].table}", busy[0].progress or 0)
             time.sleep(0.2)
     return found
 

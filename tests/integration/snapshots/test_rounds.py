@@ -115,6 +115,7 @@ def test_a_keys_version_never_falls_across_copies_and_sweeps(live, t):
     assert_versions_rise(live.records(t))
 
 
+@pytest.mark.extended
 def test_a_change_made_before_a_copy_and_committed_after_it_gets_a_higher_version(pipeline, db):
     create(db, "t", 1500)
     pipeline.publish()
@@ -130,6 +131,7 @@ def test_a_change_made_before_a_copy_and_committed_after_it_gets_a_higher_versio
     assert updated.value["source"]["lsn"] > copied.value["source"]["lsn"]
 
 
+@pytest.mark.extended
 def test_a_row_that_moves_to_a_page_already_copied_arrives_whole_despite_placeholders(pipeline, db):
     create(db, "t", 6000)
     db.execute(f"UPDATE t SET v = {TOASTED} WHERE id = 5000; DELETE FROM t WHERE id <= 50")
@@ -151,6 +153,7 @@ def test_a_row_that_moves_to_a_page_already_copied_arrives_whole_despite_placeho
     assert 5000 not in ids(pipeline.records("t"), "r")
 
 
+@pytest.mark.extended
 def test_a_table_whose_updates_are_not_published_is_copied_in_one_round(pipeline, db):
     create(db, "t", 2000)
     pipeline.publish("FOR TABLE t WITH (publish = 'insert')")
@@ -191,14 +194,14 @@ def test_a_copy_that_kafka_keeps_waiting_gives_up_its_lock(db, own_kafka, own_pi
     kafka = own_kafka()
     pipeline = own_pipeline(db, kafka)
     pipeline.publish()
-    daemon = pipeline.launch(kafka_queue_buffering_max_messages=10)
+    daemon = pipeline.launch(kafka_queue_buffering_max_messages=10, stall_seconds=30)
     await_copying(pipeline, "t")
     held = """SELECT count(*) FROM pg_locks JOIN pg_stat_activity USING (pid)
               WHERE relation = 't'::regclass AND datname = current_database()"""
     kafka.freeze()
     try:
         daemon.wait_until(lambda: db.value(held) or daemon.logs("retrying"), "the copy to be stuck")
-        db.execute("SET lock_timeout = '30s'; ALTER TABLE t ALTER n SET DEFAULT 1")
+        db.execute("SET lock_timeout = '25s'; ALTER TABLE t ALTER n SET DEFAULT 1")
     finally:
         kafka.thaw()
     daemon.kill()
