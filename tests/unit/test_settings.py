@@ -113,6 +113,13 @@ def test_client_properties_that_would_break_the_promise_are_refused(name):
     assert f"WALFERRY_KAFKA_{name} cannot be changed" in refusal(**{f"KAFKA_{name}": "1"})
 
 
+@pytest.mark.parametrize("password", ["p@ssw0rd", "ssw0rd/x", "12/ssw0rd"])
+def test_a_password_that_would_spill_into_the_host_or_database_is_refused_unquoted(password):
+    message = refusal(POSTGRES_URL=f"postgresql://cdc:{password}@db/shop")
+    assert "percent-encode" in message
+    assert "ssw0rd" not in message
+
+
 def test_no_secret_reaches_a_message_or_a_repr():
     assert "hunter2" not in refusal(POSTGRES_URL="postgresql://cdc:hunter2%@db/shop")
     assert "hunter2" not in repr(

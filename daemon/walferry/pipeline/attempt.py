@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import structlog
 
+from walferry.errors import OutageError
 from walferry.kafka.checkpoint import Checkpoint, Position
 from walferry.kafka.publisher import Publisher
 from walferry.metrics import Metrics
@@ -106,12 +107,16 @@ class Attempt:
                 self._metrics.enter("standby")
             self.pulse.beat("standing by")
             self.pulse.sleep(_STANDBY_SECONDS)
+        if server.database(self._servers.sql) != self._servers.database:
+            raise OutageError("the server was promoted while we stood by", reason="postgres")
 
     def _begin_history(self, checkpoint: Checkpoint, tables: Tables, scanner: Scanner) -> bool:
         """Makes or adopts the slot. Says whether the scanner now holds the snapshot of a first round."""
         if slot := self._servers.slot():
             checkpoint.head.position = Position(lsn=usable_slot(slot, self._settings.slot).confirmed_lsn or 0)
             log.info("adopted a slot that has no checkpoint", slot=self._settings.slot)
+            if outboxes := [str(plan.table) for plan in tables.plans.values() if plan.outbox]:
+                log.warning("events from before the slot's position are not published", tables=outboxes)
             return False
         copies = self._settings.snapshot == "initial"
         created = leadership.create_slot(self._servers, "export" if copies else "nothing")

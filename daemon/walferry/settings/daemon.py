@@ -18,14 +18,23 @@ _NAME_BYTES = 63  # PostgreSQL cuts longer names short
 
 
 def _conninfo(url: SecretStr) -> SecretStr:
-    try:
-        conninfo_to_dict(url.get_secret_value())
-    except ProgrammingError:  # libpq's own message quotes the text, password and all
+    if not _is_conninfo(url.get_secret_value()):
         raise ValueError(
             "this is no libpq URL; write postgresql://user@host:5432/database, "
             "and percent-encode a password or put it in WALFERRY_POSTGRES_PASSWORD"
-        ) from None
+        )
     return url
+
+
+def _is_conninfo(text: str) -> bool:
+    try:
+        parts = conninfo_to_dict(text)
+    except ProgrammingError:  # libpq's own message quotes the text, password and all
+        return False
+    # A bare @ or / in a password leaves a piece of it in another part, which errors would then quote.
+    host, port, database = (str(parts.get(name, "")) for name in ("host", "port", "dbname"))
+    spilled = "://" in text and ("@" in database or ("@" in host[1:] and not host.startswith("/")))
+    return not spilled and re.fullmatch(r"[\d, ]*", port) is not None
 
 
 def _name(name: str) -> str:
