@@ -66,6 +66,20 @@ def test_a_commit_that_is_published_but_not_yet_visible_is_never_overwritten(
     pipeline.assert_mirrors("t")
 
 
+@pytest.mark.extended
+def test_a_table_published_under_a_prepared_transaction_gets_its_rows(own_postgres, own_pipeline, kafka):
+    db = own_postgres(max_prepared_transactions=1).create_database()
+    create(db, "t", 10)
+    pipeline = own_pipeline(db, kafka)
+    pipeline.publish("")
+    daemon = pipeline.start()
+    db.execute("BEGIN; INSERT INTO t VALUES (11, 0, 'prepared'); PREPARE TRANSACTION 'slow'")
+    db.execute(f"ALTER PUBLICATION {pipeline.name} ADD TABLE t")
+    daemon.wait_log("prepared transaction slow")
+    db.execute("COMMIT PREPARED 'slow'")
+    pipeline.assert_mirrors("t")
+
+
 def test_copied_values_that_a_crash_can_undo_are_not_committed(own_postgres, own_pipeline, kafka):
     db = own_postgres(bgwriter_lru_maxpages=0, autovacuum="off", wal_writer_delay="10ms").create_database()
     create(db, "t", 600)
