@@ -11,6 +11,7 @@ from walferry.cli.terminal import progress_bar, say
 from walferry.errors import SetupError
 from walferry.kafka.checkpoint import CheckpointReader, TableState
 from walferry.kafka.requests import Request, send_request
+from walferry.pipeline.agenda import CANCELLED
 from walferry.pipeline.continuity import check_origin, origin_of
 from walferry.pipeline.requests import check_beside_copies, check_request
 from walferry.pipeline.servers import Servers
@@ -52,7 +53,8 @@ def ask_daemon(servers: Servers, request: Request, *, wait: bool) -> list[str]:
                 show("waiting for the daemon to take the request", 0)
                 _await_taken(servers, reader, offset)
                 if request.action != "cancel":
-                    _await_finished(servers, reader, sources, show)
+                    states = _await_finished(servers, reader, sources, show)
+                    _check_outcome(checkpoint.tables, states, request)
     return names
 
 
@@ -70,17 +72,24 @@ def _await_taken(servers: Servers, reader: CheckpointReader, offset: int) -> Non
 
 def _await_finished(
     servers: Servers, reader: CheckpointReader, sources: list[SourceTable], show: Callable[[str, float], None]
-) -> None:
+) -> dict[int, TableState]:
     while True:
         tables = existing(reader.read(), servers).tables
-        states = [_carried(source, tables.get(source.table.oid)) for source in sources]
-        if not (busy := next(filter(is_busy, states), None)):
-            break
-        done = sum(state.copying.ratio if state.copying else 1 for state in states) / len(states)
+        states = {each.table.oid: _carried(each, tables.get(each.table.oid)) for each in sources}
+        if not (busy := next(filter(is_busy, states.values()), None)):
+            return states
+        done = sum(state.copying.ratio if state.copying else 1 for state in states.values()) / len(states)
         show(f"{'sweeping' if busy.sweep and not busy.copying else 'copying'} {busy.name}", done)
         time.sleep(_POLL_SECONDS)
-    for state in states:
-        if state.incomplete:
+
+
+def _check_outcome(before: dict[int, TableState], after: dict[int, TableState], request: Request) -> None:
+    for oid, state in after.items():
+        # A table stays marked as cancelled through a copy of some of its rows.
+        is_old_mark = (
+            request.where and state.incomplete == CANCELLED and oid in before and before[oid].incomplete
+        )
+        if state.incomplete and not is_old_mark:
             raise SetupError(f"the copy of {state.name} did not finish: {state.incomplete}")
 
 

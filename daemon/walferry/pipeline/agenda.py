@@ -8,11 +8,14 @@ from collections.abc import Iterable
 import structlog
 
 from walferry.kafka.checkpoint import Checkpoint, Copy, LeafCopy, LeafState, Overlap, TableState
+from walferry.pipeline.key_shape import key_shape
 from walferry.records import Plan
 from walferry.settings import Settings
 from walferry.source.catalog import SourceTable
 
 log = structlog.get_logger()
+
+CANCELLED = "cancelled"
 
 
 class Agenda:
@@ -50,7 +53,7 @@ class Agenda:
     def admit(self, source: SourceTable, plan: Plan, *, copy: bool, topic_is_used: bool) -> None:
         oid = source.table.oid
         self._leaving.pop(oid, None)
-        self.states[oid] = _state(source, plan)
+        self.states[oid] = _state(source, plan, self._settings)
         self._checkpoint.touch(oid)
         if copy and not plan.outbox:
             self.request_copy(source, plan, sweep=topic_is_used)
@@ -58,7 +61,7 @@ class Agenda:
     def follow(self, source: SourceTable, plan: Plan) -> None:
         """Puts right what a change to a known table, or to its publication, did without any event."""
         oid, name = source.table.oid, str(source.table)
-        old, new = self.states[oid], _state(source, plan)
+        old, new = self.states[oid], _state(source, plan, self._settings)
         if all(getattr(old, field) == getattr(new, field) for field in _DESCRIPTION):
             return
         self.states[oid] = old.model_copy(update={field: getattr(new, field) for field in _DESCRIPTION})
@@ -138,8 +141,8 @@ class Agenda:
             wanted = (_from_the_start(unfinished.leaves) if unfinished.where else unfinished.leaves) | wanted
             where = where and unfinished.where and f"({unfinished.where}\n) OR ({where}\n)"
         state.copying = Copy(leaves=wanted, leaf_count=len(wanted), where=where)
-        if leaves is None:
-            state.incomplete = None
+        if leaves is None:  # a condition's rows do not make up for a cancelled copy
+            state.incomplete = CANCELLED if where and _was_cancelled(state) else None
         self.copies[source.table.oid] = None
         if sweep:
             self.request_sweep(source, plan)
@@ -164,7 +167,11 @@ class Agenda:
         self._checkpoint.touch(oid)
 
     def give_up_copy(self, oid: int, why: str) -> None:
-        self.states[oid].copying, self.states[oid].incomplete = None, why
+        state = self.states[oid]
+        state.copying, state.incomplete = (
+            None,
+            f"{CANCELLED}, and then {why}" if _was_cancelled(state) else why,
+        )
         del self.copies[oid]
         self._checkpoint.touch(oid)
 
@@ -212,18 +219,24 @@ class Agenda:
 _DESCRIPTION = ("name", "topic", "key", "selection", "columns", "leaves")
 
 
+def _was_cancelled(state: TableState) -> bool:
+    return (state.incomplete or "").startswith(CANCELLED)
+
+
 def _from_the_start(leaves: Iterable[int]) -> dict[int, LeafCopy]:
     return {leaf: LeafCopy() for leaf in leaves}
 
 
-def _state(source: SourceTable, plan: Plan) -> TableState:
+def _state(source: SourceTable, plan: Plan, settings: Settings) -> TableState:
     published = source.published
     listed = sorted(published.columns) if published.has_column_list else None
     return TableState(
         name=str(source.table),
         topic=plan.topic,
         key=source.table.key,
-        selection=_digest(plan.topic, plan.key, published.row_filter, listed, sorted(published.operations)),
+        selection=_digest(
+            plan.topic, key_shape(plan, settings), published.row_filter, listed, sorted(published.operations)
+        ),
         columns=_digest(
             [(column.name, column.type.name, column.type.modifier) for column in source.table.columns]
         ),

@@ -5,6 +5,7 @@ Both sides are appended as they come, and sorted once. A row stands as a digest,
 
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -44,7 +45,8 @@ class Differences:
         self._db.close()
 
     def interrupt(self) -> None:
-        self._db.interrupt()
+        with suppress(sqlite3.ProgrammingError):  # another thread has closed it meanwhile
+            self._db.interrupt()
 
     def add_records(self, entries: Iterable[Entry]) -> None:
         self._db.executemany("INSERT INTO seen VALUES (?, 0, ?)", entries)

@@ -5,7 +5,8 @@ that have since changed unseen, outside the publication, and those would land on
 
 The transactions that were then writing to the table must end. One may have written before the table was
 published, so that the stream lacks its rows. Another may be published already and not yet visible.
-Both kinds still hold their locks.
+Both kinds still hold their locks. A standby cannot see those, so there a copy waits for every transaction
+that was open on the primary.
 """
 
 import time
@@ -17,7 +18,7 @@ from walferry.pipeline.agenda import Agenda
 from walferry.pipeline.ledger import Ledger
 from walferry.pipeline.servers import Servers
 from walferry.source import server
-from walferry.source.visibility import Writers, current_snapshot, open_writers
+from walferry.source.visibility import Writers, current_snapshot, next_xid, oldest_running_xid, open_writers
 
 log = structlog.get_logger()
 
@@ -29,6 +30,8 @@ _REMINDER_SECONDS = 60
 class _Gate:
     lsn: int
     writers: Writers
+    horizon: int
+    """On a standby, the transactions below this id must end."""
     log_at: float
 
 
@@ -46,8 +49,13 @@ class Gates:
         reached = {oid: gate for oid, gate in self._closed.items() if self._ledger.has_reached(gate.lsn)}
         xids = {xid for gate in reached.values() for xid in gate.writers}
         running = current_snapshot(self._servers.sql).unseen(xids) if xids else set()
+        oldest = (
+            oldest_running_xid(self._servers.sql) if any(gate.horizon for gate in reached.values()) else 0
+        )
         for oid, gate in reached.items():
             names = sorted({name for xid, name in gate.writers.items() if xid in running})
+            if oldest < gate.horizon:
+                names.append(f"transaction {oldest} on the primary")
             if not names or not self._agenda.has_work(oid):
                 del self._closed[oid]
             elif time.monotonic() >= gate.log_at:
@@ -60,5 +68,7 @@ class Gates:
         leaves = {oid: agenda.states[oid].leaves.keys() for oid in agenda.new_work if agenda.has_work(oid)}
         writers = open_writers(sql, leaves)
         lsn, log_at = server.reachable_mark(sql), time.monotonic() + _QUIET_SECONDS
-        self._closed |= {oid: _Gate(lsn, writers[oid], log_at) for oid in leaves}
+        horizon = next_xid(sql) if self._servers.database.in_recovery else 0
+        for oid in leaves:
+            self._closed[oid] = _Gate(lsn, writers[oid], horizon if oid in agenda.copies else 0, log_at)
         agenda.new_work.clear()

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from walferry.errors import SetupError
 from walferry.kafka.checkpoint import Head, TableState
 from walferry.kafka.requests import Request
-from walferry.pipeline.agenda import Agenda
+from walferry.pipeline.agenda import CANCELLED, Agenda
 from walferry.pipeline.comparison import why_incomparable
 from walferry.pipeline.planning import named_tables
 from walferry.pipeline.servers import Servers
@@ -99,4 +99,4 @@ def _note(agenda: Agenda, source: SourceTable, plan: Plan, request: Request) -> 
         case "repair":
             agenda.request_repair(source.table.oid)
         case "cancel":
-            agenda.cancel(source.table.oid, "cancelled")
+            agenda.cancel(source.table.oid, CANCELLED)

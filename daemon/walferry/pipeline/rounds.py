@@ -10,6 +10,7 @@ The opposite order is harmless. A change that the snapshot saw replays over the 
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import psycopg
 import structlog
@@ -99,6 +100,8 @@ class Rounds:
             self._scanner.end()
             return False
         self._batch.note_read(current.lsn)
+        # A large catalog can take longer to read than a round lasts.
+        current = replace(current, deadline=time.monotonic() + _ROUND_SECONDS)
         if repair:
             self._repair(repair, current)
         self._copy_tables(list(self._due()), current)

@@ -77,6 +77,19 @@ def open_writers(connection: Connection, leaves: Mapping[int, Iterable[int]]) ->
     return writers
 
 
+def next_xid(connection: Connection) -> int:
+    """Above that of every transaction that has written so far. A snapshot's xmax need not be."""
+    query = "SELECT xmax::text::bigint + age(xmax::xid) FROM pg_snapshot_xmax(pg_current_snapshot()) AS xmax"
+    [(xid,)] = connection.execute(query)
+    return int(xid)
+
+
+def oldest_running_xid(connection: Connection) -> int:
+    """Has 64 bits, like `next_xid`."""
+    [(xid,)] = connection.execute("SELECT pg_snapshot_xmin(pg_current_snapshot())::text::bigint")
+    return int(xid)
+
+
 def slot_blockers(connection: Connection, pid: int) -> list[int]:
     [(pids,)] = connection.execute("SELECT pg_blocking_pids(%s)", [pid])
     return list(pids)

@@ -82,6 +82,25 @@ def test_a_new_primary_key_moves_every_row_to_its_new_key(live, t):
     assert {tuple(record.key) for record in live.records(t) if record.value is None} == {("id",)}
 
 
+def test_settings_that_change_a_keys_bytes_move_the_rows_of_those_tables_alone(pipeline, db):
+    db.execute("""
+        CREATE TABLE plain (id int PRIMARY KEY); INSERT INTO plain VALUES (1);
+        CREATE TABLE priced (id numeric(4, 1) PRIMARY KEY); INSERT INTO priced VALUES (1.5);
+        CREATE TABLE hashed (id int PRIMARY KEY); INSERT INTO hashed VALUES (1)
+    """)
+    pipeline.publish()
+    pipeline.configure(hash_columns="public.hashed.id")
+    assert pipeline.start(hash_key="the first secret of two").stop() == 0
+    pipeline.start(hash_key="the second secret of two", decimal_mode="double")
+    pipeline.drain()
+    assert [record.op for record in pipeline.records("plain")] == ["r"]
+    for name in ("priced", "hashed"):
+        records = pipeline.records(name)
+        latest = {record.raw_key: record.op for record in records}
+        assert latest.pop(records[0].raw_key) is None
+        assert list(latest.values()) == ["r"]
+
+
 def test_a_column_added_with_a_default_is_reported_and_not_copied(live, t):
     with new_records(live, t) as records, awaiting(live, "columns changed", t):
         live.db.execute(f"ALTER TABLE {t} ADD w int DEFAULT 7")

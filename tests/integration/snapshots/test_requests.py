@@ -155,5 +155,6 @@ def test_a_request_outlives_restarts_until_it_is_cancelled(pipeline, db):
     copied = ids(pipeline.records("t"), "r")
     assert copied == list(range(1, len(copied) + 1))
     assert len(copied) < 20_000
+    assert pipeline.command("snapshot", "t", "--where", "ctid = '(0,1)'", "--wait").returncode == 0
     assert "incomplete: cancelled" in pipeline.command("status").stdout
     assert "walferry_snapshot_progress_ratio{" not in daemon.get("/metrics").text

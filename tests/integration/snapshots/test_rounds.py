@@ -184,7 +184,7 @@ def test_a_standby_is_copied_in_rounds_under_writers(own_postgres, own_pipeline,
     db = primary.create_database()
     create(db, "keyed", 3000)
     create(db, "keyless", 500, key=False)
-    db.execute("CREATE PUBLICATION p FOR ALL TABLES")
+    db.execute("CREATE PUBLICATION p FOR TABLE keyed, keyless")
     standby = cleanup.enter_context(primary.standby({"hot_standby_feedback": "on"}, slot="standby"))
     pipeline = own_pipeline(standby.database(db.name), kafka, publications="p")
     with Writers(db, ["keyed", "keyless"], 500):
@@ -200,6 +200,15 @@ def test_a_standby_is_copied_in_rounds_under_writers(own_postgres, own_pipeline,
     daemon.wait_until(lambda: pipeline.has_confirmed(written), "the last writes")
     pipeline.assert_mirrors("keyed")
     pipeline.assert_mirrors("keyless")
+
+    create(db, "later", 10)
+    with db.connect(autocommit=False) as publisher, db.connect(autocommit=False) as writer:
+        publisher.execute("ALTER PUBLICATION p ADD TABLE later")
+        writer.execute("INSERT INTO later VALUES (11, 0, 'before it was published')")
+        publisher.commit()
+        daemon.wait_until(lambda: events(pipeline, "waits for open", "later"), "the copy to wait")
+    daemon.wait_until(lambda: events(pipeline, "copied a table", "later"), "the copy")
+    pipeline.assert_mirrors("later")
 
 
 @pytest.mark.extended
