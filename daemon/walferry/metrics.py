@@ -22,7 +22,7 @@ class Metrics:
         self.behind_since: float | None = None
         """When the source committed the transaction that the stream is at, while it is in a backlog."""
         self._unproven: State | None = None
-        self._blocked_while_working = False
+        self.stream_is_open = self._blocked_while_working = False
         self._table_label = table_label
 
         registry = self.registry = CollectorRegistry()
@@ -78,7 +78,8 @@ class Metrics:
             # What blocked us lies further on, and an alert must not flap with each new try.
             self._unproven = state
             return
-        self._blocked_while_working = self.state in _WORKING or self._unproven is not None
+        if state not in _WORKING:
+            self._blocked_while_working, self.stream_is_open = self.stream_is_open, False
         self._show(state, error)
 
     def made_progress(self) -> None:

@@ -138,6 +138,7 @@ class Attempt:
         servers, settings, metrics = self._servers, self._settings, self._metrics
         since_14 = servers.sql.info.server_version >= 140000
         options = pgoutput_options(settings.publications, messages=since_14)
+        metrics.stream_is_open = True
         stream = servers.replication.start_logical(settings.slot, ledger.start_lsn, options)
         reader = batch.reader = Reader(stream, self.pulse, self.pulse.patience)
         reading = self._spawn(reader.run)

@@ -3,7 +3,6 @@
 import threading
 import time
 
-import psycopg
 import structlog
 
 from walferry.kafka.checkpoint import Checkpoint
@@ -107,9 +106,7 @@ class Loop:
     def _take_news(self) -> None:
         self._lookout.catalog_changed.clear()
         self._servers.pulse.beat("reading the catalog")
-        try:
-            self._tables.refresh()
-        except psycopg.errors.LockNotAvailable:
+        if not self._tables.try_refresh():
             log.info("a table with a row filter is locked, so the catalog is read again later")
             self._lookout.look_again()
             return

@@ -7,9 +7,10 @@ import structlog
 from walferry.pipeline.batch import Batch
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.tables import Tables
-from walferry.records import Incomplete, Record
+from walferry.records import Incomplete, Plan, Record
 from walferry.source import server
-from walferry.source.lookup import Values, look_up
+from walferry.source.catalog import SourceTable
+from walferry.source.lookup import Values, look_up, readable_columns
 from walferry.source.scanning import TableUnavailable
 from walferry.source.visibility import await_visible
 
@@ -23,6 +24,7 @@ class Rereader:
     def __init__(self, servers: Servers, tables: Tables, batch: Batch) -> None:
         self._servers, self._tables, self._batch = servers, tables, batch
         self._window = 16  # changes for each look-up, fitted to the size of their values
+        self._corrected: set[Plan] = set()
 
     def publish(self, items: list[Record | Incomplete]) -> None:
         """Adds them to the batch in order, each one complete."""
@@ -50,7 +52,7 @@ class Rereader:
         except TableUnavailable as why:
             log.debug("waiting to read values again", why=str(why))
             self._servers.pulse.sleep(0.1)
-            self._tables.refresh()
+            self._tables.try_refresh()
             return None
         fitting = len(window) * _WINDOW_BYTES // 2 // max(size, 1)
         self._window = max(1, min(fitting, self._window * 4, _WIDEST_WINDOW))
@@ -62,10 +64,22 @@ class Rereader:
             alike[item.plan, item.columns].append(index)
         found, size = {}, 0
         for (plan, columns), indexes in alike.items():
-            if source := self._tables.catalog.tables.get(plan.table.oid):
-                keys = [window[index].identity for index in indexes]
-                for number, values in look_up(self._servers.sql, source, plan.table, columns, keys):
-                    if size <= _WINDOW_BYTES:
-                        found[indexes[number]] = values
-                    size += sum(len(value) for value in values.values() if value)
+            source = self._tables.catalog.tables.get(plan.table.oid)
+            if source is None or not (readable := self._readable(source, plan, columns)):
+                continue
+            keys = [window[index].identity for index in indexes]
+            for number, values in look_up(self._servers.sql, source, plan.table.key, readable, keys):
+                if size <= _WINDOW_BYTES:
+                    found[indexes[number]] = values
+                size += sum(len(value) for value in values.values() if value)
         return found, size
+
+    def _readable(self, source: SourceTable, plan: Plan, columns: tuple[str, ...]) -> list[str]:
+        """The others get the placeholder, which a copy replaces unless they were simply dropped."""
+        readable = readable_columns(source, plan.table, columns)
+        if len(readable) < len(columns) and plan not in self._corrected:
+            self._corrected.add(plan)
+            then, now = ({(c.name, c.type.oid) for c in each.columns} for each in (plan.table, source.table))
+            if now - then:
+                self._tables.correct(plan.table.oid, "a column was altered before its values were read again")
+        return readable

@@ -1,6 +1,7 @@
 """The tables that an attempt carries: today's plans, and the plans for the stream's own moment."""
 
 import structlog
+from psycopg.errors import LockNotAvailable
 
 from walferry.errors import SetupError
 from walferry.kafka.checkpoint import Checkpoint
@@ -15,7 +16,7 @@ from walferry.source import server
 from walferry.source.catalog import Catalog, catalog_version, load_catalog
 from walferry.source.connections import Connection
 from walferry.source.definitions import describe_past
-from walferry.source.visibility import await_visible
+from walferry.source.visibility import await_visible, current_snapshot
 
 log = structlog.get_logger()
 
@@ -38,6 +39,7 @@ class Tables:
         self.plans = plans
         self._relations: dict[int, Relation] = {}
         self._types: dict[int, Type] = {}
+        self._as_of = current_snapshot(servers.sql)  # the catalog is no older than this
         fresh = catalog is not None and catalog.version == catalog_version(servers.sql)
         self._take(catalog if catalog and fresh else load_catalog(servers.sql, self._settings))
 
@@ -48,9 +50,19 @@ class Tables:
         self._take(load_catalog(connection, self._settings))
         return True
 
-    def refresh(self, connection: Connection | None = None) -> None:
-        if self.reload(connection or self._servers.sql):
+    def refresh(self, connection: Connection) -> None:
+        if self.reload(connection):
             self.follow()
+
+    def try_refresh(self) -> bool:
+        """Reading a row filter takes a lock on its table, and one locked table must not stop the others."""
+        try:
+            as_of = current_snapshot(self._servers.sql)
+            self.refresh(self._servers.sql)
+        except LockNotAvailable:
+            return False
+        self._as_of = as_of
+        return True
 
     def _take(self, catalog: Catalog) -> None:
         check_publications(self._checkpoint.head, catalog.publications, self._servers)
@@ -112,9 +124,10 @@ class Tables:
 
     def _plan(self, relation: Relation, xid: int) -> Plan | None:
         oid, sql = relation.oid, self._servers.sql
-        if not self._is_current(relation):
+        self._servers.pulse.beat("reading the catalog")
+        if not self._is_current(relation) and not self._as_of.sees(xid):
             await_visible(sql, [xid], self._servers.pulse)  # its DDL may be in this very transaction
-            self.refresh()
+            self.try_refresh()
         if self._is_current(relation):
             return self.plans[oid]
         state = self.agenda.states.get(oid)
@@ -123,17 +136,17 @@ class Tables:
         )
         today = self.plans.get(oid)
         if today and (today.topic, today.key) != (plan.topic, plan.key):
-            self._correct(today, "it had another name or key for a while")
+            self.correct(oid, "it had another name or key for a while")
         heir = next((each for each in self.plans.values() if _passes_for(plan, each)), None)
         if heir and heir is not today:
-            self._correct(heir, "another table had its topic for a while")
+            self.correct(heir.table.oid, "another table had its topic for a while")
         if heir and heir.key and not plan.key and heir.table.oid in self.agenda.copies:
             return None  # a compacted topic takes no keyless record, and the copy brings what is left
         self.destinations.prepare_past(plan)
         return plan
 
-    def _correct(self, plan: Plan, why: str) -> None:
-        self.agenda.correct(self.catalog.tables[plan.table.oid], plan, why)
+    def correct(self, oid: int, why: str) -> None:
+        self.agenda.correct(self.catalog.tables[oid], self.plans[oid], why)
 
     def _is_current(self, relation: Relation) -> bool:
         source = self.catalog.tables.get(relation.oid)

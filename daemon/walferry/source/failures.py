@@ -60,7 +60,8 @@ _RULES = (
         r"^42704 publication",
         GapError,
         "publication_gone",
-        RESET,
+        "if it is new in WALFERRY_PUBLICATIONS, take it out, let walferry catch up, and put it back;"
+        f" otherwise {RESET}",
         "The slot holds changes from a time when the publication did not exist, and cannot get past them.",
     ),
     _Rule(

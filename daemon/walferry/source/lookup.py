@@ -12,28 +12,30 @@ from walferry.source.scanning import TableUnavailable
 Values = dict[str, bytes | None]
 
 
+def readable_columns(source: SourceTable, then: Table, columns: Sequence[str]) -> list[str]:
+    """Those that are still as the changes knew them, in a table whose rows can still be found."""
+    today = {column.name: column.type.oid for column in source.table.columns}
+    intact = {column.name for column in then.columns if today.get(column.name) == column.type.oid}
+    return [name for name in columns if name in intact] if today.keys() >= set(then.key) else []
+
+
 def look_up(
     connection: Connection,
     source: SourceTable,
-    then: Table,
+    key: Sequence[str],
     columns: Sequence[str],
     keys: Sequence[tuple[bytes, ...]],
 ) -> Iterator[tuple[int, Values]]:
-    """For each key that has a published row: its index in `keys`, and the values as text, in order.
-
-    `then` is the table as the changes knew it. A column that has since gone, or changed type, is left out.
-    """
-    today = {column.name: column.type.oid for column in source.table.columns}
-    intact = {column.name for column in then.columns if today.get(column.name) == column.type.oid}
-    columns = [name for name in columns if name in intact]
-    if not columns or not today.keys() >= set(then.key):
-        return
-    query = _query(source, then.key, columns, keys)
+    """For each of `keys` that has a published row: its index, and the values as text, in order."""
+    # The lock comes before the snapshot, or a table that is rewritten in between would read as empty.
+    locking = sql.SQL("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT FROM {} LIMIT 0")
     try:
-        with connection.cursor().copy(query) as copy:
-            for number, *texts in copy.rows():
-                values = (None if text is None else text.encode() for text in texts)
-                yield int(number) - 1, dict(zip(columns, values, strict=True))
+        with connection.transaction():
+            connection.execute(locking.format(_relation(source)))
+            with connection.cursor().copy(_query(source, key, columns, keys)) as copy:
+                for number, *texts in copy.rows():
+                    values = (None if text is None else text.encode() for text in texts)
+                    yield int(number) - 1, dict(zip(columns, values, strict=True))
     except errors.LockNotAvailable as error:
         raise TableUnavailable("it is locked") from error
     except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName) as error:
@@ -42,7 +44,16 @@ def look_up(
         # The key's type, or its enum's labels, changed since. No row has a key that the type cannot hold.
         half = len(keys) // 2
         for start, part in ((0, keys[:half]), (half, keys[half:])) if half else ():
-            yield from ((start + n, row) for n, row in look_up(connection, source, then, columns, part))
+            yield from ((start + n, row) for n, row in look_up(connection, source, key, columns, part))
+
+
+def _is_partitioned(source: SourceTable) -> bool:
+    return all(leaf.oid != source.published.oid for leaf in source.published.leaves)
+
+
+def _relation(source: SourceTable) -> sql.Composed:
+    name = sql.Identifier(source.published.schema, source.published.name)
+    return sql.SQL("{}" if _is_partitioned(source) else "ONLY {}").format(name)
 
 
 def _query(
@@ -59,14 +70,13 @@ def _query(
         )
         for name, part in zip(key, parts, strict=True)
     ]
-    is_partitioned = all(leaf.oid != published.oid for leaf in published.leaves)
-    if not is_partitioned:  # another table may have taken its name
+    if not _is_partitioned(source):  # another table may have taken its name
         matches.append(sql.SQL("t.tableoid = {}").format(published.oid))
     # LIMIT keeps the planner to one index probe for each key, in the keys' order.
     return sql.SQL(
         "COPY (SELECT wanted.walferry_number, found.*"
         " FROM unnest({arrays}) WITH ORDINALITY AS wanted ({parts}, walferry_number),"
-        " LATERAL (SELECT {columns} FROM {only} {table} t WHERE {matches} AND ({filter}) LIMIT 1) AS found"
+        " LATERAL (SELECT {columns} FROM {table} t WHERE {matches} AND ({filter}) LIMIT 1) AS found"
         " ORDER BY 1) TO STDOUT"
     ).format(
         arrays=sql.SQL(", ").join(
@@ -75,8 +85,7 @@ def _query(
         ),
         parts=sql.SQL(", ").join(parts),
         columns=sql.SQL(", ").join(sql.Identifier("t", name) for name in columns),
-        only=sql.SQL("" if is_partitioned else "ONLY"),
-        table=sql.Identifier(published.schema, published.name),
+        table=_relation(source),
         matches=sql.SQL(" AND ").join(matches),
         filter=sql.SQL(published.row_filter or "true"),
     )

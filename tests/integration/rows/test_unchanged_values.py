@@ -3,6 +3,7 @@
 import pytest
 
 from tests.integration.continuity.steps import away, carry, changes
+from tests.support.waiting import wait_until
 
 PLACEHOLDER = "__debezium_unavailable_value"
 
@@ -192,3 +193,30 @@ def test_the_placeholder_setting_marks_the_value_and_never_gives_null(pipeline, 
         {"id": 1, "n": 0, "body": long("a"), "absent": None},
         {"id": 1, "n": 1, "body": PLACEHOLDER, "absent": None},
     ]
+
+
+def test_a_table_that_is_rewritten_while_the_reading_waits_does_not_read_as_empty(running, long):
+    carry(running, "rewritten", "id int PRIMARY KEY, n int, body text")
+    running.db.execute("INSERT INTO rewritten VALUES (1, 0, long('a'))")
+    running.drain()
+    waiting = "SELECT 1 FROM pg_locks WHERE relation = 'rewritten'::regclass AND NOT granted"
+
+    with running.db.connect() as migration, running.db.connect() as observer:
+        running.daemon.freeze()
+        running.db.execute("UPDATE rewritten SET n = 1")
+        migration.execute("BEGIN; ALTER TABLE rewritten ALTER n TYPE bigint")
+        running.daemon.thaw()
+        wait_until(lambda: observer.execute(waiting).fetchone(), "the daemon to wait for the table")
+        migration.execute("COMMIT")
+
+    assert changes(running, "rewritten")[1:] == [("u", {"id": 1}, {"id": 1, "n": 1, "body": long("a")})]
+
+
+def test_a_long_column_that_is_renamed_before_it_is_read_again_is_copied(running):
+    carry(running, "renamed_body", "id int PRIMARY KEY, n int, body text")
+    running.db.execute("INSERT INTO renamed_body VALUES (1, 0, long('a'))")
+    running.drain()
+
+    running.db.execute("UPDATE renamed_body SET n = 1; ALTER TABLE renamed_body RENAME body TO content")
+
+    running.assert_mirrors("renamed_body")

@@ -1,0 +1,23 @@
+from confluent_kafka import Producer
+
+from tests.integration.continuity.steps import assert_recovers, away, publish_t
+
+
+def test_a_transaction_that_no_fence_ends_is_named_until_it_is_aborted(pipeline):
+    daemon = publish_t(pipeline).start(stall_seconds=6)
+    stranger = Producer({**pipeline.kafka.config, "transactional.id": f"{pipeline.name}.stranger"})
+    stranger.init_transactions(60)
+    stranger.begin_transaction()
+
+    with away(pipeline):
+        stranger.produce(f"{pipeline.name}.walferry-state", b"{}", b"position")
+        assert stranger.flush(60) == 0
+        pipeline.db.execute("INSERT INTO t VALUES (21, 'later')")
+
+    daemon.wait_until(
+        lambda: "kafka-transactions.sh find-hanging" in (daemon.status().get("detail") or ""),
+        "the open transaction to be named",
+    )
+    assert len(pipeline.records("t")) == 20
+    stranger.abort_transaction(60)
+    assert_recovers(pipeline, "t")
