@@ -19,7 +19,6 @@ from walferry.pipeline.destinations import Destinations
 from walferry.pipeline.ledger import Ledger
 from walferry.pipeline.lookout import Lookout
 from walferry.pipeline.loop import Loop
-from walferry.pipeline.planning import own_topics
 from walferry.pipeline.preflight import Preflight
 from walferry.pipeline.reader import Reader
 from walferry.pipeline.rounds import Rounds
@@ -144,8 +143,7 @@ class Attempt:
         reading = self._spawn(reader.run)
         batch.commit()
 
-        own = {name: tables.destinations[name].layout for name in own_topics(settings)}
-        lookout = Lookout(servers, checkpoint, own, tables.catalog.version)
+        lookout = Lookout(servers, checkpoint, tables)
         self._spawn(lookout.watch_source)
         self._spawn(lookout.watch_kafka)
         sweeps = Sweeps(servers, ledger, tables, batch)

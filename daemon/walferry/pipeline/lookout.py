@@ -9,9 +9,10 @@ import structlog
 from walferry.errors import OutageError
 from walferry.kafka.checkpoint import Checkpoint
 from walferry.kafka.reading import TopicReader
-from walferry.kafka.topics import Layout
 from walferry.pipeline.continuity import check_topics
+from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.tables import Tables
 from walferry.source.catalog import catalog_version
 from walferry.source.checks import check_not_synchronous
 
@@ -22,24 +23,19 @@ _LONGEST_REST_SECONDS = 30
 
 
 class Lookout:
-    def __init__(
-        self, servers: Servers, checkpoint: Checkpoint, own: dict[str, Layout], version: str
-    ) -> None:
+    def __init__(self, servers: Servers, checkpoint: Checkpoint, tables: Tables) -> None:
         self.catalog_changed = threading.Event()
         self.requests: deque[tuple[int, bytes]] = deque()
         self._servers, self._settings, self._pulse = servers, servers.settings, servers.pulse
-        self._checkpoint, self._own, self._version = checkpoint, own, version
-
-    def look_again(self) -> None:
-        self._version = ""
+        self._checkpoint, self._tables = checkpoint, tables
+        self._own = {name: tables.destinations[name].layout for name in own_topics(self._settings)}
 
     def watch_source(self) -> None:
         """Its connection also dies first when the server shuts down, which ends the attempt in time."""
         connection = self._servers.connections.sql()
         while True:
             started = time.monotonic()
-            if (version := catalog_version(connection)) != self._version:
-                self._version = version
+            if catalog_version(connection) != self._tables.catalog.version:
                 self.catalog_changed.set()
             for problem in check_not_synchronous(connection):
                 raise problem
