@@ -11,7 +11,7 @@ from benchmarks.workloads import ORDER, Workload
 from tests.support.postgres import Database
 
 TRANSACTIONS_PER_SECOND = 500
-LATENCY_SECONDS = 8
+LATENCY_SECONDS = 32  # only the last quarter counts: until then the JVMs are compiling these paths
 IDLE_SECONDS = 10
 ONE_ROW = Workload(1)
 
@@ -29,7 +29,7 @@ def latency(bench: Bench) -> None:
                 time_of(lambda job=job: job.end(committed=True), process)
                 delays = _delays(bench, db, job, count)
                 job.check_arrival(count + 1, process)
-        percentiles = statistics.quantiles(delays[len(delays) // 4 :], n=100, method="inclusive")
+        percentiles = statistics.quantiles(delays[-len(delays) // 4 :], n=100, method="inclusive")
         for rank in (50, 99):
             bench.record("latency", contender.name, f"p{rank}{contender.note}, ms", percentiles[rank - 1])
 

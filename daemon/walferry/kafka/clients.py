@@ -21,7 +21,7 @@ _DEFAULTS = {
     "socket.keepalive.enable": True,
     "socket.nagle.disable": True,
     "reconnect.backoff.max.ms": 1000,
-    "retry.backoff.ms": 5,  # also the pause between two transactions
+    "retry.backoff.ms": 5,
     "enable.metrics.push": False,
     "allow.auto.create.topics": False,
 }

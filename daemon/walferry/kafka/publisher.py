@@ -1,5 +1,6 @@
 """The producer: sending records, and making a batch of them durable together with a checkpoint."""
 
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ BATCH_BYTES = 512 * 1024
 _QUEUE_KILOBYTES = 32 * 1024
 # A failed transaction purges the queue. Its commit then fails with the real cause.
 _PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
+# The broker needs a moment to end a transaction. Starting the next one too soon costs a back-off of 20 ms.
+_REST_SECONDS = 0.003
 _SLICE_SECONDS = 0.2  # so that a wait notices a rejected record, or the end of the attempt
 
 
@@ -22,7 +25,7 @@ class Publisher:
 
     def __init__(self, clients: Clients, batch_bytes: int = BATCH_BYTES, *, transactional: bool) -> None:
         self._clients, self._transactional = clients, transactional
-        self._in_transaction = False
+        self._in_transaction, self._committed_at = False, 0.0
         self._rejections: list[tuple[KafkaError, str | None]] = []
         self.batch_bytes = min(batch_bytes, clients.number("batch.size", BATCH_BYTES))
         self.largest_record = clients.number("queue.buffering.max.kbytes", _QUEUE_KILOBYTES) * 1024
@@ -38,6 +41,7 @@ class Publisher:
         defaults = {
             "compression.type": "lz4",
             "linger.ms": 5,
+            "retry.backoff.ms": 1,  # it doubles with each retry, and also delays each transaction
             "queue.buffering.max.kbytes": _QUEUE_KILOBYTES,
             "queue.buffering.max.messages": 50_000,
         }
@@ -67,6 +71,7 @@ class Publisher:
         produce = self._producer.produce
         try:
             if self._transactional and not self._in_transaction:
+                time.sleep(max(0, self._committed_at + _REST_SECONDS - time.monotonic()))
                 self._producer.begin_transaction()
                 self._in_transaction = True
             for topic, key, value, headers in records:
@@ -90,7 +95,7 @@ class Publisher:
         if self._transactional:
             self.send(checkpoint)
             self._persist(self._producer.commit_transaction, "commit")
-            self._in_transaction = False
+            self._in_transaction, self._committed_at = False, time.monotonic()
         else:
             self.flush()
             self.send(checkpoint)

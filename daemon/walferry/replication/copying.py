@@ -1,5 +1,6 @@
 """Reading a published table's rows with COPY, as the same text that the stream sends."""
 
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,8 @@ from walferry.replication import copy_data
 from walferry.replication.publications import Leaf, PublishedTable
 
 CHUNK_BYTES = 256 * 1024
+_ESCAPE = re.compile(r"\\(.)")
+_CONTROL_CHARACTERS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 
 
 def select_rows(
@@ -44,3 +47,14 @@ def copy_lines(
     copy_data.read_results(pgconn, copy_data.ANSWER_SECONDS)
     while (lines := copy_data.read_copy_data(pgconn, timeout, CHUNK_BYTES)) is not None:
         yield lines
+
+
+def copy_fields(line: str) -> tuple[str | None, ...]:
+    fields = line[:-1].split("\t")
+    if "\\" not in line:
+        return tuple(fields)
+    return tuple([None if field == r"\N" else _ESCAPE.sub(_unescape, field) for field in fields])
+
+
+def _unescape(match: re.Match[str]) -> str:
+    return _CONTROL_CHARACTERS.get(match[1], match[1])

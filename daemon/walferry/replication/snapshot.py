@@ -6,7 +6,6 @@ which dies with the session, and the lasting slot is made from it at the handove
 temporary slot holds the name and the room, so that neither is found missing after hours of copying.
 """
 
-import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
@@ -17,7 +16,7 @@ from psycopg.rows import scalar_row
 
 from walferry.replication import copy_data
 from walferry.replication.connection import ReplicationConnection
-from walferry.replication.copying import copy_lines, select_rows
+from walferry.replication.copying import copy_fields, copy_lines, select_rows
 from walferry.replication.errors import SnapshotError, require_version
 from walferry.replication.publications import Leaf, PublishedTable, published_tables
 from walferry.replication.stream import ReplicationStream
@@ -34,8 +33,6 @@ _BEGIN = """
 _OWN_TEMPORARY_SLOTS = """
     SELECT slot_name FROM pg_catalog.pg_replication_slots WHERE temporary AND active_pid = pg_backend_pid()
 """
-_ESCAPE = re.compile(r"\\(.)")
-_CONTROL_CHARACTERS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v"}
 
 
 class Snapshot:
@@ -87,7 +84,7 @@ class Snapshot:
         for leaf in table.leaves:
             for lines in copy_lines(self._connection, select_rows(table, leaf)):
                 for line in lines:
-                    yield _parse_line(str(line, encoding)) if table.columns else ()
+                    yield copy_fields(str(line, encoding)) if table.columns else ()
                 self._check_open()
         self._unread.pop(table.oid, None)
 
@@ -154,14 +151,3 @@ class Snapshot:
         for name in self._connection.cursor(row_factory=scalar_row).execute(_OWN_TEMPORARY_SLOTS).fetchall():
             if name in (self._scaffold, self._slot):
                 self._replication.drop_slot(name)
-
-
-def _parse_line(line: str) -> tuple[str | None, ...]:
-    fields = line[:-1].split("\t")
-    if "\\" not in line:
-        return tuple(fields)
-    return tuple([None if field == r"\N" else _ESCAPE.sub(_unescape, field) for field in fields])
-
-
-def _unescape(match: re.Match[str]) -> str:
-    return _CONTROL_CHARACTERS.get(match[1], match[1])

@@ -1,10 +1,12 @@
 """Reading some columns of some rows again, by key."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from psycopg import errors, sql
 
 from walferry.records.table import Table
+from walferry.replication.copying import copy_fields, copy_lines
 from walferry.source.catalog import SourceTable
 from walferry.source.connections import Connection
 from walferry.source.scanning import TableUnavailable
@@ -32,10 +34,10 @@ def look_up(
     try:
         with connection.transaction():
             connection.execute(locking.format(_relation(source)))
-            with connection.cursor().copy(_query(source, key, columns, keys)) as copy:
-                for number, *texts in copy.rows():
-                    values = (None if text is None else text.encode() for text in texts)
-                    yield int(number) - 1, dict(zip(columns, values, strict=True))
+            for line in chain.from_iterable(copy_lines(connection, _query(source, key, columns, keys))):
+                number, *texts = copy_fields(str(line, "utf-8"))
+                values = [None if text is None else text.encode() for text in texts]
+                yield int(number or 0) - 1, dict(zip(columns, values, strict=True))
     except errors.LockNotAvailable as error:
         raise TableUnavailable("it is locked") from error
     except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName) as error:
@@ -74,10 +76,10 @@ def _query(
         matches.append(sql.SQL("t.tableoid = {}").format(published.oid))
     # LIMIT keeps the planner to one index probe for each key, in the keys' order.
     return sql.SQL(
-        "COPY (SELECT wanted.walferry_number, found.*"
+        "SELECT wanted.walferry_number, found.*"
         " FROM unnest({arrays}) WITH ORDINALITY AS wanted ({parts}, walferry_number),"
         " LATERAL (SELECT {columns} FROM {table} t WHERE {matches} AND ({filter}) LIMIT 1) AS found"
-        " ORDER BY 1) TO STDOUT"
+        " ORDER BY 1"
     ).format(
         arrays=sql.SQL(", ").join(
             sql.SQL("{}::text[]").format([text.decode() for text in texts])
