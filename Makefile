@@ -30,8 +30,9 @@ test: lint ## The linters, and the suite on PostgreSQL 18 (or TEST_POSTGRES_MAJO
 	$(BIN)/python -m tests.support
 	$(PYTEST) -m "not extended" $(ARGS)
 
-test-all: $(INSTALLED) ## What `test` leaves out: the extended tests, and PostgreSQL 13 to 17
+test-all: $(INSTALLED) ## What `test` leaves out: a short fuzz, the extended tests, and PostgreSQL 13 to 17
 	$(BIN)/python -m tests.support $(OLDER_MAJORS)
+	$(BIN)/python -m tests.fuzz --cases 20000
 	$(PYTEST) -m extended $(ARGS)
 	for major in $(OLDER_MAJORS); do TEST_POSTGRES_MAJOR=$$major $(PYTEST) -m versions $(ARGS) || exit; done
 

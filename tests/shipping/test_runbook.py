@@ -32,7 +32,9 @@ def raised_reasons():
     nodes = (
         node for path in (ROOT / "daemon").rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
     )
-    return {reason for node in nodes if isinstance(node, ast.Call) for reason in reasons_in(node)}
+    kernel = "".join(path.read_text() for path in (ROOT / "daemon").rglob("*.pxi"))
+    compiled = {(slug, UnpublishableError.exit_code) for slug in re.findall(r'reason="(\w+)"', kernel)}
+    return compiled | {reason for node in nodes if isinstance(node, ast.Call) for reason in reasons_in(node)}
 
 
 def test_each_blocked_reason_has_an_entry_with_its_exit_code():

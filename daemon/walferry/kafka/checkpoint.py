@@ -96,6 +96,8 @@ class TableState(BaseModel):
     """A digest of what decides which records the topic should hold."""
     columns: str
     """A digest of the columns' names and types."""
+    hidden: dict[int, str]
+    """The columns that privacy settings hide, by number, so that a rename cannot expose them."""
     leaves: dict[int, LeafState]
     copying: Copy | None = None
     overlap: Overlap | None = None

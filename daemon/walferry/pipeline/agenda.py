@@ -9,7 +9,7 @@ import structlog
 
 from walferry.kafka.checkpoint import Checkpoint, Copy, LeafCopy, LeafState, Overlap, TableState
 from walferry.pipeline.key_shape import key_shape
-from walferry.records import Plan
+from walferry.records import Plan, privacy
 from walferry.settings import Settings
 from walferry.source.catalog import SourceTable
 
@@ -64,12 +64,14 @@ class Agenda:
         old, new = self.states[oid], _state(source, plan, self._settings)
         if all(getattr(old, field) == getattr(new, field) for field in _DESCRIPTION):
             return
+        for column, number in _numbered_columns(source):
+            privacy.check_rename(self._settings, old.hidden.get(number, column), column)
         self.states[oid] = old.model_copy(update={field: getattr(new, field) for field in _DESCRIPTION})
         self._checkpoint.touch(oid)
         if copy := old.copying:
             copy.leaves = {leaf: part for leaf, part in copy.leaves.items() if leaf in new.leaves}
         if old.selection != new.selection:
-            self.correct(source, plan, "its name, key, row filter, column list or operations changed")
+            self.correct(source, plan, "its topic, key, row filter, column list or operations changed")
         else:
             self._follow_leaves(source, plan, old.leaves, new.leaves)
         if old.columns != new.columns and old.selection == new.selection and not plan.outbox:
@@ -216,7 +218,7 @@ class Agenda:
         return self._note_work(oid)
 
 
-_DESCRIPTION = ("name", "topic", "key", "selection", "columns", "leaves")
+_DESCRIPTION = ("name", "topic", "key", "selection", "columns", "hidden", "leaves")
 
 
 def _was_cancelled(state: TableState) -> bool:
@@ -225,6 +227,11 @@ def _was_cancelled(state: TableState) -> bool:
 
 def _from_the_start(leaves: Iterable[int]) -> dict[int, LeafCopy]:
     return {leaf: LeafCopy() for leaf in leaves}
+
+
+def _numbered_columns(source: SourceTable) -> list[tuple[str, int]]:
+    attributes = source.definition.attributes
+    return [(f"{source.table}.{name}", attributes[name].number) for name in source.published.columns]
 
 
 def _state(source: SourceTable, plan: Plan, settings: Settings) -> TableState:
@@ -240,6 +247,9 @@ def _state(source: SourceTable, plan: Plan, settings: Settings) -> TableState:
         columns=_digest(
             [(column.name, column.type.name, column.type.modifier) for column in source.table.columns]
         ),
+        hidden={
+            number: name for name, number in _numbered_columns(source) if privacy.is_hidden(settings, name)
+        },
         leaves={
             leaf.oid: LeafState(filenode=leaf.filenode, memberships=leaf.memberships)
             for leaf in published.leaves

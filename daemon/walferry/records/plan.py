@@ -72,7 +72,7 @@ class Plan(Writer):
     route: Route | None = None
     warnings: tuple[str, ...] = ()
     incomparable = ""
-    """Why the topic is not meant to equal the table, so that it is neither verified nor swept."""
+    """Why the topic is not meant to equal the table, so that it is not verified."""
 
     @property
     def outbox(self) -> bool:

@@ -32,16 +32,19 @@ def check_renames(settings: RecordSettings, old: Table, new: Table) -> None:
         if was.name not in new_names and now.name not in old_names and was.type == now.type:
             names[was.name] = now.name
     for old_name, new_name in names.items():
-        hidden, clear = f"{old}.{old_name}", f"{new}.{new_name}"
-        if _is_hidden(settings, hidden) and not _is_hidden(settings, clear):
-            raise SetupError(
-                f"column {hidden} is excluded, hashed or masked, but seems to be renamed from or to {clear}",
-                why="Its clear values would be published under that name.",
-                fix=f"make its pattern match both names, as re:{re.escape(hidden)}|{re.escape(clear)} does",
-            )
+        check_rename(settings, f"{old}.{old_name}", f"{new}.{new_name}")
 
 
-def _is_hidden(settings: RecordSettings, column: str) -> bool:
+def check_rename(settings: RecordSettings, hidden: str, clear: str) -> None:
+    if is_hidden(settings, hidden) and not is_hidden(settings, clear):
+        raise SetupError(
+            f"column {hidden} is excluded, hashed or masked, but seems to be renamed from or to {clear}",
+            why="Its clear values would be published under that name.",
+            fix=f"make its pattern match both names, as re:{re.escape(hidden)}|{re.escape(clear)} does",
+        )
+
+
+def is_hidden(settings: RecordSettings, column: str) -> bool:
     listed = matches_any((*settings.exclude_columns, *settings.hash_columns), column)
     return listed or length_for(settings.mask_columns, column) is not None
 
