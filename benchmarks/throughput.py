@@ -36,6 +36,8 @@ class Result:
 def warm_up(bench: Bench) -> None:
     """Has the broker's and Debezium's JVMs compile their hot paths. It is not reported."""
     list(_backlog(bench, bench.scaled(Workload(200_000)), bench.contenders(), alone=False))
+    # The broker's code for transactions runs for walferry alone, and so takes longer to get warm.
+    list(_backlog(bench, bench.scaled(Workload(600_000)), bench.walferry() * 2, alone=False))
 
 
 def stream(bench: Bench) -> None:

@@ -40,7 +40,7 @@ class Publisher:
 
         defaults = {
             "compression.type": "lz4",
-            "linger.ms": 5,
+            "linger.ms": 25,  # a commit does not wait for it
             "retry.backoff.ms": 1,  # it doubles with each retry, and also delays each transaction
             "queue.buffering.max.kbytes": _QUEUE_KILOBYTES,
             "queue.buffering.max.messages": 50_000,
