@@ -85,7 +85,8 @@ class Publisher:
                             produce(topic, value, key, partition, headers=headers)  # type: ignore[arg-type]
                         break
                     except BufferError:
-                        self.poll(0.002)
+                        self._producer.flush(0.002)  # unlike a poll, this does not let the queue linger
+                        self.poll()
         except KafkaException as error:
             self.poll()
             raise self._clients.explain(error.args[0], "write") from error
@@ -106,8 +107,8 @@ class Publisher:
             self.poll()
         self.poll()
 
-    def poll(self, seconds: float = 0) -> None:
-        self._producer.poll(seconds)
+    def poll(self) -> None:
+        self._producer.poll(0)
         for error, topic in self._rejections:
             raise self._clients.explain(error, f"write to topic {topic}")
         self._clients.check()

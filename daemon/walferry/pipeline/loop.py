@@ -107,7 +107,7 @@ class Loop:
         self._lookout.catalog_changed.clear()
         self._servers.pulse.beat("reading the catalog")
         if not self._tables.try_refresh():
-            log.debug("a table with a row filter is locked, so the catalog is read again later")
+            log.info("a table with a row filter is locked, so the catalog is read again later")
             return
         took_requests = bool(self._lookout.requests)
         while self._lookout.requests:
