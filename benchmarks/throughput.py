@@ -35,9 +35,10 @@ class Result:
 
 def warm_up(bench: Bench) -> None:
     """Has the broker's and Debezium's JVMs compile their hot paths. It is not reported."""
-    list(_backlog(bench, bench.scaled(Workload(200_000)), bench.contenders(), alone=False))
+    rows = max(4, round(200_000 * min(bench.scale, 1)))
+    list(_backlog(bench, Workload(rows), bench.contenders(), alone=False))
     # The broker's code for transactions runs for walferry alone, and so takes longer to get warm.
-    list(_backlog(bench, bench.scaled(Workload(600_000)), bench.walferry() * 2, alone=False))
+    list(_backlog(bench, Workload(3 * rows), bench.walferry() * 2, alone=False))
 
 
 def stream(bench: Bench) -> None:
