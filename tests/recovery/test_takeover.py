@@ -1,5 +1,7 @@
 """Two replicas: one stands by, and a leader that lost its place commits nothing more."""
 
+import pytest
+
 
 def test_a_standby_leaves_the_leader_alone_and_takes_over_when_it_dies(rig):
     rig.ledger.add_table("items", 100)
@@ -40,4 +42,19 @@ def test_two_daemons_that_start_together_make_one_copy(rig):
     pair = [rig.pipeline.launch(), rig.pipeline.launch()]
     states = {daemon.wait_state("streaming", "standby")["state"] for daemon in pair}
     assert states == {"streaming", "standby"}
+    rig.ledger.assert_delivered()
+
+
+@pytest.mark.extended
+def test_a_leader_that_freezes_before_it_streams_loses_the_lead(rig):
+    rig.ledger.add_table("items", 100)
+    with rig.db.connect() as writer:
+        writer.execute("BEGIN; SELECT pg_current_xact_id()")
+        leader = rig.pipeline.launch()
+        leader.wait_log("creating the slot waits for open transactions")
+        leader.freeze()
+        writer.execute("COMMIT")
+    rig.pipeline.launch().wait_state("streaming", timeout=120)
+    leader.thaw()
+    leader.wait_state("standby")
     rig.ledger.assert_delivered()

@@ -20,15 +20,17 @@ from walferry.source.visibility import slot_blockers
 
 log = structlog.get_logger()
 
+_SHORTEST_START_SECONDS = 30
+
 
 def rival(servers: Servers) -> str | None:
     """Takes the lead if it is free. Otherwise says who has it."""
     name = servers.settings.slot
     if (slot := servers.slot()) and slot.active_pid:
         return f"slot {name} is in use by server process {slot.active_pid}"
-    return (
-        None if server.try_lock(servers.replication, name) else f"another walferry is starting on slot {name}"
-    )
+    if server.try_lock(servers.replication, name, max(_SHORTEST_START_SECONDS, 2 * servers.pulse.patience)):
+        return None
+    return f"another walferry is starting on slot {name}"
 
 
 def fence(servers: Servers, publisher: Publisher) -> Checkpoint | None:

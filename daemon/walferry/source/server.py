@@ -56,11 +56,18 @@ def slot(connection: Connection, name: str) -> Slot | None:
     return connection.cursor(row_factory=class_row(Slot)).execute(query, [name]).fetchone()
 
 
-def try_lock(replication: ReplicationConnection, slot_name: str) -> bool:
-    """Takes the lock that makes one process the leader. It lasts as long as the connection."""
-    query = sql.SQL("SELECT pg_try_advisory_lock(hashtextextended({}, 0))").format(f"walferry {slot_name}")
-    [(taken,)] = replication.connection.execute(query)
-    return bool(taken)
+def try_lock(replication: ReplicationConnection, slot_name: str, idle_seconds: float) -> bool:
+    """Takes the lock that makes one process the leader. It lasts as long as the connection.
+
+    `wal_sender_timeout` evicts a frozen leader only once it streams. Until then `idle_seconds` does.
+    """
+    query = sql.SQL(
+        "SELECT CASE WHEN pg_try_advisory_lock(hashtextextended({}, 0)) THEN ("
+        " SELECT count(set_config(name, {}, false)) FROM pg_settings"
+        " WHERE name IN ('idle_session_timeout', 'idle_in_transaction_session_timeout')) END"
+    )
+    [(taken,)] = replication.connection.execute(query.format(f"walferry {slot_name}", f"{idle_seconds:.0f}s"))
+    return taken is not None
 
 
 def wal_end(connection: Connection) -> int:
