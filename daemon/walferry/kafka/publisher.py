@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message
@@ -24,6 +26,7 @@ class Publisher:
     """After any error it is good for nothing more. The next attempt starts from the checkpoint."""
 
     def __init__(self, clients: Clients, batch_bytes: int = BATCH_BYTES, *, transactional: bool) -> None:
+        self.uncommitted_topics: set[str] = set()
         self._clients, self._transactional = clients, transactional
         self._in_transaction, self._committed_at = False, 0.0
         self._rejections: list[tuple[KafkaError, str | None]] = []
@@ -43,7 +46,7 @@ class Publisher:
             "linger.ms": 25,  # a commit does not wait for it
             "retry.backoff.ms": 1,  # it doubles with each retry, and also delays each transaction
             "queue.buffering.max.kbytes": _QUEUE_KILOBYTES,
-            "queue.buffering.max.messages": 50_000,
+            "queue.buffering.max.messages": 25_000,
         }
         fixed: dict[str, Any] = {
             "enable.idempotence": True,
@@ -68,29 +71,43 @@ class Publisher:
             )
 
     def send(self, records: Iterable[Record]) -> None:
-        produce = self._producer.produce
         try:
             if self._transactional and not self._in_transaction:
                 time.sleep(max(0, self._committed_at + _REST_SECONDS - time.monotonic()))
                 self._producer.begin_transaction()
                 self._in_transaction = True
-            for topic, key, value, headers in records:
-                while True:
-                    try:
-                        if headers is None and key is not None:
-                            produce(topic, value, key)
-                        else:
-                            # With no key to order them, records keep their order by sharing a partition.
-                            partition = 0 if key is None else -1
-                            produce(topic, value, key, partition, headers=headers)  # type: ignore[arg-type]
-                        break
-                    except BufferError:
-                        self._producer.flush(0.002)  # unlike a poll, this does not let the queue linger
-                        self.poll()
+            for topic, run in groupby(records, itemgetter(0)):
+                self.uncommitted_topics.add(topic)
+                self._send_run(topic, list(run))
         except KafkaException as error:
             self.poll()
             raise self._clients.explain(error.args[0], "write") from error
         self.poll()
+
+    def _send_run(self, topic: str, run: list[Record]) -> None:
+        for _, key, value, headers in run[self._send_together(topic, run) :]:
+            # With no key to order them, records keep their order by sharing a partition.
+            partition = 0 if key is None else -1
+            while True:
+                try:
+                    self._producer.produce(topic, value, key, partition, headers=headers)  # type: ignore[arg-type]
+                    break
+                except BufferError:
+                    self._producer.flush(0.002)  # unlike a poll, this does not let the queue linger
+                    self.poll()
+
+    def _send_together(self, topic: str, run: list[Record]) -> int:
+        """Gives how many of the first it queued. This has librdkafka search its topics once for them all."""
+        messages = [{"key": key, "value": value} for _, key, value, headers in run if key and not headers]
+        if len(messages) < len(run):
+            return 0
+        queued = self._producer.produce_batch(topic, messages)
+        if queued < len(run):
+            # A full queue refuses all the rest. Any other error can leave a hole.
+            error = next(message["_error"] for message in messages if "_error" in message)
+            if error.code() != KafkaError._QUEUE_FULL:
+                raise KafkaException(error)
+        return queued
 
     def commit(self, checkpoint: Iterable[Record]) -> None:
         if self._transactional:
@@ -98,11 +115,12 @@ class Publisher:
             self._persist(self._producer.commit_transaction, "commit")
             self._in_transaction, self._committed_at = False, time.monotonic()
         else:
-            self.flush()
+            self._flush()
             self.send(checkpoint)
-            self.flush()
+            self._flush()
+        self.uncommitted_topics.clear()
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         while self._producer.flush(_SLICE_SECONDS):
             self.poll()
         self.poll()

@@ -15,6 +15,7 @@ from walferry.records import Record
 from walferry.source import server
 
 _BACKLOG_SECONDS = 0.5  # how long a batch grows while more is waiting
+_SECONDS_FOR_EACH_TOPIC = 0.005  # or longer, since each topic in a transaction costs the broker a millisecond
 
 
 class Batch:
@@ -49,7 +50,8 @@ class Batch:
 
     @property
     def is_full(self) -> bool:
-        return self.age >= min(_BACKLOG_SECONDS, self._publisher.longest_batch_seconds)
+        earned = len(self._publisher.uncommitted_topics) * _SECONDS_FOR_EACH_TOPIC
+        return self.age >= max(_BACKLOG_SECONDS, earned) or self.is_overdue
 
     @property
     def is_overdue(self) -> bool:

@@ -16,7 +16,8 @@ from walferry.replication import ReplicationStream
 _INBOX_BYTES = 12 << 20
 _CHUNK_BYTES = 256 << 10
 _FRAME_OVERHEAD = 300  # Python's objects around each frame
-_GATHER_SECONDS = 0.002  # waking for each message would cost the walsender a third of its speed
+_GATHER_SECONDS = 0.002  # waking for each message would cost a busy walsender a third of its speed
+_BUSY_FRAMES = 8  # fewer in one read are a quiet source, whose changes need not wait for company
 _WAKE_SECONDS = 0.1
 _STATUS_SECONDS = 1.0
 _KEEPALIVE = ord("k")
@@ -82,7 +83,7 @@ class Reader:
             self._inbox.append((frames, size))
             self._inbox_bytes += size
             self._changed.notify()
-        if payload < _CHUNK_BYTES // 4:
+        if len(frames) >= _BUSY_FRAMES and payload < _CHUNK_BYTES // 4:
             time.sleep(_GATHER_SECONDS)
         return True
 

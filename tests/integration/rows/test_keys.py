@@ -2,7 +2,7 @@
 
 import json
 
-from tests.integration.continuity.steps import away, carry, changes
+from tests.integration.continuity.steps import away, carry, changes, publish_t
 
 
 def test_a_change_of_key_deletes_the_old_one_and_creates_the_new(running):
@@ -137,3 +137,19 @@ def test_a_table_that_debezium_would_key_otherwise_is_refused_in_its_place(pipel
     assert refused.returncode == 2
     assert "keys public.deferred by id," in refused.stderr
     assert "keys public.indexed by w," in refused.stderr
+
+
+def test_a_producer_queue_that_is_always_full_keeps_each_record_once_and_in_order(pipeline):
+    publish_t(pipeline)
+    pipeline.start(kafka_queue_buffering_max_messages=7)
+
+    pipeline.db.execute("INSERT INTO t SELECT n, 'new' FROM generate_series(21, 300) n")
+    pipeline.drain()
+    pipeline.db.execute("UPDATE t SET id = -id WHERE id > 250")  # these records have headers
+
+    moves = [(op, n * sign) for n in range(251, 301) for op, sign in (("d", 1), (None, 1), ("c", -1))]
+    assert [(op, key["id"]) for op, key, _ in changes(pipeline, "t")] == [
+        *(("r", n) for n in range(1, 21)),
+        *(("c", n) for n in range(21, 301)),
+        *moves,
+    ]
