@@ -22,6 +22,7 @@ SCENARIOS = {
     "idle": promptness.idle,
     "avro": throughput.avro,
     **{name: partial(throughput.shape, name) for name in SHAPES},
+    "toast-updates": throughput.toast,
     "ten-times": throughput.ten_times,
     "verify": growth.verify,
     "tables": growth.tables,
@@ -38,14 +39,15 @@ def arguments() -> argparse.Namespace:
     add("scenarios", nargs="*", metavar="SCENARIO", help=f"by default all of: {', '.join(SCENARIOS)}")
     add("-c", "--contender", action="append", choices=report.CONTENDERS, help="repeatable; by default all")
     add("--scale", type=float, default=1, help="multiplies the numbers of rows")
+    add("--runs", type=int, default=1, help="repeats the scenarios, and reports each figure's median")
     add("--json", type=Path, default=Path("build/benchmarks.json"), help="where the figures are saved")
     add("--chart", type=Path, help="an SVG file to draw the stream and snapshot rates in")
     add("--saved", action="store_true", help="measure nothing, and report the figures in the JSON file")
     chosen = parser.parse_args()
     if unknown := set(chosen.scenarios) - set(SCENARIOS):
         parser.error(f"there is no scenario {min(unknown)}; choose from {', '.join(SCENARIOS)}")
-    if not chosen.scale > 0:
-        parser.error("--scale must be above 0")
+    if not (chosen.scale > 0 and chosen.runs > 0):
+        parser.error("--scale and --runs must be above 0")
     return chosen
 
 
@@ -58,8 +60,8 @@ def measure(chosen: argparse.Namespace) -> None:
     }
     with ExitStack() as cleanup:
         bench = Bench(cleanup, chosen.contender or list(report.CONTENDERS), chosen.scale)
-        steps = [("warm-up", throughput.warm_up)]
-        for name, step in steps + [(name, SCENARIOS[name]) for name in chosen.scenarios or SCENARIOS]:
+        steps = [(name, SCENARIOS[name]) for name in chosen.scenarios or SCENARIOS] * chosen.runs
+        for name, step in [("warm-up", throughput.warm_up), *steps]:
             print(f"[{time.monotonic() - began:3.0f} s] {name}", file=sys.stderr, flush=True)
             step(bench)
             report.save(chosen.json, run, bench.figures)
@@ -70,7 +72,7 @@ def main() -> None:
     chosen = arguments()
     if not chosen.saved:
         measure(chosen)
-    figures = report.load(chosen.json)
+    figures = report.medians(report.load(chosen.json))
     print(report.table(figures))
     if chosen.chart:
         chosen.chart.write_text(report.chart(figures))

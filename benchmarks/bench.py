@@ -123,10 +123,10 @@ class Job:
         consumer = self._committed if committed else self._written
         return sum(consumer.get_watermark_offsets(each, timeout=60)[1] for each in self.partitions(table))
 
-    def check_arrival(self, rows: int, process: Process) -> None:
-        """Fails unless exactly this many records are committed, each under a key of its own."""
+    def check_arrival(self, rows: int, process: Process) -> float:
+        """Gives their mean size, if exactly this many are committed, each under a key of its own."""
         keys = set()
-        count = 0
+        count = size = 0
         with closing(self._kafka.consumer({"enable.partition.eof": True})) as consumer:
             consumer.assign(partitions := self.partitions())
             unfinished = {(each.topic, each.partition) for each in partitions}
@@ -137,12 +137,14 @@ class Job:
                         unfinished.discard((message.topic(), message.partition()))
                     else:
                         count += 1
+                        size += len(message)
                         keys.add(hash((message.topic(), message.key())))
                         deadline = time.monotonic() + 120 if count % 10_000 == 0 else deadline
         if not count == len(keys) == rows:
             raise AssertionError(
                 f"{rows} rows gave {count} records with {len(keys)} keys:\n{process.output[-3000:]}"
             )
+        return size / count
 
     def _is_served(self, partition: TopicPartition) -> bool:
         try:

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import cache
+from typing import Self
 
 from tests.support.daemon import Pipeline
 from tests.support.debezium import Connect, source_options
@@ -19,6 +22,11 @@ TUNED_OPTIONS = {
     "producer.override.compression.type": "lz4",
     "producer.override.batch.size": 524288,
     "producer.override.linger.ms": 5,
+}
+REREADING_OPTIONS = {
+    "post.processors": "again",
+    "post.processors.again.type": "io.debezium.processors.reselect.ReselectColumnsPostProcessor",
+    "post.processors.again.reselect.null.values": "false",
 }
 TUNED_JVM = ("-Xmx2g", "-XX:+UseParallelGC")
 # What Kafka's connect-standalone.sh passes.
@@ -48,15 +56,19 @@ class Walferry:
 class Debezium:
     """One JVM serves every scenario, so that each finds it warm. With no connector it is idle."""
 
-    note = ""
-
     def __init__(self, kafka: Kafka, cleanup: ExitStack, *, tuned: bool) -> None:
         self.name = "debezium-tuned" if tuned else "debezium-defaults"
+        self.note = ""
         self._bootstrap = kafka.bootstrap
-        self._cleanup = cleanup
         self._options = TUNED_OPTIONS if tuned else {}
         self._jvm = TUNED_JVM if tuned else DEFAULT_JVM
-        self._warm: Connect | None = None
+        self._warm = cache(lambda: cleanup.enter_context(Connect(self._bootstrap, jvm=self._jvm)))
+
+    def rereading(self, note: str) -> Self:
+        """On the same JVM, with the post processor that reads unchanged TOAST values again."""
+        other = copy(self)
+        other.note, other._options = note, self._options | REREADING_OPTIONS
+        return other
 
     @contextmanager
     def running(self, db: Database, job: str, *, copy: bool, cold: bool = False) -> Iterator[Process]:
@@ -68,9 +80,7 @@ class Debezium:
                 stack.callback(worker.close)
                 worker.launch(options)
             else:
-                worker = self._warm = self._warm or self._cleanup.enter_context(
-                    Connect(self._bootstrap, jvm=self._jvm)
-                )
+                worker = self._warm()
                 worker.put(job, options)
                 stack.callback(worker.call, "DELETE", job)
             yield worker.process

@@ -1,6 +1,7 @@
 """A run's figures as a Markdown table, as JSON, and as a chart."""
 
 import json
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -36,6 +37,13 @@ def save(file: Path, run: dict[str, object], figures: Sequence[Figure]) -> None:
 
 def load(file: Path) -> list[Figure]:
     return [Figure(**each) for each in json.loads(file.read_text())["figures"]]
+
+
+def medians(figures: Sequence[Figure]) -> list[Figure]:
+    runs: dict[tuple[str, str, str], list[float]] = {}
+    for each in figures:
+        runs.setdefault((each.scenario, each.measure, each.contender), []).append(each.value)
+    return [Figure(*label, statistics.median(values)) for label, values in runs.items()]
 
 
 def table(figures: Sequence[Figure]) -> str:

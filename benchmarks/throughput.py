@@ -12,7 +12,7 @@ from functools import partial
 from benchmarks import walsender
 from benchmarks.bench import Bench, Job, cpu_seconds, peak_megabytes, time_of
 from benchmarks.contenders import Contender, Walferry, drop_slot
-from benchmarks.workloads import SHAPES, Workload
+from benchmarks.workloads import SHAPES, TOAST_UPDATES, Workload
 from tests.support.postgres import Database
 from tests.support.registry import schema_registry
 
@@ -27,6 +27,7 @@ class Result:
     seconds: float
     cpu_seconds: float = 0
     megabytes: float = 0
+    record_bytes: float = 0
 
     @property
     def rate(self) -> float:
@@ -51,11 +52,20 @@ def stream(bench: Bench) -> None:
 
 
 def shape(name: str, bench: Bench) -> None:
-    contenders = bench.contenders(but="debezium-defaults")
-    if name == "toast-updates":  # by default walferry reads the value again, and Debezium leaves it out
-        contenders += bench.walferry(" with placeholders", unchanged_toast="placeholder")
-    for result in _backlog(bench, bench.scaled(SHAPES[name]), contenders):
-        bench.record(name, result.contender, f"rows/s{result.note}", result.rate)
+    for result in _backlog(bench, bench.scaled(SHAPES[name]), bench.contenders(but="debezium-defaults")):
+        bench.record(name, result.contender, "rows/s", result.rate)
+
+
+def toast(bench: Bench) -> None:
+    """Each with the placeholder, which is Debezium's default, and with the value, which is walferry's."""
+    peers = [each for each in bench.contenders() if each.name == "debezium-tuned"]
+    contenders = [*bench.walferry(unchanged_toast="placeholder"), *peers, *bench.walferry(", read again")]
+    contenders += [peer.rereading(", read again") for peer in peers]
+    for result in _backlog(bench, bench.scaled(TOAST_UPDATES), contenders):
+        record = partial(bench.record, "toast-updates", result.contender)
+        record(f"rows/s{result.note}", result.rate)
+        if result.record_bytes:
+            record(f"bytes in a record{result.note}", result.record_bytes)
 
 
 def avro(bench: Bench) -> None:
@@ -137,7 +147,6 @@ def _catch_up(db: Database, job: Job, workload: Workload, contender: Contender) 
         stop = time_of(lambda: job.end(LAST, committed=True), process)
         cpu = cpu_seconds(process) - cpu_before
         megabytes = peak_megabytes(process.pid)
-        job.check_arrival(workload.rows, process)
-    return Result(
-        contender.name, contender.note, workload.rows - workload.rows // 4, stop - start, cpu, megabytes
-    )
+        record_bytes = job.check_arrival(workload.rows, process)
+    rows = workload.rows - workload.rows // 4
+    return Result(contender.name, contender.note, rows, stop - start, cpu, megabytes, record_bytes)
