@@ -20,7 +20,7 @@ FROM ${BASE}
 LABEL org.opencontainers.image.title="walferry" \
       org.opencontainers.image.description="Carries PostgreSQL's committed changes into Kafka"
 COPY --from=build /opt/walferry /opt/walferry
-ENV PATH=/opt/walferry/bin:$PATH
+ENV PATH=/opt/walferry/bin:$PATH TMPDIR=/tmp
 # Numeric, so that Kubernetes can tell that it is not root. Only /tmp needs to be writable.
 USER 10001:10001
 EXPOSE 8080

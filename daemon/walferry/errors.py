@@ -3,6 +3,18 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+_LONGEST_SHOWN = 500
+
+
+def escaped(text: str) -> str:
+    """On one line, and with nothing that could steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shown(text: str) -> str:
+    """A key or an id, as an error may quote it."""
+    return escaped(text[:_LONGEST_SHOWN]) + "..." * (len(text) > _LONGEST_SHOWN)
+
 
 class WalferryError(Exception):
     """`reason` is a short fixed name for the kind of fault. Metrics and the runbook use it."""

@@ -85,7 +85,7 @@ def check_pipeline(image: Image, pipeline: Pipeline) -> float:
     db.execute("CREATE TABLE t (id int PRIMARY KEY, v text)")
     db.execute("INSERT INTO t SELECT n, 'copied' FROM generate_series(1, 1000) n")
     pipeline.program = image.inside(*image.config["Entrypoint"])
-    daemon = pipeline.start(tables="public.t", scratch_dir=None)
+    daemon = pipeline.start(tables="public.t")
     port = daemon.url.rpartition(":")[2]
     assert image.is_healthy(port)
 

@@ -48,7 +48,7 @@ def cluster(tmp_path_factory):
 def test_the_schema_lists_every_setting_that_the_chart_leaves_open():
     schema = json.loads((CHART / "values.schema.json").read_text())
     _librdkafka, listed = schema["definitions"]["settingName"]["anyOf"]
-    assert set(listed["enum"]) == {name.removeprefix(PREFIX) for name in NAMES} - {"SCRATCH_DIR"}
+    assert set(listed["enum"]) == {name.removeprefix(PREFIX) for name in NAMES}
 
 
 @extended

@@ -101,7 +101,6 @@ class Pipeline:
             kafka_bootstrap_servers=kafka.bootstrap,
             http_host="127.0.0.1",
             check_seconds=0.2,
-            scratch_dir=self.folder,
         )
         self.configure(**settings)
 

@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from walferry.errors import GapError
 from walferry.kafka.checkpoint import Position
-from walferry.pipeline.ledger import NOT_BEGUN, Ledger
+from walferry.pipeline.state.ledger import NOT_BEGUN, Ledger
 
 START = 100
 

@@ -11,7 +11,7 @@ from walferry.cli import logs
 from walferry.cli.session import open_servers
 from walferry.cli.terminal import say
 from walferry.errors import SetupError
-from walferry.pipeline import maintenance, peeking
+from walferry.pipeline.commands import maintenance, peeking
 from walferry.service.daemon import Daemon
 
 Yes = Annotated[bool, typer.Option("--yes", help="Confirm that you mean it.")]

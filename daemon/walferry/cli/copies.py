@@ -9,13 +9,14 @@ import typer
 from walferry.cli.session import carried_tables, open_servers
 from walferry.cli.terminal import progress_bar, say
 from walferry.errors import SetupError
-from walferry.kafka.checkpoint import CheckpointReader, TableState
+from walferry.kafka.checkpoint import TableState
 from walferry.kafka.requests import Request, send_request
-from walferry.pipeline.agenda import CANCELLED
+from walferry.kafka.state import CheckpointReader
+from walferry.pipeline.commands.status import existing, is_busy
 from walferry.pipeline.continuity import check_origin, origin_of
-from walferry.pipeline.requests import check_beside_copies, check_request
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.status import existing, is_busy
+from walferry.pipeline.state.agenda import CANCELLED
+from walferry.pipeline.streaming.requests import check_beside_copies, check_request
 from walferry.source.catalog import SourceTable
 
 _POLL_SECONDS = 0.1
@@ -61,10 +62,7 @@ def ask_daemon(servers: Servers, request: Request, *, wait: bool) -> list[str]:
 def _await_taken(servers: Servers, reader: CheckpointReader, offset: int) -> None:
     topic = servers.settings.requests_topic
     topic_id = servers.topics.layouts([topic])[topic].id
-    while True:
-        head = existing(reader.read(), servers).head
-        if head.requests and head.requests[0] == topic_id and head.requests[1] > offset:
-            break
+    while (head := existing(reader.read(), servers).head).next_request(topic_id) <= offset:
         time.sleep(_POLL_SECONDS)
     if offset in head.refusals:
         raise SetupError(f"the daemon refused the request: {head.refusals[offset]}")

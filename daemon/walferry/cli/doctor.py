@@ -4,8 +4,8 @@ import typer
 
 from walferry.cli.session import open_servers
 from walferry.cli.terminal import describe, say
-from walferry.kafka.checks import acl_commands, topic_commands
-from walferry.pipeline.preflight import Preflight
+from walferry.kafka.tools import acl_commands, topic_commands
+from walferry.pipeline.starting.preflight import Preflight
 
 
 def doctor() -> None:

@@ -8,7 +8,7 @@ from walferry.errors import SetupError
 from walferry.pipeline.planning import plan_tables
 from walferry.pipeline.servers import Servers
 from walferry.records import Plan
-from walferry.source.catalog import Catalog, load_catalog
+from walferry.source.catalog import Catalog, load_catalog, require_publications
 
 
 def open_servers(**defaults: str) -> Servers:
@@ -18,11 +18,9 @@ def open_servers(**defaults: str) -> Servers:
 
 
 def carried_tables(servers: Servers) -> tuple[Catalog, dict[int, Plan]]:
+    require_publications(servers.sql, servers.settings)
     catalog = load_catalog(servers.sql, servers.settings)
     plans, problems = plan_tables(servers.planner, catalog.tables.values(), {})
-    missing = [name for name in servers.settings.publications if name not in catalog.publications]
-    if missing:
-        raise SetupError(f"publication {missing[0]} does not exist", fix="check WALFERRY_PUBLICATIONS")
     if problems:
         raise SetupError.of_all(problems)
     return catalog, plans

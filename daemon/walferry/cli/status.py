@@ -10,8 +10,8 @@ import typer
 from walferry.cli.session import open_servers
 from walferry.cli.terminal import progress_bar, say, show_table, size
 from walferry.errors import GapError
-from walferry.kafka.checkpoint import CheckpointReader
-from walferry.pipeline import status as pipeline
+from walferry.kafka.state import CheckpointReader
+from walferry.pipeline.commands import status as pipeline
 from walferry.pipeline.servers import Servers
 from walferry.protocol import LSN
 from walferry.source import server

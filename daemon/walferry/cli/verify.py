@@ -13,11 +13,11 @@ from walferry.cli.session import carried_tables, open_servers
 from walferry.cli.status import AsJson
 from walferry.cli.terminal import progress_bar, say, show_table
 from walferry.errors import SetupError
-from walferry.kafka.checkpoint import read_checkpoint
 from walferry.kafka.requests import Request
+from walferry.kafka.state import read_checkpoint
+from walferry.pipeline.commands.verification import Report, verify_table
 from walferry.pipeline.planning import named_tables
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.verification import Report, verify_table
 
 
 def verify(
@@ -56,7 +56,7 @@ def _verify(servers: Servers, names: list[str]) -> list[Report]:
     with progress_bar() as show:
         return [
             verify_table(
-                servers, catalog, plans[each.table.oid], checkpoint, partial(_label, show, str(each.table))
+                servers, each, plans[each.table.oid], checkpoint, partial(_label, show, str(each.table))
             )
             for each in sources
         ]

@@ -1,6 +1,5 @@
 """Whether a Kafka cluster, and the topics that are there already, can keep the promise."""
 
-import shlex
 from collections.abc import Iterable, Iterator, Mapping
 
 from confluent_kafka import KafkaError, TopicCollection
@@ -8,11 +7,10 @@ from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[a
 
 from walferry.errors import Advice, SetupError
 from walferry.kafka.clients import Clients
-from walferry.kafka.topics import Purpose, Topic, Topics, new_topic
-from walferry.settings import Settings
+from walferry.kafka.tools import TOPIC_RIGHTS, alter_command
+from walferry.kafka.topics import Purpose, Topic, Topics
 
 _TRANSACTION_LOG = "__transaction_state"
-_TOPIC_RIGHTS = ("Read", "Write", "Describe", "DescribeConfigs")
 
 
 def check_cluster(clients: Clients) -> Iterator[SetupError | Advice]:
@@ -51,7 +49,7 @@ def check_rights(clients: Clients, names: Iterable[str]) -> None:
             reason="rights",
         )
         for name, granted in Topics(clients).rights(names).items()
-        if (lacking := [right for right in _TOPIC_RIGHTS if right not in granted])
+        if (lacking := [right for right in TOPIC_RIGHTS if right not in granted])
     ]
     if problems:
         raise SetupError.of_all(problems)
@@ -62,13 +60,13 @@ def check_topic(name: str, topic: Topic, purpose: Purpose) -> Iterator[SetupErro
         yield SetupError(
             f"topic {name} is compacted, but gets {purpose.value}",
             why="Kafka takes no null key there, and keeps only the last record of each key.",
-            fix=f"run: {_alter(name, 'cleanup.policy=delete')}",
+            fix=f"run: {alter_command(name, 'cleanup.policy=delete')}",
             reason="topic",
         )
     if purpose is Purpose.STATE and topic.expires:
         yield SetupError(
             f"topic {name} deletes old records, but holds {purpose.value}",
-            fix=f"run: {_alter(name, 'cleanup.policy=compact')}",
+            fix=f"run: {alter_command(name, 'cleanup.policy=compact')}",
             reason="topic",
         )
     if purpose in (Purpose.STATE, Purpose.REQUESTS) and topic.layout.partitions != 1:
@@ -99,51 +97,15 @@ def _risks(topic: Topic, purpose: Purpose) -> Iterator[tuple[str, str]]:
     elif topic.config.get("min.insync.replicas") == "1":
         yield (
             "counts a record as stored on one replica",
-            f"run: {_alter('TOPIC_NAME', 'min.insync.replicas=2')}",
+            f"run: {alter_command('TOPIC_NAME', 'min.insync.replicas=2')}",
         )
     if topic.config.get("unclean.leader.election.enable") == "true":
         yield (
             "can lose committed records in an unclean election",
-            f"run: {_alter('TOPIC_NAME', 'unclean.leader.election.enable=false')}",
+            f"run: {alter_command('TOPIC_NAME', 'unclean.leader.election.enable=false')}",
         )
     if purpose is Purpose.TABLE and topic.expires:
         yield (
             "deletes old records, so a new consumer cannot rebuild the table",
-            f"run: {_alter('TOPIC_NAME', 'cleanup.policy=compact')}",
+            f"run: {alter_command('TOPIC_NAME', 'cleanup.policy=compact')}",
         )
-
-
-def _alter(name: str, config: str) -> str:
-    return f"kafka-configs.sh --bootstrap-server $BROKERS --alter --topic {name} --add-config {config}"
-
-
-def topic_commands(settings: Settings, purposes: Mapping[str, Purpose]) -> Iterator[str]:
-    for name, purpose in purposes.items():
-        partitions, config = new_topic(settings, purpose)
-        words = ["--create", "--topic", name]
-        words += ["--partitions", str(partitions)] if partitions else []
-        words += (
-            ["--replication-factor", str(settings.topic_replication)] if settings.topic_replication else []
-        )
-        words += [word for pair in config.items() for word in ("--config", "=".join(pair))]
-        yield f"kafka-topics.sh --bootstrap-server $BROKERS {shlex.join(words)}"
-
-
-def acl_commands(settings: Settings, purposes: Mapping[str, Purpose]) -> Iterator[str]:
-    def grant(operations: list[str], resource: str) -> str:
-        words = " ".join(f"--operation {operation}" for operation in operations)
-        return (
-            f"kafka-acls.sh --bootstrap-server $BROKERS --add --allow-principal $PRINCIPAL {words} {resource}"
-        )
-
-    on_topics = [*_TOPIC_RIGHTS, *["Create"] * settings.create_topics]
-    for name, purpose in purposes.items():
-        for_drop = ["Delete"] * (purpose in (Purpose.STATE, Purpose.REQUESTS))
-        yield grant(on_topics + for_drop, f"--topic {name}")
-    if settings.outbox_tables:
-        prefix = settings.outbox_topic.partition("{route}")[0]
-        yield grant(
-            on_topics, f"--topic {prefix} --resource-pattern-type prefixed" if prefix else "--topic '*'"
-        )
-    if settings.transactional:
-        yield grant(["Write", "Describe"], f"--transactional-id {settings.transactional_id}")

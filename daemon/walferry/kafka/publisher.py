@@ -98,7 +98,9 @@ class Publisher:
 
     def _send_together(self, topic: str, run: list[Record]) -> int:
         """Gives how many of the first it queued. This has librdkafka search its topics once for them all."""
-        messages = [{"key": key, "value": value} for _, key, value, headers in run if key and not headers]
+        messages: list[dict[str, Any]] = [
+            {"key": key, "value": value} for _, key, value, headers in run if key and not headers
+        ]
         if len(messages) < len(run):
             return 0
         queued = self._producer.produce_batch(topic, messages)

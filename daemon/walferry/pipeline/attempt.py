@@ -11,23 +11,21 @@ from walferry.errors import OutageError
 from walferry.kafka.checkpoint import Checkpoint, Position
 from walferry.kafka.publisher import Publisher
 from walferry.metrics import Metrics
-from walferry.pipeline import leadership
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.continuity import check_continuity, usable_slot
-from walferry.pipeline.copier import Copier
-from walferry.pipeline.destinations import Destinations
-from walferry.pipeline.ledger import Ledger
-from walferry.pipeline.lookout import Lookout
-from walferry.pipeline.loop import Loop
-from walferry.pipeline.preflight import Preflight
-from walferry.pipeline.reader import Reader
-from walferry.pipeline.rounds import Rounds
+from walferry.pipeline.continuity import check_continuity, slot_position
+from walferry.pipeline.copying.rounds import Rounds
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.sweeps import Sweeps
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.starting import leadership
+from walferry.pipeline.starting.preflight import Preflight
+from walferry.pipeline.state.batch import Batch
+from walferry.pipeline.state.destinations import Destinations
+from walferry.pipeline.state.leader import Leader
+from walferry.pipeline.state.ledger import Ledger
+from walferry.pipeline.state.tables import Tables
+from walferry.pipeline.streaming.lookout import Lookout
+from walferry.pipeline.streaming.loop import Loop
+from walferry.pipeline.streaming.reader import Reader
 from walferry.protocol import LSN
 from walferry.pulse import Pulse, Stopping
-from walferry.replication import pgoutput_options
 from walferry.settings import Settings
 from walferry.source import server
 from walferry.source.scanning import Scanner
@@ -92,11 +90,12 @@ class Attempt:
         if has_first_round:
             _request_outbox_copies(tables, scanner)
 
-        slot_lsn = usable_slot(servers.slot(), self._settings.slot).confirmed_lsn or 0
+        slot_lsn = slot_position(servers.slot(), self._settings.slot)
         ledger = Ledger(checkpoint.head.position, slot_lsn, same_publications=same_publications)
         self._ledger = ledger
         batch = Batch(servers, publisher, checkpoint, ledger, tables, self._metrics)
-        self._stream(checkpoint, ledger, tables, batch, scanner, has_first_round)
+        leader = Leader(servers, checkpoint, ledger, tables, batch, self._metrics, self._stop)
+        self._stream(leader, scanner, has_first_round)
 
     def _await_lead(self) -> None:
         while rival := leadership.rival(self._servers):
@@ -112,7 +111,7 @@ class Attempt:
     def _begin_history(self, checkpoint: Checkpoint, tables: Tables, scanner: Scanner) -> bool:
         """Makes or adopts the slot. Says whether the scanner now holds the snapshot of a first round."""
         if slot := self._servers.slot():
-            checkpoint.head.position = Position(lsn=usable_slot(slot, self._settings.slot).confirmed_lsn or 0)
+            checkpoint.head.position = Position(lsn=int(slot_position(slot, self._settings.slot)))
             log.info("adopted a slot that has no checkpoint", slot=self._settings.slot)
             if outboxes := [str(plan.table) for plan in tables.plans.values() if plan.outbox]:
                 log.warning("events from before the slot's position are not published", tables=outboxes)
@@ -125,40 +124,27 @@ class Attempt:
         tables.reload(scanner.connection)
         return copies
 
-    def _stream(
-        self,
-        checkpoint: Checkpoint,
-        ledger: Ledger,
-        tables: Tables,
-        batch: Batch,
-        scanner: Scanner,
-        has_first_round: bool,
-    ) -> None:
-        servers, settings, metrics = self._servers, self._settings, self._metrics
-        since_14 = servers.sql.info.server_version >= 140000
-        options = pgoutput_options(settings.publications, messages=since_14)
+    def _stream(self, leader: Leader, scanner: Scanner, has_first_round: bool) -> None:
+        servers, slot, ledger, metrics = self._servers, self._settings.slot, leader.ledger, self._metrics
         metrics.stream_is_open = True
-        stream = servers.replication.start_logical(settings.slot, ledger.start_lsn, options)
-        reader = batch.reader = Reader(stream, self.pulse, self.pulse.patience)
+        stream = servers.replication.start_logical(slot, ledger.start_lsn, servers.stream_options())
+        reader = Reader(stream, self.pulse, lambda: leader.batch.confirmable)
         reading = self._spawn(reader.run)
-        batch.commit()
+        leader.batch.commit()
 
-        lookout = Lookout(servers, checkpoint, tables)
+        lookout = Lookout(leader)
         self._spawn(lookout.watch_source)
         self._spawn(lookout.watch_kafka)
-        sweeps = Sweeps(servers, ledger, tables, batch)
-        self._cleanup.callback(sweeps.discard)
-        copier = Copier(servers, scanner, checkpoint, tables, batch, metrics, self._stop)
-        rounds = Rounds(servers, scanner, ledger, tables, batch, copier, sweeps, metrics)
+        rounds = Rounds(leader, scanner)
+        self._cleanup.callback(rounds.close)
 
         self.has_started = self.can_drain = True
         if has_first_round:
             metrics.enter("snapshotting")
             rounds.first()
         metrics.enter("streaming")
-        log.info("streaming", slot=settings.slot, lsn=str(LSN(ledger.lsn)), tables=len(tables.plans))
-        loop = Loop(servers, checkpoint, ledger, tables, batch, reader, rounds, lookout, metrics)
-        loop.run(self._stop, server.wal_end(servers.sql))
+        log.info("streaming", slot=slot, lsn=str(LSN(ledger.lsn)), tables=len(leader.tables.plans))
+        Loop(leader, reader, rounds, lookout).run()
 
         reader.finish()
         reading.join()
@@ -167,12 +153,10 @@ class Attempt:
 
     def _await_confirmation(self, lsn: int) -> None:
         """Closing a socket that has unread data can discard what we sent last."""
-        deadline = time.monotonic() + _CONFIRMATION_SECONDS
-        while (
-            (slot := self._servers.slot()) and (slot.confirmed_lsn or 0) < lsn and time.monotonic() < deadline
-        ):
+        deadline, name = time.monotonic() + _CONFIRMATION_SECONDS, self._settings.slot
+        while (confirmed := slot_position(self._servers.slot(), name)) < lsn and time.monotonic() < deadline:
             self.pulse.sleep(0.01)
-        log.info("drained", confirmed_lsn=str(LSN(slot.confirmed_lsn or 0)) if slot else None)
+        log.info("drained", confirmed_lsn=str(confirmed))
 
     def _spawn(self, work: Callable[[], None]) -> threading.Thread:
         thread = self.pulse.spawn(work, work.__name__)

@@ -7,10 +7,9 @@ from walferry.kafka.checkpoint import Checkpoint, Head, Origin
 from walferry.kafka.topics import Layout
 from walferry.pipeline.servers import Servers
 from walferry.protocol import LSN
-from walferry.replication import SystemIdentity
+from walferry.replication import Slot, SystemIdentity
 from walferry.source.catalog import publication_oids
 from walferry.source.failures import RESET
-from walferry.source.server import Slot
 
 _LOST = "Changes since the checkpoint can no longer be read."
 _LOOKS_AT_A_MISSING_TOPIC = 4
@@ -38,15 +37,14 @@ def check_continuity(servers: Servers, checkpoint: Checkpoint, *, is_latest: boo
     head, identity = checkpoint.head, servers.replication.identify_system()
     origin = _origin(servers, identity)
     check_origin(head.origin, origin, servers.settings.name)
-    slot = usable_slot(servers.slot(), origin.slot)
+    slot_lsn = slot_position(servers.slot(), origin.slot)
     if origin.timeline != head.origin.timeline:
         _follow_timeline(servers, head, origin.timeline)
     head.origin = origin
     _check_wal_end(servers, head, identity.xlog_pos)
-    if is_latest and (slot.confirmed_lsn or 0) > head.position.lsn:
+    if is_latest and slot_lsn > head.position.lsn:
         raise GapError(
-            f"slot {origin.slot} is at {LSN(slot.confirmed_lsn or 0)},"
-            f" ahead of the checkpoint at {LSN(head.position.lsn)}",
+            f"slot {origin.slot} is at {slot_lsn}, ahead of the checkpoint at {LSN(head.position.lsn)}",
             why=f"It was advanced, recreated or read by another program. {_LOST}",
             fix=RESET,
             reason="slot_ahead",
@@ -74,7 +72,8 @@ def check_origin(stored: Origin, found: Origin, name: str) -> None:
         )
 
 
-def usable_slot(slot: Slot | None, name: str) -> Slot:
+def slot_position(slot: Slot | None, name: str) -> LSN:
+    """Raises the gap if the slot cannot be read."""
     if slot is None:
         raise GapError(
             f"slot {name} is missing",
@@ -82,15 +81,15 @@ def usable_slot(slot: Slot | None, name: str) -> Slot:
             fix=RESET,
             reason="slot_missing",
         )
-    if slot.invalidation:
-        hint = "raise max_slot_wal_keep_size, and " * (slot.invalidation == "wal_removed")
+    if slot.invalidation_reason:
+        hint = "raise max_slot_wal_keep_size, and " * (slot.invalidation_reason == "wal_removed")
         raise GapError(
-            f"slot {name} was invalidated ({slot.invalidation})",
+            f"slot {name} was invalidated ({slot.invalidation_reason})",
             why=_LOST,
             fix=hint + RESET,
             reason="slot_invalidated",
         )
-    return slot
+    return slot.confirmed_flush_lsn or LSN(0)
 
 
 def _published_until(head: Head) -> int:

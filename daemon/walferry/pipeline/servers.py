@@ -8,7 +8,7 @@ from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Topics
 from walferry.pulse import Pulse
 from walferry.records import Planner
-from walferry.replication import ReplicationConnection
+from walferry.replication import ReplicationConnection, Slot, pgoutput_options
 from walferry.settings import Settings
 from walferry.source import server
 from walferry.source.connections import Connection, Connections
@@ -51,5 +51,8 @@ class Servers:
     def planner(self) -> Planner:
         return Planner(self.settings, self.database.name, self.registry, read_only=self._read_only)
 
-    def slot(self) -> server.Slot | None:
+    def stream_options(self) -> dict[str, str]:
+        return pgoutput_options(self.settings.publications, messages=self.sql.info.server_version >= 140000)
+
+    def slot(self) -> Slot | None:
         return server.slot(self.sql, self.settings.slot)

@@ -16,8 +16,10 @@ class Decoder:
     encoding. `relations` holds the latest Relation message for each OID.
     """
 
+    relations: dict[int, m.Relation]
+
     def __init__(self, encoding: str = "utf-8") -> None:
-        self.relations: dict[int, m.Relation] = {}
+        self.relations = {}
         self._encoding = encoding
         self._in_streamed_block = False
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import lru_cache
 from types import EllipsisType
 
-from walferry.errors import SetupError, UnpublishableError
+from walferry.errors import SetupError, UnpublishableError, shown
 from walferry.protocol import ProtocolError
 from walferry.records import literals
 from walferry.records._kernel import Field, Kind, Stamp, Template
 from walferry.records.columns import Columns, Published
 from walferry.records.forms import Form
-from walferry.records.plan import Context, Plan, Record, shown
+from walferry.records.plan import Context, Plan, Record
 from walferry.records.schemas import STRING
 from walferry.records.serializing import Hole
 from walferry.records.table import Table

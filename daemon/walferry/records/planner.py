@@ -8,8 +8,9 @@ from walferry.records import privacy, topics
 from walferry.records.events import Events
 from walferry.records.formats import Avro, Format, JsonWithSchema, SchemaRegistry
 from walferry.records.outbox import OutboxPlan
-from walferry.records.plan import Context, Plan, TablePlan
+from walferry.records.plan import Context, Plan
 from walferry.records.table import Table
+from walferry.records.table_plan import TablePlan
 from walferry.records.types import TypeTable
 from walferry.settings.records import RecordSettings
 from walferry.settings.values import Pattern, matches_any

@@ -36,10 +36,7 @@ class Table:
     columns: tuple[Column, ...]
     key: tuple[str, ...] = ()  # the primary key if the identity covers it, else the identity's index
     primary_key: tuple[str, ...] = ()
-    replica_identity: str = "d"  # pg_class.relreplident
-    unique_key: tuple[
-        str, ...
-    ] = ()  # the primary key even if deferrable, else the first unique index by name
+    unique_key: tuple[str, ...] = ()  # the primary key even if deferrable, else the first unique index
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"

@@ -9,7 +9,7 @@ from walferry.replication.connection import (
     SystemIdentity,
 )
 from walferry.replication.errors import SnapshotError, StreamEnded, UnsupportedOptionError
-from walferry.replication.publications import Leaf, PublicationError, PublishedTable, published_tables
+from walferry.replication.publications import PublicationError, PublishedTable, published_tables
 from walferry.replication.snapshot import Snapshot
 from walferry.replication.sql_slots import Change, Slot, SqlSlots
 from walferry.replication.stream import ReplicationStream
@@ -22,7 +22,6 @@ __all__ = [
     "BaseBackup",
     "Change",
     "CreatedSlot",
-    "Leaf",
     "PhysicalSlotPosition",
     "PublicationError",
     "PublishedTable",

@@ -68,6 +68,9 @@ class _Heading(NamedTuple):
 class BackupFile(io.RawIOBase):
     """A tar archive of `tablespace`, or the manifest if that is None. Readable until the next is taken."""
 
+    name: str
+    tablespace: Tablespace | None
+
     def __init__(self, heading: _Heading, chunks: Iterator[memoryview]) -> None:
         self.name, self.tablespace = heading
         self._chunks = chunks
@@ -94,13 +97,18 @@ class BaseBackup:
     It is valid only once iteration has ended without an error, which sets `end_lsn`.
     """
 
+    options: BackupOptions
+    tablespaces: tuple[Tablespace, ...]
+    start_lsn: LSN
+    start_timeline: int
+    end_lsn: LSN | None = None
+    end_timeline: int | None = None
+    bytes_received: int = 0
+
     def __init__(self, connection: psycopg.Connection[Any], options: BackupOptions) -> None:
         if options.incremental:
             require_version(connection, 17, "incremental")
         self.options = options
-        self.end_lsn: LSN | None = None
-        self.end_timeline: int | None = None
-        self.bytes_received = 0
         self._connection = connection
         self._encoding = connection.info.encoding
 

@@ -48,6 +48,8 @@ class PhysicalSlotPosition:
 class ReplicationConnection:
     """Runs replication commands on `connection`, which was opened with `replication` and autocommit."""
 
+    connection: psycopg.Connection[Any]
+
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         if not connection.autocommit:
             raise ValueError("replication commands need a connection with autocommit=True")

@@ -9,7 +9,7 @@ import psycopg
 from psycopg import sql
 
 from walferry.replication import copy_data
-from walferry.replication.publications import Leaf, PublishedTable
+from walferry.replication.publications import Leaf, PlannedTable
 
 CHUNK_BYTES = 256 * 1024
 _ESCAPE = re.compile(r"\\(.)")
@@ -17,7 +17,7 @@ _CONTROL_CHARACTERS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v
 
 
 def select_rows(
-    table: PublishedTable, leaf: Leaf, pages: range | None = None, where: str | None = None
+    table: PlannedTable, leaf: Leaf, pages: range | None = None, where: str | None = None
 ) -> sql.Composed:
     """The query for what `leaf` holds of `table`. `where` must be a trusted expression."""
     conditions = [each for each in (table.row_filter, where) if each]

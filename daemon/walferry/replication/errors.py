@@ -11,6 +11,9 @@ class StreamEnded(psycopg.OperationalError):
     In the second case, streaming goes on at `next_start` on `next_timeline`.
     """
 
+    next_timeline: int | None
+    next_start: LSN | None
+
     def __init__(self, next_timeline: int | None = None, next_start: LSN | None = None) -> None:
         sequel = f": timeline {next_timeline} begins at {next_start}" if next_timeline else ""
         super().__init__(f"the replication stream has ended{sequel}")

@@ -6,12 +6,14 @@ module reads the catalogs and applies pgoutput's own rules to each leaf.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import psycopg
 from psycopg.rows import class_row, tuple_row
+
+from walferry.replication.syntax import publication_names
 
 
 class PublicationError(Exception):
@@ -38,9 +40,15 @@ class PublishedTable:
     schema: str
     name: str
     columns: tuple[str, ...]
-    has_column_list: bool
     row_filter: str | None
     operations: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedTable(PublishedTable):
+    """With what it takes to copy the table and to follow it. Not part of the public library."""
+
+    has_column_list: bool
     leaves: tuple[Leaf, ...]
 
 
@@ -89,6 +97,14 @@ _PUBLICATIONS = """
                               CASE WHEN pubtruncate THEN 'truncate' END], NULL) AS operations
     FROM pg_catalog.pg_publication p WHERE pubname = ANY(%s)
 """
+_FAMILY = """
+    WITH RECURSIVE below (oid) AS (
+        SELECT %s::oid UNION SELECT inhrelid FROM pg_catalog.pg_inherits JOIN below ON inhparent = oid
+    ), family (oid) AS (
+        TABLE below UNION SELECT inhparent FROM pg_catalog.pg_inherits JOIN family ON inhrelid = oid
+    )
+    TABLE family
+"""
 _RELATIONS = """
     SELECT c.oid, n.oid AS schema_oid, n.nspname AS schema, c.relname AS name, c.relfilenode AS filenode,
            c.relkind = 'r' AS is_leaf, i.inhparent AS parent, i.xmin::text AS attachment,
@@ -97,17 +113,18 @@ _RELATIONS = """
     JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
     LEFT JOIN pg_catalog.pg_inherits i ON i.inhrelid = c.oid AND c.relispartition
     WHERE c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND c.oid >= 16384
+      AND (%(family)s::oid[] IS NULL OR c.oid = ANY(%(family)s::oid[]))
     ORDER BY n.nspname, c.relname
 """
-_LISTED_TABLES_BEFORE_15 = """
-    SELECT prpubid, prrelid, oid FROM pg_catalog.pg_publication_rel WHERE prpubid = ANY(%s::oid[])
-"""
 _LISTED_TABLES = """
-    SELECT prpubid, prrelid, oid, pg_catalog.pg_get_expr(prqual, prrelid), prattrs::int2[]
-    FROM pg_catalog.pg_publication_rel WHERE prpubid = ANY(%s::oid[])
+    SELECT prpubid, prrelid, oid {} FROM pg_catalog.pg_publication_rel
+    WHERE prpubid = ANY(%(publications)s::oid[])
+      AND (%(family)s::oid[] IS NULL OR prrelid = ANY(%(family)s::oid[]))
 """
+_FILTER_AND_COLUMNS = ", pg_catalog.pg_get_expr(prqual, prrelid), prattrs::int2[]"
 _LISTED_SCHEMAS = """
-    SELECT pnpubid, pnnspid, oid FROM pg_catalog.pg_publication_namespace WHERE pnpubid = ANY(%s::oid[])
+    SELECT pnpubid, pnnspid, oid FROM pg_catalog.pg_publication_namespace
+    WHERE pnpubid = ANY(%(publications)s::oid[])
 """
 _COLUMNS = """
     SELECT attrelid, attnum, attname, attgenerated::text FROM pg_catalog.pg_attribute
@@ -117,10 +134,17 @@ _COLUMNS = """
 
 
 def published_tables(
-    connection: psycopg.Connection[Any], publications: Sequence[str]
-) -> list[PublishedTable]:
+    connection: psycopg.Connection[Any], publications: str | Iterable[str]
+) -> Sequence[PublishedTable]:
     """What the publications send. Call it in a repeatable-read transaction for a consistent answer."""
-    catalog = _Catalog(connection, publications)
+    return copy_plan(connection, publication_names(publications))
+
+
+def copy_plan(
+    connection: psycopg.Connection[Any], publications: Sequence[str], only: int | None = None
+) -> list[PlannedTable]:
+    """With `only`, it reads no more of the catalogs than it needs to be right about that one table."""
+    catalog = _Catalog(connection, publications, only)
     leaves: dict[int, list[Leaf]] = defaultdict(list)
     deciding: dict[int, dict[int, _Publication]] = defaultdict(dict)
     operations: dict[int, set[str]] = defaultdict(set)
@@ -148,19 +172,22 @@ def published_tables(
 
 
 class _Catalog:
-    def __init__(self, connection: psycopg.Connection[Any], names: Sequence[str]) -> None:
+    def __init__(self, connection: psycopg.Connection[Any], names: Sequence[str], only: int | None) -> None:
         found = connection.cursor(row_factory=class_row(_Publication)).execute(_PUBLICATIONS, [list(names)])
         self.publications = sorted(found)
         if missing := set(names) - {publication.name for publication in self.publications}:
             raise PublicationError(f"there is no publication named {', '.join(sorted(missing))}")
-        relations = connection.cursor(row_factory=class_row(_Relation)).execute(_RELATIONS)
+        cursor = connection.cursor(row_factory=tuple_row)
+        oids = {
+            "publications": [publication.oid for publication in self.publications],
+            "family": only and [oid for (oid,) in cursor.execute(_FAMILY, [only])],
+        }
+        relations = connection.cursor(row_factory=class_row(_Relation)).execute(_RELATIONS, oids)
         self.relations = {relation.oid: relation for relation in relations}
 
-        cursor = connection.cursor(row_factory=tuple_row)
-        oids = [[publication.oid for publication in self.publications]]
         self._major = connection.info.server_version // 10000
         since_15 = self._major >= 15
-        tables = cursor.execute(_LISTED_TABLES if since_15 else _LISTED_TABLES_BEFORE_15, oids).fetchall()
+        tables = cursor.execute(_LISTED_TABLES.format(_FILTER_AND_COLUMNS * since_15), oids).fetchall()
         schemas = cursor.execute(_LISTED_SCHEMAS, oids).fetchall() if since_15 else []
         self._tables = {(row[0], row[1]): _Listing(*row[2:]) for row in tables}
         self._schemas = {(row[0], row[1]): _Listing(row[2]) for row in schemas}
@@ -193,7 +220,7 @@ class _Catalog:
         attributes: list[list[Any]],
         operations: set[str],
         leaves: list[Leaf],
-    ) -> PublishedTable:
+    ) -> PlannedTable:
         relation = self.relations[oid]
         listings = [self.listing(publication, relation) or _Listing(0) for publication in publications]
         column_sets = {
@@ -206,7 +233,7 @@ class _Catalog:
                 f"publications {names} send different columns of {relation.schema}.{relation.name}"
             )
         filters = [listing.row_filter for listing in listings]
-        return PublishedTable(
+        return PlannedTable(
             oid=oid,
             schema=relation.schema,
             name=relation.name,

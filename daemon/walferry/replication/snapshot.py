@@ -14,11 +14,12 @@ from psycopg import sql
 from psycopg.pq import TransactionStatus
 from psycopg.rows import scalar_row
 
+from walferry.protocol import LSN
 from walferry.replication import copy_data
 from walferry.replication.connection import ReplicationConnection
 from walferry.replication.copying import copy_fields, copy_lines, select_rows
 from walferry.replication.errors import SnapshotError, require_version
-from walferry.replication.publications import Leaf, PublishedTable, published_tables
+from walferry.replication.publications import Leaf, PublishedTable, copy_plan
 from walferry.replication.stream import ReplicationStream
 from walferry.replication.syntax import pgoutput_options, publication_names
 
@@ -40,6 +41,9 @@ class Snapshot:
 
     It occupies `replication`, a logical connection, and two free slots, from entering the block.
     """
+
+    tables: tuple[PublishedTable, ...]
+    consistent_point: LSN
 
     def __init__(
         self,
@@ -81,8 +85,9 @@ class Snapshot:
         if self._connection.info.transaction_status == TransactionStatus.ACTIVE:
             raise SnapshotError("another table is partly read: read one at a time, each to its end")
         encoding = self._connection.info.encoding
-        for leaf in table.leaves:
-            for lines in copy_lines(self._connection, select_rows(table, leaf)):
+        planned = self._plan[table.oid]
+        for leaf in planned.leaves:
+            for lines in copy_lines(self._connection, select_rows(planned, leaf)):
                 for line in lines:
                     yield copy_fields(str(line, encoding)) if table.columns else ()
                 self._check_open()
@@ -118,9 +123,10 @@ class Snapshot:
         self._connection.execute(_BEGIN + ("; SET LOCAL transaction_timeout = 0" if since_17 else ""))
         created = self._replication.create_logical_slot(self._scaffold, snapshot="use", temporary=True)
         self.consistent_point = created.consistent_point
-        self.tables = tuple(published_tables(self._connection, self._publications))
-        self._unread = {table.oid: table for table in self.tables}
-        for table in self.tables:
+        self._plan = {table.oid: table for table in copy_plan(self._connection, self._publications)}
+        self._unread = dict(self._plan)
+        self.tables = tuple(self._plan.values())
+        for table in self._plan.values():
             for leaf in table.leaves:
                 self._lock(leaf)
         self._open = True

@@ -44,6 +44,9 @@ class Slot:
     restart_lsn: LSN | None
     confirmed_flush_lsn: LSN | None
     wal_status: str | None
+    safe_wal_size: int | None
+    invalidation_reason: str | None
+    """Before PostgreSQL 17, `wal_removed` stands for every reason."""
     two_phase: bool
     failover: bool
 
@@ -64,7 +67,7 @@ class SqlSlots:
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         if connection.info.encoding == "ascii":
             raise ValueError("the connection's text has no known encoding: connect with client_encoding=UTF8")
-        self.connection = connection
+        self._connection = connection
 
     def create_logical(
         self,
@@ -78,10 +81,10 @@ class SqlSlots:
         """Returns the position from which the slot holds changes."""
         arguments = [sql.SQL("{}, {}, {}").format(name, plugin, temporary)]
         if two_phase:
-            require_version(self.connection, 14, "two_phase")
+            require_version(self._connection, 14, "two_phase")
             arguments.append(sql.SQL("twophase => {}").format(True))
         if failover:
-            require_version(self.connection, 17, "failover")
+            require_version(self._connection, 17, "failover")
             arguments.append(sql.SQL("failover => {}").format(True))
         query = "SELECT lsn::text FROM pg_catalog.pg_create_logical_replication_slot({})"
         return LSN.parse(self._rows(query, sql.SQL(", ").join(arguments))[0][0])
@@ -142,7 +145,7 @@ class SqlSlots:
             yield copy
         finally:
             # After any error, the server has already dropped the session's temporary slots.
-            usable = self.connection.info.transaction_status in _USABLE
+            usable = self._connection.info.transaction_status in _USABLE
             if usable and any(each.name == copy for each in self.list()):
                 self.drop(copy)
 
@@ -160,9 +163,9 @@ class SqlSlots:
             options=list(chain.from_iterable(options.items())),
         )
         is_pgoutput = any(each.name == slot and each.plugin == "pgoutput" for each in self.list())
-        decoder = Decoder(self.connection.info.encoding) if is_pgoutput else None
+        decoder = Decoder(self._connection.info.encoding) if is_pgoutput else None
         name = f"walferry_{secrets.token_hex(8)}"
-        with self.connection.transaction(), self.connection.cursor(name, row_factory=tuple_row) as cursor:
+        with self._connection.transaction(), self._connection.cursor(name, row_factory=tuple_row) as cursor:
             cursor.itersize = _FETCH_ROWS
             yield (
                 Change(LSN.parse(lsn), xid, data, decoder.decode(data) if decoder else None)
@@ -172,7 +175,7 @@ class SqlSlots:
     def _rows(self, query: LiteralString, *arguments: object) -> Sequence[tuple[Any, ...]]:
         """The rows of a query with one column."""
         statement = sql.SQL(query + " UNION ALL SELECT NULL").format(*arguments)
-        with self.connection.transaction(), self.connection.cursor(row_factory=tuple_row) as cursor:
+        with self._connection.transaction(), self._connection.cursor(row_factory=tuple_row) as cursor:
             return list(_until_end_row(cursor.execute(statement, prepare=False)))
 
 
@@ -188,6 +191,7 @@ def _until_end_row(cursor: psycopg.Cursor[tuple[Any, ...]]) -> Iterator[tuple[An
 
 def _slot(row: dict[str, Any]) -> Slot:
     restart, confirmed = row["restart_lsn"], row["confirmed_flush_lsn"]
+    inferred = "wal_removed" if row["wal_status"] == "lost" else None
     return Slot(
         name=row["slot_name"],
         plugin=row["plugin"],
@@ -197,6 +201,8 @@ def _slot(row: dict[str, Any]) -> Slot:
         restart_lsn=LSN.parse(restart) if restart else None,
         confirmed_flush_lsn=LSN.parse(confirmed) if confirmed else None,
         wal_status=row["wal_status"],
+        safe_wal_size=row["safe_wal_size"],
+        invalidation_reason=row.get("invalidation_reason") or inferred,
         two_phase=row.get("two_phase", False),
         failover=row.get("failover", False),
     )

@@ -13,7 +13,7 @@ from walferry.errors import WalferryError
 from walferry.kafka.publisher import BATCH_BYTES
 from walferry.metrics import Metrics
 from walferry.pipeline.attempt import Attempt
-from walferry.pipeline.destinations import BatchesTooLarge
+from walferry.pipeline.state.destinations import BatchesTooLarge
 from walferry.pulse import Stopping
 from walferry.service import triage
 from walferry.service.http import Routes, serve

@@ -9,6 +9,7 @@ import structlog
 
 from walferry.errors import WalferryError
 from walferry.metrics import Metrics
+from walferry.replication import Slot
 from walferry.service.lag import LagClock
 from walferry.settings import Settings
 from walferry.source import server
@@ -46,8 +47,8 @@ class Monitor:
     def _sample(self, connection: Connection) -> None:
         metrics = self._metrics
         slot, wal_end = server.slot(connection, self._settings.slot), server.wal_end(connection)
-        if slot and slot.confirmed_lsn:
-            self.confirmed_lsn = slot.confirmed_lsn
+        if slot and slot.confirmed_flush_lsn:
+            self.confirmed_lsn = slot.confirmed_flush_lsn
         if self.confirmed_lsn is not None:
             self._clock.sample(time.monotonic(), wal_end, self.confirmed_lsn)
             self.lag_bytes = max(0, wal_end - self.confirmed_lsn)
@@ -58,9 +59,9 @@ class Monitor:
         metrics.slot_safe_bytes.set(_safe_bytes(slot))
 
 
-def _safe_bytes(slot: server.Slot | None) -> float:
+def _safe_bytes(slot: Slot | None) -> float:
     if slot is None:
         return math.nan
-    if slot.invalidation:
+    if slot.invalidation_reason:
         return 0
-    return math.inf if slot.safe_bytes is None else max(0, slot.safe_bytes)
+    return math.inf if slot.safe_wal_size is None else max(0, slot.safe_wal_size)

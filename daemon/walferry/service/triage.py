@@ -42,7 +42,7 @@ def explain(error: Exception) -> WalferryError:
         case _:
             return SetupError(
                 f"the scratch space failed: {error}",
-                fix="give WALFERRY_SCRATCH_DIR a writable volume with more room",
+                fix="point TMPDIR at a writable volume with more room",
                 reason="scratch",
             )
 

@@ -1,14 +1,12 @@
 """The settings of a pipeline, beside those that shape its records."""
 
 import re
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
-from pydantic import AfterValidator, DirectoryPath, Field, PrivateAttr, SecretStr, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, SecretStr, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from walferry.settings.records import RecordSettings
@@ -86,10 +84,6 @@ class Settings(RecordSettings, BaseSettings):
         600, ge=0, description="How long the first copy may keep the stream waiting."
     )
     snapshot_rows_per_second: int = Field(0, ge=0, description="Limits the rate of copies; 0 is no limit.")
-    scratch_dir: DirectoryPath = Field(
-        default_factory=lambda: Path(tempfile.gettempdir()),
-        description="Where sweeps and `verify` keep their files; by default the temporary directory.",
-    )
 
     # Kafka
     kafka_bootstrap_servers: str = Field(description="The brokers, as `host:port,host:port`.")

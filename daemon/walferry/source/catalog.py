@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from walferry.errors import SetupError
 from walferry.protocol import Relation
 from walferry.records.table import Table
-from walferry.replication.publications import PublicationError, PublishedTable, published_tables
+from walferry.replication.publications import PlannedTable, PublicationError, copy_plan
 from walferry.settings import Settings
 from walferry.source.connections import Connection
 from walferry.source.definitions import Definition, definitions, describe
@@ -35,7 +35,7 @@ _SINCE_15 = "UNION ALL SELECT oid, xmin FROM pg_publication_namespace"
 
 @dataclass(frozen=True)
 class SourceTable:
-    published: PublishedTable
+    published: PlannedTable
     definition: Definition
     relation: Relation
     table: Table
@@ -60,23 +60,43 @@ def publication_oids(connection: Connection, names: Sequence[str]) -> dict[str, 
     return dict(connection.execute(query, [list(names)]).fetchall())
 
 
+def require_publications(connection: Connection, settings: Settings) -> None:
+    """For the commands that do not create one."""
+    existing = publication_oids(connection, settings.publications)
+    if missing := [name for name in settings.publications if name not in existing]:
+        raise SetupError(f"publication {missing[0]} does not exist", fix="check WALFERRY_PUBLICATIONS")
+
+
 def load_catalog(connection: Connection, settings: Settings) -> Catalog:
     with connection.transaction():
         publications = publication_oids(connection, settings.publications)
-        try:
-            published = published_tables(connection, list(publications))
-        except PublicationError as error:
-            raise SetupError(
-                str(error),
-                why="PostgreSQL refuses to stream such publications together.",
-                fix="give the table the same column list in each, or publish it in only one",
-                reason="publication",
-            ) from error
-        selected = [each for each in published if settings.selects(f"{each.schema}.{each.name}")]
-        return Catalog(catalog_version(connection), publications, source_tables(connection, selected))
+        tables = _carried(connection, settings, list(publications))
+        return Catalog(catalog_version(connection), publications, tables)
 
 
-def source_tables(connection: Connection, published: Sequence[PublishedTable]) -> dict[int, SourceTable]:
+def load_table(connection: Connection, settings: Settings, oid: int) -> SourceTable | None:
+    """As the open transaction sees it. It takes no longer for the other tables in the catalog."""
+    publications = publication_oids(connection, settings.publications)
+    return _carried(connection, settings, list(publications), oid).get(oid)
+
+
+def _carried(
+    connection: Connection, settings: Settings, publications: Sequence[str], only: int | None = None
+) -> dict[int, SourceTable]:
+    try:
+        published = copy_plan(connection, publications, only)
+    except PublicationError as error:
+        raise SetupError(
+            str(error),
+            why="PostgreSQL refuses to stream such publications together.",
+            fix="give the table the same column list in each, or publish it in only one",
+            reason="publication",
+        ) from error
+    selected = [each for each in published if settings.selects(f"{each.schema}.{each.name}")]
+    return source_tables(connection, selected)
+
+
+def source_tables(connection: Connection, published: Sequence[PlannedTable]) -> dict[int, SourceTable]:
     defined = definitions(connection, (each.oid for each in published))
     types = Types(connection, (a.type_oid for each in defined.values() for a in each.attributes.values()))
     tables = {}

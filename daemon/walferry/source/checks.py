@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from psycopg import sql
 
 from walferry.errors import Advice, SetupError
+from walferry.replication import Slot
 from walferry.settings import Settings
 from walferry.source import server
 from walferry.source.catalog import SourceTable
@@ -114,7 +115,7 @@ def _check_slot(connection: Connection, settings: Settings) -> Iterator[Finding]
         yield from _check_failover(connection, settings.slot, slot)
 
 
-def _check_failover(connection: Connection, name: str, slot: server.Slot | None) -> Iterator[Advice]:
+def _check_failover(connection: Connection, name: str, slot: Slot | None) -> Iterator[Advice]:
     if connection.info.server_version < 170000:
         yield Advice(
             "a promotion of this server's standby would lose the slot",

@@ -6,7 +6,7 @@ from psycopg import errors, sql
 from psycopg.rows import class_row
 
 from walferry.errors import SetupError
-from walferry.replication.publications import PublishedTable
+from walferry.replication.publications import PlannedTable
 from walferry.settings import Settings
 from walferry.source.connections import Connection
 
@@ -54,9 +54,9 @@ class NewPublication:
             if each.stores_rows and not chosen.isdisjoint([each.oid, *each.ancestors])
         ]
 
-    def tables(self) -> list[PublishedTable]:
+    def tables(self) -> list[PlannedTable]:
         return [
-            PublishedTable(
+            PlannedTable(
                 oid=each.oid,
                 schema=each.schema,
                 name=each.name,

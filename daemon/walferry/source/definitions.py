@@ -113,7 +113,6 @@ def describe(
         columns=tuple(columns),
         key=choose_key(relation, definition, known_key),
         primary_key=definition.primary_key,
-        replica_identity=relation.replica_identity,
         unique_key=definition.unique_key,
     )
 

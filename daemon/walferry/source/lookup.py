@@ -9,7 +9,7 @@ from walferry.records.table import Table
 from walferry.replication.copying import copy_fields, copy_lines
 from walferry.source.catalog import SourceTable
 from walferry.source.connections import Connection
-from walferry.source.scanning import TableUnavailable
+from walferry.source.scanning import reading_table
 
 Values = dict[str, bytes | None]
 
@@ -32,16 +32,12 @@ def look_up(
     # The lock comes before the snapshot, or a table that is rewritten in between would read as empty.
     locking = sql.SQL("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT FROM {} LIMIT 0")
     try:
-        with connection.transaction():
+        with reading_table(), connection.transaction():
             connection.execute(locking.format(_relation(source)))
             for line in chain.from_iterable(copy_lines(connection, _query(source, key, columns, keys))):
                 number, *texts = copy_fields(str(line, "utf-8"))
                 values = [None if text is None else text.encode() for text in texts]
                 yield int(number or 0) - 1, dict(zip(columns, values, strict=True))
-    except errors.LockNotAvailable as error:
-        raise TableUnavailable("it is locked") from error
-    except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName) as error:
-        raise TableUnavailable("it was altered") from error
     except (errors.InvalidTextRepresentation, errors.NumericValueOutOfRange):
         # The key's type, or its enum's labels, changed since. No row has a key that the type cannot hold.
         half = len(keys) // 2

@@ -9,11 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import psycopg
 from psycopg import errors, sql
-from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq import TransactionStatus
 
-from walferry.errors import SetupError
 from walferry.replication.copying import copy_lines, select_rows
 from walferry.replication.publications import Leaf
 from walferry.source.catalog import SourceTable
@@ -31,11 +29,15 @@ class TableUnavailable(Exception):
     """The table is locked, or is no longer what the snapshot describes. A later snapshot will do."""
 
 
-class ConditionFailed(Exception):
-    """The server raised an error while it applied a `--where`. Its own message could quote a value."""
-
-    def __init__(self, error: psycopg.Error) -> None:
-        super().__init__(f"--where failed with {type(error).__name__} (SQLSTATE {error.sqlstate})")
+@contextmanager
+def reading_table() -> Iterator[None]:
+    """Turns the errors that DDL causes into TableUnavailable."""
+    try:
+        yield
+    except errors.LockNotAvailable as error:
+        raise TableUnavailable("it is locked") from error
+    except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName) as error:
+        raise TableUnavailable("it was altered") from error
 
 
 @dataclass(frozen=True)
@@ -122,12 +124,8 @@ class Scanner:
             sql.Identifier(leaf.schema, leaf.name).as_string(self.connection),
             leaf.oid,
         )
-        try:
+        with reading_table():
             cursor = self.connection.execute(probe)
-        except errors.LockNotAvailable as error:
-            raise TableUnavailable("it is locked") from error
-        except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName) as error:
-            raise TableUnavailable("it was altered") from error
         types = [column.type_code for column in cursor.description or ()]
         cursor.nextset()
         [(filenode, filenode_now, oid_now, pages)] = cursor
@@ -136,35 +134,3 @@ class Scanner:
         if filenode != filenode_now:
             raise TableUnavailable("it was rewritten, and would read as empty")
         return LeafFile(filenode, pages)
-
-
-def check_condition(connection: Connection, source: SourceTable, where: str) -> None:
-    """Refuses anything but one boolean expression. The server only parses it.
-
-    Text that parses bare has balanced brackets and quotes. If it also parses in brackets, then it has
-    no clause or statement of its own.
-    """
-    published = source.published
-    for leaf in published.leaves[:1]:
-        bare = sql.SQL("SELECT FROM {} AS {} WHERE {}\n").format(
-            sql.Identifier(leaf.schema, leaf.name), sql.Identifier(published.name), sql.SQL(where)
-        )
-        fault = "it holds a NUL character" if "\0" in where else _fault(connection, bare)
-        if fault := fault or _fault(connection, select_rows(published, leaf, where=where)):
-            raise SetupError(
-                f"--where does not fit {source.table}: {fault}",
-                fix='give one boolean expression over the table\'s columns, such as "id > 100"',
-            )
-
-
-def _fault(connection: Connection, query: sql.Composed) -> str | None:
-    """What the server's parser has against it."""
-    result = connection.pgconn.prepare(b"", query.as_bytes(connection))
-    if result.status == ExecStatus.COMMAND_OK:
-        return "it has a parameter" if connection.pgconn.describe_prepared(b"").nparams else None
-    error = errors.error_from_result(result)
-    if isinstance(error, errors.LockNotAvailable):
-        raise SetupError("--where could not be checked, as a table is locked", fix="try again later")
-    if connection.closed:
-        raise error
-    return error.diag.message_primary or str(error)

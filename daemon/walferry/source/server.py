@@ -3,27 +3,13 @@
 from dataclasses import dataclass
 
 from psycopg import sql
-from psycopg.rows import class_row
 
 from walferry.pulse import Pulse
-from walferry.replication import ReplicationConnection
+from walferry.replication import ReplicationConnection, Slot, SqlSlots
 from walferry.source.connections import Connection
 
 _WAL_END = """(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                     ELSE pg_current_wal_flush_lsn() END - '0/0')::bigint"""
-
-
-@dataclass(frozen=True)
-class Slot:
-    plugin: str | None
-    database: str | None
-    active_pid: int | None
-    restart_lsn: int | None
-    confirmed_lsn: int | None  # None while it is being created
-    safe_bytes: int | None
-    wal_status: str | None
-    invalidation: str | None
-    failover: bool
 
 
 @dataclass(frozen=True)
@@ -41,19 +27,7 @@ def database(connection: Connection) -> Database:
 
 
 def slot(connection: Connection, name: str) -> Slot | None:
-    # to_jsonb, because the columns differ by version.
-    query = """
-        SELECT plugin, database, active_pid, (restart_lsn - '0/0')::bigint AS restart_lsn,
-               (confirmed_flush_lsn - '0/0')::bigint AS confirmed_lsn, safe_wal_size AS safe_bytes,
-               wal_status,
-               coalesce(to_jsonb(s) ->> 'invalidation_reason',
-                        CASE WHEN wal_status = 'lost' THEN 'wal_removed'
-                             WHEN (to_jsonb(s) ->> 'conflicting')::bool THEN 'rows_removed' END
-               ) AS invalidation,
-               coalesce((to_jsonb(s) ->> 'failover')::bool, false) AS failover
-        FROM pg_replication_slots s WHERE slot_name = %s
-    """
-    return connection.cursor(row_factory=class_row(Slot)).execute(query, [name]).fetchone()
+    return next((each for each in SqlSlots(connection).list() if each.name == name), None)
 
 
 def try_lock(replication: ReplicationConnection, slot_name: str, idle_seconds: float) -> bool:

@@ -56,8 +56,6 @@ spec:
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           args: [run]
           env:
-            - name: WALFERRY_SCRATCH_DIR
-              value: /tmp
             {{- range $name, $value := .settings }}
             - name: WALFERRY_{{ $name }}
               {{- /* Kubernetes reads $$ as $, and $(A) as a variable. */}}

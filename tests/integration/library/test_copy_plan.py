@@ -9,6 +9,7 @@ import pytest
 from tests.support.postgres import MAJOR
 from walferry.protocol import Insert, Relation
 from walferry.replication import PublicationError, Snapshot, SqlSlots, pgoutput_options, published_tables
+from walferry.replication.publications import copy_plan
 
 pytestmark = pytest.mark.versions
 
@@ -124,8 +125,15 @@ def test_any_mix_of_publications_is_copied_as_it_is_streamed(db, replication):
     fill(db, replication)
 
     mixes = [[name] for name in names] + [rng.sample(names, rng.randint(2, 3)) for _ in range(60)]
-    compared = sum(agree(db, replication, mix) for mix in mixes)
-    assert compared > len(mixes) * 0.7
+    compared = [mix for mix in mixes if agree(db, replication, mix)]
+    assert len(compared) > len(mixes) * 0.7
+
+    with db.connect() as connection:
+        for mix in compared[::3]:
+            for table in copy_plan(connection, mix):
+                alone = copy_plan(connection, mix, only=table.oid)
+                assert table in alone, mix
+                assert table.name != "plain" or alone == [table]
 
 
 @pytest.mark.parametrize("table", ["parent", "plain", "generated"])
@@ -141,6 +149,6 @@ def test_a_list_of_every_sent_column_beside_no_list_is_judged_as_the_server_does
 def test_a_missing_publication_is_named(db):
     db.execute("CREATE PUBLICATION present")
     with db.connect() as connection:
-        assert published_tables(connection, ["present"]) == []
+        assert published_tables(connection, "present") == []
         with pytest.raises(PublicationError, match="no publication named Present"):
             published_tables(connection, ["present", "Present"])

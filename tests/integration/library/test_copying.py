@@ -2,9 +2,9 @@ import psycopg
 import pytest
 from psycopg.sql import SQL
 
-from walferry.replication import published_tables
 from walferry.replication.copy_data import abandon_command
 from walferry.replication.copying import copy_lines, select_rows
+from walferry.replication.publications import copy_plan
 
 
 def lines(chunks):
@@ -20,7 +20,7 @@ def connection(db):
 def test_page_ranges_together_hold_each_filtered_row_once(db, connection):
     db.execute("CREATE TABLE t AS SELECT generate_series(1, 2000) AS id")
     db.execute("CREATE PUBLICATION p FOR TABLE t WHERE (id % 2 = 0 OR id = 3)")
-    (table,) = published_tables(connection, ["p"])
+    (table,) = copy_plan(connection, ["p"])
     parts = [
         lines(copy_lines(connection, select_rows(table, table.leaves[0], pages, "id > 2 -- a comment")))
         for pages in (range(4), range(4, 100))

@@ -17,9 +17,14 @@ OPTIONS = pgoutput_options("p")
 
 
 @pytest.fixture
-def slots(db):
+def connection(db):
     with db.connect(row_factory=dict_row) as connection:
-        yield SqlSlots(connection)
+        yield connection
+
+
+@pytest.fixture
+def slots(connection):
+    return SqlSlots(connection)
 
 
 def peek(slots, slot, options=OPTIONS, **limits):
@@ -121,13 +126,13 @@ def test_a_slot_in_use_is_read_through_a_copy_that_is_always_removed(db, replica
         assert read_until(stream, Decoder(), Insert)[-1].new == ("1", None)
 
 
-def test_a_large_transaction_is_peeked_at_in_bounded_memory_beside_other_queries(db, slots, slot):
+def test_a_large_transaction_is_peeked_at_in_bounded_memory_beside_other_queries(db, connection, slots, slot):
     db.execute("INSERT INTO t SELECT n, repeat('x', 10000) FROM generate_series(1, 3000) n")
     tracemalloc.start()
     try:
         with slots.peek(slot, OPTIONS) as changes:
             next(changes)
-            assert slots.connection.execute("SELECT 1 AS one").fetchone() == {"one": 1}
+            assert connection.execute("SELECT 1 AS one").fetchone() == {"one": 1}
             total = sum(len(change.data) for change in changes)
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -103,7 +103,7 @@ def test_a_key_that_cannot_work_is_refused(columns, message):
 @pytest.mark.parametrize(
     "source",
     [
-        replace(table(key=("v",)), primary_key=("id",), replica_identity="i"),
+        replace(table(key=("v",)), primary_key=("id",)),
         replace(table(key=(), full=True), unique_key=("v",)),
     ],
 )

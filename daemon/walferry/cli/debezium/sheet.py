@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from walferry.errors import SetupError
+from walferry.errors import SetupError, escaped
 
 # A Connect config provider's `${provider:path:key}`, whose path is optional.
 REFERENCE = re.compile(r"\$\{([^}:]+):(?:([^}:]*):)?([^}]*)\}")
@@ -92,7 +92,7 @@ class Sheet:
 
     def refuse(self, what: str, why: str, fix: str = "") -> None:
         fix = fix or "if your consumers can do without it, remove it from a copy of the file"
-        self.problems.append(SetupError(_printable(what), why=_printable(why), fix=_printable(fix)))
+        self.problems.append(SetupError(escaped(what), why=escaped(why), fix=escaped(fix)))
 
     def render(self, *, raw: bool) -> str:
         lines = []
@@ -108,7 +108,7 @@ class Sheet:
             lines.append(f"WALFERRY_{name}={_unquoted(name, value) if raw else _quoted(value)}")
         for why, options in self._ignored.items():
             lines += ["", *_comment(f"Ignored, because {why}:")]
-            lines += [f"#   {_printable(option)}" for option in options]
+            lines += [f"#   {escaped(option)}" for option in options]
         return "\n".join([*lines, ""])
 
 
@@ -172,13 +172,9 @@ def _is_environment(reference: re.Match[str]) -> bool:
     return reference[1].lower() in ("env", "envvar", "strimzienv")
 
 
-def _printable(text: str) -> str:
-    """A line break in a comment would turn the rest into a command for the shell that reads the file."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 def _comment(text: str) -> list[str]:
-    lines = textwrap.wrap(_printable(text), 108, break_long_words=False, break_on_hyphens=False)
+    """A line break in it would turn the rest into a command for the shell that reads the file."""
+    lines = textwrap.wrap(escaped(text), 108, break_long_words=False, break_on_hyphens=False)
     return [f"# {line}" for line in lines]
 
 

@@ -1,21 +1,16 @@
 """The main loop. In order of priority: stop, keep the stream moving, commit, and do the chores."""
 
-import threading
 import time
 
 import structlog
 
-from walferry.kafka.checkpoint import Checkpoint
-from walferry.metrics import Metrics
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.ledger import Ledger
-from walferry.pipeline.lookout import Lookout
-from walferry.pipeline.reader import Reader
-from walferry.pipeline.requests import take_request
-from walferry.pipeline.rounds import Rounds
-from walferry.pipeline.servers import Servers
-from walferry.pipeline.stream import Stream
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.copying.rounds import Rounds
+from walferry.pipeline.state.leader import Leader
+from walferry.pipeline.streaming.lookout import Lookout
+from walferry.pipeline.streaming.reader import Reader
+from walferry.pipeline.streaming.requests import take_request
+from walferry.pipeline.streaming.stream import Stream
+from walferry.source import server
 
 log = structlog.get_logger()
 
@@ -25,31 +20,19 @@ _SMALLEST_BITE, _LARGEST_BITE = 16, 1 << 16
 
 
 class Loop:
-    def __init__(
-        self,
-        servers: Servers,
-        checkpoint: Checkpoint,
-        ledger: Ledger,
-        tables: Tables,
-        batch: Batch,
-        reader: Reader,
-        rounds: Rounds,
-        lookout: Lookout,
-        metrics: Metrics,
-    ) -> None:
-        self._servers, self._settings, self._checkpoint = servers, servers.settings, checkpoint
-        self._ledger, self._tables, self._batch, self._reader = ledger, tables, batch, reader
-        self._rounds, self._lookout, self._metrics = rounds, lookout, metrics
-        self._stream = Stream(servers, ledger, tables, batch, metrics)
+    def __init__(self, leader: Leader, reader: Reader, rounds: Rounds, lookout: Lookout) -> None:
+        self._servers, self._settings, self._stop = leader.servers, leader.servers.settings, leader.stop
+        self._checkpoint, self._ledger, self._tables = leader.checkpoint, leader.ledger, leader.tables
+        self._batch, self._metrics = leader.batch, leader.metrics
+        self._reader, self._rounds, self._lookout, self._stream = reader, rounds, lookout, Stream(leader)
         self._frames: list[memoryview] = []
         self._bite = _SMALLEST_BITE
         self._heartbeat_at = time.monotonic()
-        self._proven_at = 0
+        self._opening_wal_end = server.wal_end(leader.servers.sql)
 
-    def run(self, stop: threading.Event, wal_end: int) -> None:
-        """Returns after the last commit. `wal_end` is where the server's WAL ended when we started."""
-        self._proven_at = wal_end
-        while not stop.is_set():
+    def run(self) -> None:
+        """Returns after the last commit."""
+        while not self._stop.is_set():
             quiet = not self._consume()
             if self._ledger.in_transaction:
                 if self._batch.is_overdue:
@@ -92,7 +75,7 @@ class Loop:
             self._tables.set_rereading()
         self._heartbeat()
         self._batch.commit_if_needed()
-        if not agenda.copies and (had_records or self._ledger.has_reached(self._proven_at)):
+        if not agenda.copies and (had_records or self._ledger.has_reached(self._opening_wal_end)):
             self._metrics.made_progress()
         if self._lookout.catalog_changed.is_set() or self._lookout.requests:
             self._take_news()

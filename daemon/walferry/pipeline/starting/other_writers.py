@@ -1,16 +1,17 @@
-"""Before a first write to a topic that has records: would our keys land on theirs?"""
+"""Whether another program's records in our topics, past or future, would clash with ours."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from psycopg import sql
 
-from walferry.errors import Advice, SetupError
+from walferry.errors import Advice, OutageError, SetupError
 from walferry.kafka.reading import TopicReader
+from walferry.kafka.state import read_checkpoint
 from walferry.kafka.topics import Layout, partition_of
 from walferry.pipeline.servers import Servers
 from walferry.records import Plan
 from walferry.replication.copying import copy_lines, select_rows
-from walferry.source.catalog import SourceTable
+from walferry.source.catalog import Catalog, SourceTable
 
 _SAMPLE = 2000
 _FIX = (
@@ -19,9 +20,37 @@ _FIX = (
 )
 
 
+def check_sole_writer(
+    servers: Servers, catalog: Catalog, plans: Mapping[int, Plan]
+) -> Iterator[SetupError | Advice]:
+    """Pipelines that split a table are the ones that could be tempted to share its topic."""
+    settings = servers.settings
+    filtered = [oid for oid, source in catalog.tables.items() if source.published.row_filter]
+    topics = {plan.topic for oid in filtered if (plan := plans.get(oid)) and plan.topic}
+    if all(topic.startswith(f"{settings.name}.") for topic in topics):
+        return
+    suffix = settings.state_topic.removeprefix(settings.name)
+    for state_topic in servers.topics.names():
+        if not state_topic.endswith(suffix) or state_topic == settings.state_topic:
+            continue
+        try:
+            other = read_checkpoint(servers.clients, state_topic)
+        except (SetupError, OutageError) as error:
+            yield Advice(f"whether another pipeline shares our topics is unknown: {error.what}")
+            continue
+        for topic in sorted(topics & other.topics.keys()) if other else ():
+            yield SetupError(
+                f"topic {topic} belongs to pipeline {state_topic.removesuffix(suffix)}",
+                why="Each pipeline's sweeps would delete the other's keys.",
+                fix="give this pipeline a WALFERRY_TOPIC_PREFIX of its own",
+                reason="topic",
+            )
+
+
 def check_sample(
     servers: Servers, source: SourceTable, plan: Plan, layout: Layout
 ) -> Iterator[SetupError | Advice]:
+    """Before a first write to a topic that has records: would our keys land on theirs?"""
     keys_by_row, misplaced, unreadable = _sample_topic(servers, plan, layout)
     matched = rekeyed = 0
     for leaf in source.published.leaves[:1]:

@@ -7,8 +7,9 @@ from typing import Literal
 import structlog
 
 from walferry.errors import OutageError
-from walferry.kafka.checkpoint import Checkpoint, Head, Position, read_checkpoint
+from walferry.kafka.checkpoint import Checkpoint, Head, Position
 from walferry.kafka.publisher import Publisher
+from walferry.kafka.state import read_checkpoint
 from walferry.pipeline.continuity import origin_of
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers

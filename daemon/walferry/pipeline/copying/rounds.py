@@ -15,16 +15,13 @@ from dataclasses import replace
 import psycopg
 import structlog
 
-from walferry.metrics import Metrics
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.copier import Copier, Round, Task
-from walferry.pipeline.gates import Gates
-from walferry.pipeline.ledger import Ledger
-from walferry.pipeline.servers import Servers
-from walferry.pipeline.sweeps import Sweeps
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.copying.copier import Copier, Round, Task
+from walferry.pipeline.copying.gates import Gates
+from walferry.pipeline.copying.sweeps import Sweeps
+from walferry.pipeline.state.leader import Leader
 from walferry.source import server
-from walferry.source.scanning import ConditionFailed, Scanner, TableUnavailable
+from walferry.source.conditions import ConditionFailed
+from walferry.source.scanning import Scanner, TableUnavailable
 from walferry.source.visibility import current_snapshot
 
 log = structlog.get_logger()
@@ -35,24 +32,17 @@ _REMINDER_SECONDS = 60
 
 
 class Rounds:
-    def __init__(
-        self,
-        servers: Servers,
-        scanner: Scanner,
-        ledger: Ledger,
-        tables: Tables,
-        batch: Batch,
-        copier: Copier,
-        sweeps: Sweeps,
-        metrics: Metrics,
-    ) -> None:
-        self._servers, self._scanner, self._ledger, self._tables = servers, scanner, ledger, tables
-        self._batch, self._copier, self._sweeps, self._metrics = batch, copier, sweeps, metrics
-        self._agenda = tables.agenda
-        self._gates = Gates(servers, ledger, tables.agenda)
+    def __init__(self, leader: Leader, scanner: Scanner) -> None:
+        self._servers, self._scanner, self._ledger = leader.servers, scanner, leader.ledger
+        self._tables, self._agenda = leader.tables, leader.tables.agenda
+        self._batch, self._metrics = leader.batch, leader.metrics
+        self._gates, self._copier, self._sweeps = Gates(leader), Copier(leader, scanner), Sweeps(leader)
         self._caught_up_at = 0
         self._not_before = self._remind_at = 0.0
         self._postponed: dict[int, float] = {}
+
+    def close(self) -> None:
+        self._sweeps.discard()
 
     def first(self) -> None:
         """The scanner holds the snapshot that the slot exported, which is exactly where the stream starts."""

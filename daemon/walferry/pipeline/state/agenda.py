@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import structlog
 
 from walferry.kafka.checkpoint import Checkpoint, Copy, LeafCopy, LeafState, Overlap, TableState
-from walferry.pipeline.key_shape import key_shape
+from walferry.pipeline.state.key_shape import key_shape
 from walferry.records import Plan, privacy
 from walferry.settings import Settings
 from walferry.source.catalog import SourceTable

@@ -7,12 +7,10 @@ from collections import deque
 import structlog
 
 from walferry.errors import OutageError
-from walferry.kafka.checkpoint import Checkpoint
 from walferry.kafka.reading import TopicReader
 from walferry.pipeline.continuity import check_topics
 from walferry.pipeline.planning import own_topics
-from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.state.leader import Leader
 from walferry.source.catalog import catalog_version
 from walferry.source.checks import check_not_synchronous
 
@@ -23,12 +21,12 @@ _LONGEST_REST_SECONDS = 30
 
 
 class Lookout:
-    def __init__(self, servers: Servers, checkpoint: Checkpoint, tables: Tables) -> None:
+    def __init__(self, leader: Leader) -> None:
         self.catalog_changed = threading.Event()
         self.requests: deque[tuple[int, bytes]] = deque()
-        self._servers, self._settings, self._pulse = servers, servers.settings, servers.pulse
-        self._checkpoint, self._tables = checkpoint, tables
-        self._own = {name: tables.destinations[name].layout for name in own_topics(self._settings)}
+        self._servers, self._checkpoint, self._tables = leader.servers, leader.checkpoint, leader.tables
+        self._settings, self._pulse = leader.servers.settings, leader.servers.pulse
+        self._own = {name: leader.tables.destinations[name].layout for name in own_topics(self._settings)}
 
     def watch_source(self) -> None:
         """Its connection also dies first when the server shuts down, which ends the attempt in time."""
@@ -43,8 +41,7 @@ class Lookout:
 
     def watch_kafka(self) -> None:
         topic = self._settings.requests_topic
-        topic_id, offset = self._checkpoint.head.requests or ("", 0)
-        start = offset if topic_id == self._own[topic].id else 0
+        start = self._checkpoint.head.next_request(self._own[topic].id)
         answered_at = time.monotonic()
         due = answered_at + self._settings.check_seconds
         with TopicReader(self._servers.clients, topic, self._own[topic], start, wait_ms=1000) as reader:

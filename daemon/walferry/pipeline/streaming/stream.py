@@ -3,12 +3,8 @@
 import time
 from typing import cast
 
-from walferry.metrics import Metrics
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.ledger import Ledger
-from walferry.pipeline.rereading import Rereader
-from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.state.leader import Leader
+from walferry.pipeline.streaming.rereading import Rereader
 from walferry.protocol import (
     Decoder,
     Message,
@@ -31,17 +27,15 @@ _LIVE_SECONDS = 0.25  # a commit that is older when it is sent is part of a back
 
 
 class Stream:
-    def __init__(
-        self, servers: Servers, ledger: Ledger, tables: Tables, batch: Batch, metrics: Metrics
-    ) -> None:
+    def __init__(self, leader: Leader) -> None:
         self.published_xids: list[int] = []
         """Rounds need their snapshot to see these, and empty the list."""
         self.in_backlog = False
         self.wants_pause = False
         """Set to have `consume` return at the next commit."""
-        self._settings, self._ledger, self._tables = servers.settings, ledger, tables
-        self._batch, self._metrics, self._encoder = batch, metrics, tables.encoder
-        self._rereader = Rereader(servers, tables, batch)
+        self._settings, self._ledger, self._tables = leader.servers.settings, leader.ledger, leader.tables
+        self._batch, self._metrics, self._encoder = leader.batch, leader.metrics, leader.tables.encoder
+        self._rereader = Rereader(leader)
         self._decode = Decoder().decode
         self._out: list[Record | Incomplete] = []
         self._xid, self._commit_time, self._had_changes = 0, 0.0, False

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
 from typing import Literal
 
 Entry = tuple[bytes, int | None]
@@ -27,14 +26,12 @@ _AGREE = f"(held IS actual OR (held = {PRESENT} AND actual IS NOT NULL))"
 
 
 class Differences:
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self) -> None:
         self.partial_rows = 0
         """Rows on both sides whose record has a placeholder, so that their values were not compared."""
         # An unnamed database is a file that is already deleted, so not even kill -9 leaves it behind.
         self._db = sqlite3.connect("", check_same_thread=False)
-        quoted = str(scratch).replace("'", "''")
-        self._db.executescript(f"""
-            PRAGMA temp_store_directory = '{quoted}';
+        self._db.executescript("""
             PRAGMA journal_mode = OFF;
             PRAGMA cache_size = -8000;
             CREATE TABLE seen (key BLOB, in_table INT, digest INT);

@@ -7,10 +7,9 @@ from walferry.errors import OutageError
 from walferry.kafka.checkpoint import Checkpoint
 from walferry.kafka.publisher import Publisher
 from walferry.metrics import Metrics
-from walferry.pipeline.ledger import Ledger
-from walferry.pipeline.reader import Reader
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.state.ledger import Ledger
+from walferry.pipeline.state.tables import Tables
 from walferry.records import Record
 from walferry.source import server
 
@@ -31,7 +30,8 @@ class Batch:
         self._servers, self._settings, self._pulse = servers, servers.settings, servers.pulse
         self._publisher, self._checkpoint, self._ledger = publisher, checkpoint, ledger
         self._tables, self._metrics = tables, metrics
-        self.reader: Reader | None = None
+        self.confirmable = 0
+        """The reader's thread reports it to the server. Zero confirms nothing."""
         self.counts: Counter[tuple[str, str]] = Counter()
         self.commit_times: list[float] = []
         self._opened_at: float | None = None
@@ -89,7 +89,7 @@ class Batch:
             self.commit()
         else:
             self._publisher.poll()
-            self._confirm()
+            self.confirmable = self._ledger.confirmable
 
     def commit(self) -> None:
         """Every record up to the ledger's position must have been added."""
@@ -100,12 +100,8 @@ class Batch:
         self._publisher.commit(self._checkpoint.take_changes(self._settings.state_topic))
         self._ledger.store(position)
         self._report()
-        self._confirm()
+        self.confirmable = self._ledger.confirmable
         self._opened_at, self._committed_at = None, time.monotonic()
-
-    def _confirm(self) -> None:
-        if self.reader:
-            self.reader.confirmable = self._ledger.confirmable
 
     def _await_flush(self) -> None:
         if self._unflushed_lsn:

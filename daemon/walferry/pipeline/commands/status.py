@@ -7,6 +7,7 @@ from walferry.kafka.checkpoint import Checkpoint, Head, TableState
 from walferry.pipeline.continuity import check_continuity
 from walferry.pipeline.servers import Servers
 from walferry.protocol import LSN
+from walferry.replication import Slot
 from walferry.source import server
 
 
@@ -60,15 +61,14 @@ def _requests_waiting(servers: Servers, head: Head) -> int:
     topic = servers.settings.requests_topic
     if not (layouts := servers.topics.layouts([topic])):
         return 0
-    topic_id, taken = head.requests or ("", 0)
     first, end = (servers.topics.offsets(layouts, first=first)[topic][0] for first in (True, False))
-    return end - max(first, taken if topic_id == layouts[topic].id else 0)
+    return end - max(first, head.next_request(layouts[topic].id))
 
 
 def status(servers: Servers, checkpoint: Checkpoint) -> Status:
     gap = None
     slot, wal_end = servers.slot(), server.wal_end(servers.sql)
-    confirmed = (slot and slot.confirmed_lsn) or checkpoint.head.position.lsn
+    confirmed = (slot and slot.confirmed_flush_lsn) or checkpoint.head.position.lsn
     try:
         check_continuity(servers, checkpoint, is_latest=slot is not None and slot.active_pid is None)
     except GapError as error:
@@ -88,7 +88,7 @@ def status(servers: Servers, checkpoint: Checkpoint) -> Status:
     )
 
 
-def _slot(name: str, slot: server.Slot, confirmed: int, wal_end: int) -> SlotStatus:
+def _slot(name: str, slot: Slot, confirmed: int, wal_end: int) -> SlotStatus:
     return SlotStatus(
         name=name,
         active=slot.active_pid is not None,
@@ -96,7 +96,7 @@ def _slot(name: str, slot: server.Slot, confirmed: int, wal_end: int) -> SlotSta
         failover=slot.failover,
         confirmed_lsn=str(LSN(confirmed)),
         retained_bytes=slot.restart_lsn and wal_end - slot.restart_lsn,
-        safe_bytes=slot.safe_bytes,
+        safe_bytes=slot.safe_wal_size,
     )
 
 

@@ -7,6 +7,7 @@ us at its shutdown. When the inbox is full it stops reading, and the server wait
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 from walferry.errors import OutageError
 from walferry.protocol import PrimaryKeepalive, StandbyStatusUpdate, parse_frame
@@ -24,10 +25,9 @@ _KEEPALIVE = ord("k")
 
 
 class Reader:
-    def __init__(self, stream: ReplicationStream, pulse: Pulse, silence_seconds: float) -> None:
-        self.confirmable = 0
-        """Set by the main thread. Zero confirms nothing."""
-        self._stream, self._pulse, self._silence_seconds = stream, pulse, silence_seconds
+    def __init__(self, stream: ReplicationStream, pulse: Pulse, confirmable: Callable[[], int]) -> None:
+        self._stream, self._pulse, self._confirmable = stream, pulse, confirmable
+        self._silence_seconds = pulse.patience
         self._inbox: deque[tuple[list[memoryview], int]] = deque()
         self._inbox_bytes = 0
         self._changed = threading.Condition()
@@ -58,10 +58,8 @@ class Reader:
                 heard_at = time.monotonic()
             elif (silence := time.monotonic() - heard_at) > self._silence_seconds:
                 raise OutageError(f"PostgreSQL has sent nothing for {silence:.0f} s", reason="stall")
-            since_report = time.monotonic() - self._reported_at
-            if since_report >= (
-                _STATUS_SECONDS if self.confirmable == self._confirmed else _WAKE_SECONDS / 2
-            ):
+            interval = _STATUS_SECONDS if self._confirmable() == self._confirmed else _WAKE_SECONDS / 2
+            if time.monotonic() - self._reported_at >= interval:
                 self._report(ask=time.monotonic() - heard_at > _STATUS_SECONDS / 2)
         self._report(ask=False)
 
@@ -91,14 +89,14 @@ class Reader:
         self._announced = max(self._announced, keepalive.wal_end)
         if not keepalive.reply_requested:
             return
-        if self.confirmable >= keepalive.wal_end:
+        if self._confirmable() >= keepalive.wal_end:
             self._report(ask=False)
         else:
             # A server that shuts down waits until flush is at its end. With no flush, write will do.
             self._stream.send(StandbyStatusUpdate(write=keepalive.wal_end, flush=0, apply=0))
 
     def _report(self, *, ask: bool) -> None:
-        flush = self._confirmed = self.confirmable
+        flush = self._confirmed = self._confirmable()
         self._stream.send(
             StandbyStatusUpdate(
                 write=max(self._announced, flush), flush=flush, apply=flush, reply_requested=ask

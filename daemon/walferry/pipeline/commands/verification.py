@@ -8,12 +8,12 @@ from psycopg import sql
 
 from walferry.kafka.checkpoint import Checkpoint
 from walferry.kafka.topics import Topic
-from walferry.pipeline.comparison import Comparison, Progress, why_incomparable
-from walferry.pipeline.differences import Kind
+from walferry.pipeline.comparing.comparison import Comparison, Progress, why_incomparable
+from walferry.pipeline.comparing.differences import Kind
 from walferry.pipeline.servers import Servers
 from walferry.records import Plan
 from walferry.replication.copying import select_rows
-from walferry.source.catalog import Catalog
+from walferry.source.catalog import SourceTable
 from walferry.source.scanning import TableUnavailable
 
 _EXAMPLES = 5
@@ -45,17 +45,17 @@ class Report:
 
 
 def verify_table(
-    servers: Servers, catalog: Catalog, plan: Plan, checkpoint: Checkpoint | None, progress: Progress
+    servers: Servers, source: SourceTable, plan: Plan, checkpoint: Checkpoint | None, progress: Progress
 ) -> Report:
     report = Report(str(plan.table), plan.topic)
-    if (why := why_incomparable(catalog.tables[plan.table.oid], plan)) or plan.topic is None:
+    if (why := why_incomparable(source, plan)) or plan.topic is None:
         report.notes.append(f"not judged: {why}")
     elif (topic := servers.topics.describe([plan.topic]).get(plan.topic)) is None:
-        report.judged, report.missing = True, _count_rows(servers, catalog, plan)
+        report.judged, report.missing = True, _count_rows(servers, source)
         report.rows = report.missing
         report.notes.append("the topic does not exist")
     else:
-        with Comparison(servers, catalog, plan, topic.layout, values=True, progress=progress) as comparison:
+        with Comparison(servers, source, plan, topic.layout, values=True, progress=progress) as comparison:
             try:
                 _compare(servers, comparison, report, is_ours=checkpoint is not None, progress=progress)
             except TableUnavailable as unavailable:
@@ -68,8 +68,8 @@ def verify_table(
     return report
 
 
-def _count_rows(servers: Servers, catalog: Catalog, plan: Plan) -> int:
-    published = catalog.tables[plan.table.oid].published
+def _count_rows(servers: Servers, source: SourceTable) -> int:
+    published = source.published
     count = sql.SQL("SELECT count(*) FROM ({}) AS published")
     return sum(
         n
@@ -100,7 +100,7 @@ def _follow_stream(servers: Servers, comparison: Comparison, is_ours: bool) -> b
     while open_keys := comparison.differences.count():
         slot = servers.slot()
         comparison.read_later_records()
-        confirmed = (slot and slot.confirmed_lsn) or 0
+        confirmed = (slot and slot.confirmed_flush_lsn) or 0
         if confirmed >= comparison.scanned_lsn:
             return True
         if (now := (confirmed, open_keys)) != seen:

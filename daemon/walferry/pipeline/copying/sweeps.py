@@ -11,13 +11,12 @@ from contextlib import ExitStack
 import structlog
 
 from walferry.kafka.checkpoint import Copy, LeafCopy
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.comparison import Comparison
-from walferry.pipeline.copier import Task
-from walferry.pipeline.gates import Gates
-from walferry.pipeline.ledger import Ledger
+from walferry.pipeline.comparing.comparison import Comparison
+from walferry.pipeline.copying.copier import Task
+from walferry.pipeline.copying.gates import Gates
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.state.leader import Leader
+from walferry.pipeline.state.tables import Tables
 from walferry.pulse import Stopping
 from walferry.source.scanning import TableUnavailable
 
@@ -47,7 +46,7 @@ class _Job:
         self.comparison = self._resources.enter_context(
             Comparison(
                 self._servers,
-                tables.catalog,
+                self.source,
                 main.planner.plan(self.source.table),  # one without a size limit, and for that thread alone
                 tables.destinations[self.plan.topic or ""].layout,
                 values=self.repairs,
@@ -77,9 +76,9 @@ class _Job:
 class Sweeps:
     """Works through the agenda's sweeps, one table at a time."""
 
-    def __init__(self, servers: Servers, ledger: Ledger, tables: Tables, batch: Batch) -> None:
-        self._servers, self._ledger, self._tables, self._batch = servers, ledger, tables, batch
-        self._agenda = tables.agenda
+    def __init__(self, leader: Leader) -> None:
+        self._servers, self._ledger, self._batch = leader.servers, leader.ledger, leader.batch
+        self._tables, self._agenda = leader.tables, leader.tables.agenda
         self._job: _Job | None = None
         self._not_before = 0.0
 

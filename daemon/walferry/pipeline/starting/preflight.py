@@ -6,14 +6,15 @@ from contextlib import contextmanager
 import psycopg
 from psycopg.sql import Identifier
 
-from walferry.errors import Advice, GapError, OutageError, SetupError, WalferryError
+from walferry.errors import Advice, GapError, SetupError, WalferryError
 from walferry.kafka import checks as kafka_checks
-from walferry.kafka.checkpoint import Checkpoint, read_checkpoint
+from walferry.kafka.checkpoint import Checkpoint
+from walferry.kafka.state import read_checkpoint
 from walferry.kafka.topics import Purpose, missing_topic
-from walferry.pipeline.continuity import check_continuity, usable_slot
+from walferry.pipeline.continuity import check_continuity, slot_position
 from walferry.pipeline.planning import data_topics, own_topics, plan_tables
-from walferry.pipeline.sampling import check_sample
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.starting.other_writers import check_sample, check_sole_writer
 from walferry.records import Plan
 from walferry.source import checks
 from walferry.source.catalog import Catalog, SourceTable, load_catalog, source_tables
@@ -92,7 +93,7 @@ class Preflight:
             idle = slot is not None and slot.active_pid is None
             check_continuity(self._servers, self.checkpoint, is_latest=self._thorough and idle)
         elif slot:
-            usable_slot(slot, self._settings.slot)
+            slot_position(slot, self._settings.slot)
 
     def _check_tables(self, history: bool) -> None:
         settings, sql = self._settings, self._servers.sql
@@ -150,7 +151,7 @@ class Preflight:
             servers.topics.rehearse_creation(dict(list(missing.items())[:_SAMPLED_TABLES]))
         if self.catalog is None or "checkpoint" not in self._reached:
             return
-        self._check_sole_writer(self.catalog)
+        self.findings += check_sole_writer(servers, self.catalog, self.plans)
         if self.checkpoint is None and not any(isinstance(each, SetupError) for each in self.findings):
             layouts = {name: topic.layout for name, topic in topics.items()}
             written = servers.topics.ever_written(layouts)
@@ -159,31 +160,3 @@ class Preflight:
                 servers.pulse.beat("comparing a sample of existing records")
                 source = self.catalog.tables[plan.table.oid]
                 self.findings += check_sample(servers, source, plan, layouts[plan.topic or ""])
-
-    def _check_sole_writer(self, catalog: Catalog) -> None:
-        """Pipelines that split a table are the ones that could be tempted to share its topic."""
-        settings = self._settings
-        filtered = [oid for oid, source in catalog.tables.items() if source.published.row_filter]
-        topics = {plan.topic for oid in filtered if (plan := self.plans.get(oid)) and plan.topic}
-        if all(topic.startswith(f"{settings.name}.") for topic in topics):
-            return
-        suffix = settings.state_topic.removeprefix(settings.name)
-        for state_topic in self._servers.topics.names():
-            if not state_topic.endswith(suffix) or state_topic == settings.state_topic:
-                continue
-            try:
-                other = read_checkpoint(self._servers.clients, state_topic)
-            except (SetupError, OutageError) as error:
-                self.findings.append(
-                    Advice(f"whether another pipeline shares our topics is unknown: {error.what}")
-                )
-                continue
-            for topic in sorted(topics & other.topics.keys()) if other else ():
-                self.findings.append(
-                    SetupError(
-                        f"topic {topic} belongs to pipeline {state_topic.removesuffix(suffix)}",
-                        why="Each pipeline's sweeps would delete the other's keys.",
-                        fix="give this pipeline a WALFERRY_TOPIC_PREFIX of its own",
-                        reason="topic",
-                    )
-                )

@@ -13,13 +13,13 @@ import structlog
 
 from walferry.kafka.reading import Message, TopicReader
 from walferry.kafka.topics import Layout, partition_of
-from walferry.pipeline.differences import PRESENT, Differences, Entry
+from walferry.pipeline.comparing.differences import PRESENT, Differences, Entry
 from walferry.pipeline.servers import Servers
 from walferry.records import UNAVAILABLE, Plan
-from walferry.replication import Leaf
+from walferry.replication.publications import Leaf
 from walferry.source import server
-from walferry.source.catalog import Catalog, SourceTable, catalog_version, load_catalog
-from walferry.source.scanning import Scanner, TableUnavailable
+from walferry.source.catalog import SourceTable, load_table
+from walferry.source.scanning import Scanner, TableUnavailable, reading_table
 from walferry.source.visibility import current_snapshot, open_writers
 
 log = structlog.get_logger()
@@ -40,18 +40,18 @@ class Comparison:
     def __init__(
         self,
         servers: Servers,
-        catalog: Catalog,
+        source: SourceTable,
         plan: Plan,
         layout: Layout,
         *,
         values: bool,
         progress: Progress = lambda _phase, _ratio: None,
     ) -> None:
-        self.differences = Differences(servers.settings.scratch_dir)
+        self.differences = Differences()
         self.scanned_lsn = 0
         """The topic's later records are all there once the stream has passed this."""
         self.rows = self.misplaced = self.unreadable = self.truncates = 0
-        self._servers, self._catalog, self._plan, self._layout = servers, catalog, plan, layout
+        self._servers, self._source, self._plan, self._layout = servers, source, plan, layout
         self._values, self._progress = values, progress
         self._reader = TopicReader(servers.clients, plan.topic or "", layout)
 
@@ -112,7 +112,7 @@ class Comparison:
         scanner = Scanner(sql)
         self.rows = 0
         with scanner.patient_snapshot():
-            source = self._source_now()
+            source = self._source = self._source_now()
             self.scanned_lsn = server.wal_mark(sql)
             leaves = source.published.leaves
             for number, leaf in enumerate(leaves):
@@ -121,10 +121,8 @@ class Comparison:
         server.hasten_flush(sql, self.scanned_lsn)
 
     def _source_now(self) -> SourceTable:
-        sql = self._servers.sql
-        if catalog_version(sql) != self._catalog.version:
-            self._catalog = load_catalog(sql, self._servers.settings)
-        source = self._catalog.tables.get(self._plan.table.oid)
+        with reading_table():
+            source = load_table(self._servers.sql, self._servers.settings, self._plan.table.oid)
         if source is None or source.table != self._plan.table:
             raise TableUnavailable("it was altered")
         return source
@@ -147,7 +145,7 @@ class Comparison:
 
     def _await_writers(self, seconds: float | None) -> None:
         sql, table = self._servers.sql, self._plan.table
-        leaves = [leaf.oid for leaf in self._catalog.tables[table.oid].published.leaves]
+        leaves = [leaf.oid for leaf in self._source.published.leaves]
         writers = open_writers(sql, {table.oid: leaves})[table.oid]
         started, named = time.monotonic(), False
         while running := current_snapshot(sql).unseen(writers):

@@ -6,15 +6,16 @@ from contextlib import closing
 from functools import partial
 
 from walferry.errors import SetupError
-from walferry.kafka.checkpoint import Position, read_checkpoint
+from walferry.kafka.checkpoint import Position
 from walferry.kafka.publisher import Publisher
-from walferry.pipeline import leadership
+from walferry.kafka.state import read_checkpoint
 from walferry.pipeline.continuity import check_origin, check_partitions, origin_of
-from walferry.pipeline.destinations import Destinations
 from walferry.pipeline.planning import own_topics
-from walferry.pipeline.preflight import Preflight
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.starting import leadership
+from walferry.pipeline.starting.preflight import Preflight
+from walferry.pipeline.state.destinations import Destinations
+from walferry.pipeline.state.tables import Tables
 from walferry.protocol import LSN
 
 _LEAD_SECONDS = 5  # a blocked daemon takes the lead for a moment at each check

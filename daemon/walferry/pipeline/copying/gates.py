@@ -14,9 +14,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from walferry.pipeline.agenda import Agenda
-from walferry.pipeline.ledger import Ledger
-from walferry.pipeline.servers import Servers
+from walferry.pipeline.state.leader import Leader
 from walferry.source import server
 from walferry.source.visibility import Writers, current_snapshot, next_xid, oldest_running_xid, open_writers
 
@@ -36,8 +34,8 @@ class _Gate:
 
 
 class Gates:
-    def __init__(self, servers: Servers, ledger: Ledger, agenda: Agenda) -> None:
-        self._servers, self._ledger, self._agenda = servers, ledger, agenda
+    def __init__(self, leader: Leader) -> None:
+        self._servers, self._ledger, self._agenda = leader.servers, leader.ledger, leader.tables.agenda
         self._closed: dict[int, _Gate] = {}
 
     def is_open(self, oid: int) -> bool:

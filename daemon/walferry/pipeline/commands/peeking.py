@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import cast
 
 from walferry.errors import SetupError
-from walferry.pipeline.continuity import usable_slot
+from walferry.pipeline.continuity import slot_position
 from walferry.pipeline.servers import Servers
 from walferry.protocol import Begin, Commit, Delete, Insert, Message, Origin, Relation, Truncate, Type, Update
 from walferry.records import Encoder, Incomplete, Planner, Record
-from walferry.replication import Change, SqlSlots, pgoutput_options
-from walferry.source.catalog import publication_oids
+from walferry.replication import Change, SqlSlots
+from walferry.source.catalog import require_publications
 from walferry.source.definitions import describe_past
 
 
@@ -17,15 +17,12 @@ def peek(servers: Servers, limit: int) -> list[Record]:
     settings, slots = servers.settings, SqlSlots(servers.sql)
     if (slot := servers.slot()) is None:
         raise SetupError(f"slot {settings.slot} does not exist", fix="check WALFERRY_NAME and WALFERRY_SLOT")
-    usable_slot(slot, settings.slot)
-    existing = publication_oids(servers.sql, settings.publications)
-    if missing := [name for name in settings.publications if name not in existing]:
-        raise SetupError(f"publication {missing[0]} does not exist", fix="check WALFERRY_PUBLICATIONS")
-    options = pgoutput_options(settings.publications, messages=servers.sql.info.server_version >= 140000)
+    slot_position(slot, settings.slot)
+    require_publications(servers.sql, settings)
     wanted = limit * 4
     with slots.temporary_copy(settings.slot) as copy:
         while True:  # the server counts messages, and many give no record
-            with slots.peek(copy, options, upto_nchanges=wanted) as changes:
+            with slots.peek(copy, servers.stream_options(), upto_nchanges=wanted) as changes:
                 records, read = _Peeker(servers).records(changes, limit)
             if len(records) >= limit or read < wanted:
                 return records[:limit]

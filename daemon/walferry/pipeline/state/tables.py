@@ -5,11 +5,11 @@ from psycopg.errors import LockNotAvailable
 
 from walferry.errors import SetupError
 from walferry.kafka.checkpoint import Checkpoint
-from walferry.pipeline.agenda import Agenda
 from walferry.pipeline.continuity import check_publications
-from walferry.pipeline.destinations import Destinations
 from walferry.pipeline.planning import plan_tables
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.state.agenda import Agenda
+from walferry.pipeline.state.destinations import Destinations
 from walferry.protocol import Relation, Type
 from walferry.records import Encoder, Plan
 from walferry.source import server

@@ -4,9 +4,7 @@ from collections import defaultdict
 
 import structlog
 
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.state.leader import Leader
 from walferry.records import Incomplete, Plan, Record
 from walferry.source import server
 from walferry.source.catalog import SourceTable
@@ -21,8 +19,8 @@ _WIDEST_WINDOW = 2000
 
 
 class Rereader:
-    def __init__(self, servers: Servers, tables: Tables, batch: Batch) -> None:
-        self._servers, self._tables, self._batch = servers, tables, batch
+    def __init__(self, leader: Leader) -> None:
+        self._servers, self._tables, self._batch = leader.servers, leader.tables, leader.batch
         self._window = 16  # changes for each look-up, fitted to the size of their values
         self._corrected: set[Plan] = set()
 

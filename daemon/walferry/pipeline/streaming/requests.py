@@ -8,15 +8,15 @@ from pydantic import ValidationError
 from walferry.errors import SetupError
 from walferry.kafka.checkpoint import Head, TableState
 from walferry.kafka.requests import Request
-from walferry.pipeline.agenda import CANCELLED, Agenda
-from walferry.pipeline.comparison import why_incomparable
+from walferry.pipeline.comparing.comparison import why_incomparable
 from walferry.pipeline.planning import named_tables
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables import Tables
+from walferry.pipeline.state.agenda import CANCELLED, Agenda
+from walferry.pipeline.state.tables import Tables
 from walferry.records import Plan
 from walferry.source.catalog import Catalog, SourceTable
 from walferry.source.checks import check_readable
-from walferry.source.scanning import check_condition
+from walferry.source.conditions import check_condition
 
 log = structlog.get_logger()
 
@@ -73,7 +73,7 @@ def check_beside_copies(
 def take_request(servers: Servers, tables: Tables, head: Head, offset: int, value: bytes) -> None:
     """The next commit stores the outcome together with the offset, so a request counts once."""
     topic_id = tables.destinations[servers.settings.requests_topic].layout.id
-    if head.requests and head.requests[0] != topic_id:
+    if not head.next_request(topic_id):
         head.refusals = {}  # their offsets were another topic's
     head.requests = (topic_id, offset + 1)
     try:

@@ -1,6 +1,5 @@
 """Copying a table within one round's snapshot, range by range."""
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,16 +7,14 @@ from dataclasses import dataclass
 import psycopg
 import structlog
 
-from walferry.kafka.checkpoint import Checkpoint, Copy, LeafCopy, Overlap
-from walferry.metrics import Metrics
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables import Tables
+from walferry.kafka.checkpoint import Copy, LeafCopy, Overlap
+from walferry.pipeline.state.leader import Leader
 from walferry.pulse import Stopping
 from walferry.records import Plan, Record
-from walferry.replication import Leaf
+from walferry.replication.publications import Leaf
 from walferry.source.catalog import SourceTable
-from walferry.source.scanning import ConditionFailed, RangeSizer, Scanner
+from walferry.source.conditions import ConditionFailed
+from walferry.source.scanning import RangeSizer, Scanner
 from walferry.source.visibility import Snapshot
 
 log = structlog.get_logger()
@@ -59,21 +56,13 @@ class Task:
 
 
 class Copier:
-    def __init__(
-        self,
-        servers: Servers,
-        scanner: Scanner,
-        checkpoint: Checkpoint,
-        tables: Tables,
-        batch: Batch,
-        metrics: Metrics,
-        stop: threading.Event,
-    ) -> None:
+    def __init__(self, leader: Leader, scanner: Scanner) -> None:
         self.not_before = 0.0
         """When the limit on the rate allows more rows."""
-        self._servers, self._settings, self._pulse = servers, servers.settings, servers.pulse
-        self._scanner, self._checkpoint, self._tables = scanner, checkpoint, tables
-        self._batch, self._metrics, self._stop = batch, metrics, stop
+        self._servers, self._scanner = leader.servers, scanner
+        self._settings, self._pulse = leader.servers.settings, leader.servers.pulse
+        self._checkpoint, self._tables, self._batch = leader.checkpoint, leader.tables, leader.batch
+        self._metrics, self._stop = leader.metrics, leader.stop
         self._sizers: dict[int, RangeSizer] = {}
         self._reported: dict[int, str] = {}
         self._logged_at = time.monotonic()

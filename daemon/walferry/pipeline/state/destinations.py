@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from walferry.errors import SetupError, UnpublishableError
+from walferry.errors import SetupError, UnpublishableError, shown
 from walferry.kafka.checkpoint import Checkpoint
 from walferry.kafka.checks import check_topic
 from walferry.kafka.publisher import Publisher
@@ -10,7 +10,6 @@ from walferry.kafka.topics import Purpose, Topic
 from walferry.pipeline.planning import data_topics, own_topics, table_topics
 from walferry.pipeline.servers import Servers
 from walferry.records import Plan, Record
-from walferry.records.plan import shown
 
 
 class BatchesTooLarge(Exception):

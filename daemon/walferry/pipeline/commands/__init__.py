@@ -1,0 +1,1 @@
+"""The work of the commands other than `run` and `doctor`."""

@@ -1,0 +1,1 @@
+"""Copies and sweeps, in rounds beside the stream."""

@@ -1,0 +1,1 @@
+"""What comes before the stream: the checks, and taking the lead."""

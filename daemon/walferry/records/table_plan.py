@@ -1,0 +1,236 @@
+"""An ordinary table's plan: the kernel's templates, each built when first needed, and reading them back."""
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from walferry.errors import UnpublishableError, shown
+from walferry.records import envelope
+from walferry.records._kernel import Field, Stamp, Template, Variant
+from walferry.records.columns import Columns, Published
+from walferry.records.formats import Format
+from walferry.records.plan import UNAVAILABLE, Context, Plan, Record
+from walferry.records.schemas import STRING, Schema, avro_name
+from walferry.records.serializing import Hole, serialize
+from walferry.records.table import Table
+from walferry.records.topics import Route
+
+_BATCH_OVERHEAD = 1024  # Kafka's limit is on a batch, which adds less than this to its one record
+_SURELY_FITS_THE_QUEUE = 31 << 20  # the producer's queue holds 32 MB by default
+# Each variant's op, whether it has `before` and `after`, and whether it is part of a transaction.
+_VARIANTS = {
+    Variant.READ: ("r", False, True, False),
+    Variant.CREATE: ("c", False, True, True),
+    Variant.UPDATE: ("u", False, True, True),
+    Variant.UPDATE_WITH_BEFORE: ("u", True, True, True),
+    Variant.DELETE: ("d", True, False, True),
+    Variant.TRUNCATE: ("t", False, False, True),
+    Variant.SWEEP_DELETE: ("d", True, False, False),
+    Variant.COPY_TRUNCATE: ("t", False, False, False),
+}
+
+
+class TablePlan(Plan):
+    route: Route
+
+    def __init__(self, table: Table, route: Route, context: Context) -> None:
+        settings = context.settings
+        self.table, self.route, self._context, self._settings = table, route, context, settings
+        self._flat = settings.envelope == "flat"
+        self._deletes_by_tombstone = self._flat and settings.flat_deletes == "tombstone"
+        columns = Columns(table, settings, context.types)
+        self._columns = tuple(columns.published.values())
+        self._key = columns.key()
+        self.key = tuple(column.name for column in self._key)
+        self._check_field_names(columns)
+
+        operations = {"insert", "update", "delete"} - set(settings.skip_operations)
+        if self._flat and not self.key:
+            lost = "deletes and truncates" if self._deletes_by_tombstone else "truncates"
+            columns.warnings.append(f"table {table} has no key, so flat rows cannot show its {lost}")
+            operations -= {"delete"} if self._deletes_by_tombstone else set()
+        self.warnings = tuple(columns.warnings)
+        if not self.key:
+            self.incomparable = "it has no key"
+        elif settings.skip_operations:
+            self.incomparable = "WALFERRY_SKIP_OPERATIONS leaves some of its changes out"
+        super().__init__(
+            table,
+            route.topic,
+            key_columns=self.key,
+            needed_columns=[column.name for column in self._columns if column.mask is None],
+            operations=operations,
+            tombstones=settings.tombstones and not self._deletes_by_tombstone,
+            trims=settings.on_oversize == "trim",
+        )
+        self.reread = settings.unchanged_toast == "reread"
+
+    def _check_field_names(self, columns: Columns) -> None:
+        settings = self._settings
+        added = [envelope.added_name(settings, item) for item in settings.flat_fields]
+        added += [envelope.DELETED_FIELD] if settings.flat_deletes == "rewrite" else []
+        columns.check_field_names([*columns.published, *added], self._context.value_format)
+        tag = [] if self.route.tag is None else [settings.route_key_field]
+        columns.check_field_names([*self.key, *tag], self._context.key_format)
+
+    @property
+    def records_truncates(self) -> bool:
+        on_truncate = self._settings.on_truncate
+        return not self._flat and (on_truncate == "record" or (on_truncate == "delete" and not self.key))
+
+    def truncated(self, lsn: int) -> list[Record]:
+        return [] if self._flat else self._rowless(Variant.COPY_TRUNCATE, Stamp(lsn))
+
+    def streamed_truncate(self, stamp: Stamp) -> list[Record]:
+        return self._rowless(Variant.TRUNCATE, stamp)
+
+    def deleted(self, key: bytes, lsn: int) -> list[Record]:
+        if "delete" in self._settings.skip_operations:
+            return []
+        key_format, avro = self._context.key_format, self._context.value_format.avro
+        before: list[bytes | None] = [None] * len(self.table.columns)
+        try:
+            fields = key_format.read(key)
+            if len(fields) != len(self._key) + (self.route.tag is not None):
+                raise ValueError("the key has other columns")
+            for column in self._key:
+                value = fields[_field_name(column.name, key_format)]
+                before[column.position] = serialize(self._schemas[column.name], value, avro=avro)
+        except (ValueError, TypeError, KeyError, AttributeError):
+            return [(self.route.topic, key, None, None)]  # the table had another key when this was written
+        return self._swept(key, before, lsn)
+
+    def owns(self, key: bytes) -> bool:
+        if self.route.tag is None:
+            return True
+        key_format = self._context.key_format
+        try:
+            fields = key_format.read(key)
+        except ValueError:
+            return False
+        name = _field_name(self._settings.route_key_field, key_format)
+        return isinstance(fields, dict) and fields.get(name) == self.route.tag
+
+    def row(self, value: bytes | None) -> dict[str, object] | None:
+        if value is None:
+            return None
+        target = self._context.value_format
+        fields = self._flat_fields(value) if self._flat else target.read_envelope(value)["after"]
+        if fields is None:
+            return None
+        if not isinstance(fields, dict):
+            raise ValueError("the record holds no row")
+        return {
+            name: UNAVAILABLE if cell == placeholder else cell
+            for name, field, placeholder in self._read_back
+            if (cell := fields.get(field)) is not None
+        }
+
+    def _flat_fields(self, value: bytes) -> object:
+        fields = self._context.value_format.read(value)
+        if not isinstance(fields, dict):
+            return fields
+        if "after" in fields and "source" in fields and "after" not in self._schemas:
+            raise ValueError("the record is an envelope, not a flat row")
+        deleted = fields.get(envelope.DELETED_FIELD) == "true" and envelope.DELETED_FIELD not in self._schemas
+        return None if deleted else fields
+
+    @cached_property
+    def _read_back(self) -> list[tuple[str, str, object]]:
+        """Each column's name, its field's name, and its placeholder as that is read from a record."""
+        target = self._context.value_format
+        fields: list[tuple[str, str, object]] = []
+        for column in self._columns:
+            name, schema = column.name, column.form.schema
+            marker = column.form.unavailable(self._settings.placeholder)
+            if marker and not target.avro:
+                marker = json.loads(serialize(schema, marker, avro=False))
+            fields.append((name, _field_name(name, target), marker or UNAVAILABLE))
+        return fields
+
+    def show_key(self, key: bytes) -> str:
+        try:
+            fields = self._context.key_format.read(key)
+        except ValueError:
+            return super().show_key(key)
+        return shown(json.dumps(fields, ensure_ascii=False, separators=(",", ":"), default=_json_default))
+
+    def _oversize(self, key: bytes | None, size: int) -> UnpublishableError:
+        fix = f"raise the topic's max.message.bytes to {size + _BATCH_OVERHEAD} or more"
+        if size > _SURELY_FITS_THE_QUEUE:
+            fix += f", and WALFERRY_KAFKA_QUEUE_BUFFERING_MAX_KBYTES to {size // 1024 + 2} or more"
+        trim = "" if self._settings.on_oversize == "trim" else ", or set WALFERRY_ON_OVERSIZE=trim"
+        return UnpublishableError(
+            f"a record of table {self.table} with {'no key' if key is None else f'key {self.show_key(key)}'} "
+            f"has {size} bytes, and the limit for topic {self.topic} is {self.size_limit}",
+            why="Skipping it would lose the change, so nothing after it is published.",
+            fix=fix + trim,
+            reason="oversize",
+        )
+
+    @cached_property
+    def _schemas(self) -> dict[str, Schema]:
+        return {column.name: column.form.schema for column in self._columns}
+
+    @cached_property
+    def _after(self) -> envelope.Values:
+        return self._holes(self._columns, self._context.value_format)
+
+    def _holes(self, columns: Iterable[Published], target: Format) -> envelope.Values:
+        holes: envelope.Values = {}
+        fill_unsent = self._settings.compat == "debezium"
+        for column in columns:
+            label = f"{self.table}.{column.name}"
+            converter = column.form.converter(
+                label, target, self._settings.placeholder, fill_unsent=fill_unsent
+            )
+            holes[column.name] = (
+                Hole(Field.AFTER, column.position, converter) if column.mask is None else column.mask
+            )
+        return holes
+
+    def _layout(self, variant: Variant) -> tuple[Template | None, tuple[tuple[str, Template], ...]]:
+        if variant in (Variant.KEY, Variant.KEY_HEADER):
+            return self._key_template(in_header=variant == Variant.KEY_HEADER), ()
+        op, has_before, has_after, in_transaction = _VARIANTS[variant]
+        settings, table, name = self._settings, self.table, self.route.schema_name
+        values = envelope.metadata_values(
+            settings, self._context.database, table.schema, table.name, op, in_transaction=in_transaction
+        )
+        headers = envelope.flat_headers(settings, values)
+        if op == "d" and self._deletes_by_tombstone:
+            return None, headers
+        after = self._after
+        before = {
+            column: hole._replace(field=Field.BEFORE) if isinstance(hole, Hole) else hole
+            for column, hole in after.items()
+        }
+        if self._flat:
+            schema, value = envelope.flattened(
+                settings, name, self._schemas, after if has_after else before, values
+            )
+        else:
+            images = (before if has_before else None, after if has_after else None)
+            schema, value = envelope.enveloped(name, self._schemas, *images, values)
+        return self._context.value_format.template(
+            schema, value, f"{self.topic}-value", f"table {table}"
+        ), headers
+
+    def _key_template(self, *, in_header: bool) -> Template:
+        target = self._context.formats["json"] if in_header else self._context.key_format
+        fields = {column.name: column.form.schema for column in self._key}
+        values = self._holes(self._key, target)
+        if self.route.tag is not None and not in_header:
+            fields[self._settings.route_key_field] = STRING
+            values[self._settings.route_key_field] = self.route.tag
+        schema = Schema("struct", f"{self.route.schema_name}.Key", fields=fields)
+        return target.template(schema, values, f"{self.topic}-key", f"table {self.table}")
+
+
+def _field_name(column: str, target: Format) -> str:
+    return avro_name(column) if target.avro else column
+
+
+def _json_default(value: Any) -> str:
+    return f"\\x{value.hex()}" if isinstance(value, bytes) else str(value)
