@@ -63,9 +63,15 @@ def test_variables_that_kubernetes_injects_are_passed_over():
 
 
 @pytest.mark.parametrize(
-    "text", ["public.a,public.b*", " public.a , public.b*,\r\n", '["public.a", "public.b*"]']
+    "text",
+    [
+        "public.a,public.b*",
+        "public.a\r\npublic.b*\n",
+        " public.a , public.b*,\r\n",
+        '["public.a", "public.b*"]',
+    ],
 )
-def test_a_list_is_comma_separated_or_json(text):
+def test_a_list_has_commas_or_line_breaks_or_is_json(text):
     assert [pattern.text for pattern in loaded(TABLES=text).tables] == ["public.a", "public.b*"]
 
 
@@ -93,7 +99,7 @@ def test_case_spaces_line_ends_and_empty_values_change_nothing():
 
 def test_a_file_is_read_again_for_each_connection(tmp_path):
     file = tmp_path / "password"
-    file.write_bytes(b"\xef\xbb\xbf first \r\n")
+    file.write_bytes(b"\xef\xbb\xbf first \r\n  \n")
     settings = loaded(POSTGRES_PASSWORD_FILE=file, KAFKA_SASL_PASSWORD_FILE=file)
     assert settings.postgres_password.get_secret_value() == " first "
     file.write_text("second\n")
@@ -101,7 +107,9 @@ def test_a_file_is_read_again_for_each_connection(tmp_path):
     assert settings.current().librdkafka["sasl.password"].get_secret_value() == "second"
 
 
-def test_a_missing_or_doubled_file_is_named(tmp_path):
+def test_a_missing_empty_or_doubled_file_is_named(tmp_path):
+    (empty := tmp_path / "empty").write_text(" \n")
+    assert "WALFERRY_EXCLUDE_COLUMNS_FILE is empty" in refusal(EXCLUDE_COLUMNS_FILE=empty)
     assert "WALFERRY_NAME_FILE cannot be read" in refusal(NAME_FILE=tmp_path / "none")
     assert "both WALFERRY_NAME and WALFERRY_NAME_FILE" in refusal(NAME="a", NAME_FILE=tmp_path / "none")
 

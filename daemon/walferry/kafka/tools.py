@@ -1,4 +1,4 @@
-"""The commands of Kafka's own tools that an operator types to set a cluster up for us."""
+"""The commands of Kafka's own tools that we ask an operator to type."""
 
 import shlex
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,11 @@ TOPIC_RIGHTS = ("Read", "Write", "Describe", "DescribeConfigs")
 
 def alter_command(name: str, config: str) -> str:
     return f"kafka-configs.sh --bootstrap-server $BROKERS --alter --topic {name} --add-config {config}"
+
+
+def abort_command(name: str, offset: int) -> str:
+    where = f"--topic {name} --partition 0 --start-offset {offset}"
+    return f"kafka-transactions.sh --bootstrap-server $BROKERS abort {where}"
 
 
 def topic_commands(settings: Settings, purposes: Mapping[str, Purpose]) -> Iterator[str]:

@@ -20,6 +20,8 @@ NAMES = {PREFIX + name.upper(): name for name, field in Settings.model_fields.it
 _SERVICE_VARIABLE = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _SERVICE_ADDRESS = re.compile(r"(tcp|udp|sctp)://.*")
 
+_BLANK_LINES = re.compile(r"\A\s*[\r\n]|[\r\n]\s*\Z")
+
 _RESERVED_PROPERTIES = {
     "set WALFERRY_DELIVERY to choose a guarantee": (
         *("transactional.id", "enable.idempotence", "acks", "request.required.acks"),
@@ -74,8 +76,11 @@ def _resolve(name: str, value: str, given: Mapping[str, str]) -> tuple[str, str]
             ) from None
         except UnicodeDecodeError:
             raise SetupError(f"{name}_FILE is not UTF-8 text", fix="save the file as UTF-8") from None
-    # A secret may well start or end with a space.
-    return name, value.strip("\r\n" if name.endswith(("_PASSWORD", "_HASH_KEY")) else None)
+        if not value.strip():  # as a default, it could publish what the setting was meant to leave out
+            raise SetupError(f"{name}_FILE is empty", fix=f"put the value in the file, or remove {name}_FILE")
+    # A secret may well start or end with a space, but not with a blank line.
+    is_secret = name.endswith(("_PASSWORD", "_HASH_KEY"))
+    return name, _BLANK_LINES.sub("", value) if is_secret else value.strip()
 
 
 def _assign(values: dict[str, Any], name: str, value: str) -> None:

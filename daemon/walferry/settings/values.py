@@ -47,7 +47,7 @@ def _items(value: object) -> Any:
         return value
     if re.match(r'\s*\[\s*["\]]', value):  # a glob may start with a bracket too
         return json.loads(value)
-    return [item.strip() for item in value.split(",") if item.strip()]
+    return [item.strip() for item in re.split(r"[,\r\n]", value) if item.strip()]
 
 
 def _pairs(value: object) -> list[Any]:
@@ -66,7 +66,7 @@ Choice = Annotated[T, BeforeValidator(_choice)]
 """One of a Literal's words, in any letter case."""
 
 Items = Annotated[tuple[T, ...], BeforeValidator(_items)]
-"""A comma-separated list, or a JSON array."""
+"""A list with commas or line breaks between its items, or a JSON array."""
 
 Pairs = Annotated[tuple[tuple[T, str], ...], BeforeValidator(_pairs)]
 """A list of `left=right`."""

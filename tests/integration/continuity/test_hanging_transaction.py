@@ -14,10 +14,13 @@ def test_a_transaction_that_no_fence_ends_is_named_until_it_is_aborted(pipeline)
         assert stranger.flush(60) == 0
         pipeline.db.execute("INSERT INTO t VALUES (21, 'later')")
 
-    daemon.wait_until(
-        lambda: "kafka-transactions.sh find-hanging" in (daemon.status().get("detail") or ""),
-        "the open transaction to be named",
+    [offset] = (
+        record.offset
+        for record in pipeline.kafka.read(f"{pipeline.name}.walferry-state", "read_uncommitted")
+        if record.raw_value == b"{}"
     )
+    remedy = f"abort --topic {pipeline.name}.walferry-state --partition 0 --start-offset {offset}`"
+    daemon.wait_until(lambda: remedy in (daemon.status().get("detail") or ""), "the remedy to be named")
     assert len(pipeline.records("t")) == 20
     stranger.abort_transaction(60)
     assert_recovers(pipeline, "t")

@@ -47,7 +47,7 @@ class Sheet:
 
     def put_list(self, name: str, items: Iterable[str]) -> None:
         items = list(items)
-        if any("," in item or item != item.strip() or item.startswith("[") for item in items):
+        if any(re.search(r"[,\r\n]|^[\s\[]|\s$", item) for item in items):
             self.put(name, json.dumps(items, ensure_ascii=False))
         elif items:
             self.put(name, ",".join(items))

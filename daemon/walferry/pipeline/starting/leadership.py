@@ -10,6 +10,7 @@ from walferry.errors import OutageError
 from walferry.kafka.checkpoint import Checkpoint, Head, Position
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.state import read_checkpoint
+from walferry.kafka.tools import abort_command
 from walferry.pipeline.continuity import origin_of
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers
@@ -55,8 +56,9 @@ def _await_settled_state(servers: Servers) -> None:
             raise OutageError(
                 f"topic {topic} has a transaction that Kafka has not ended, at offset {settled}",
                 why="The last checkpoint is unknown until it ends, and consumers wait for it too.",
-                fix="if it lasts, list such transactions with `kafka-transactions.sh find-hanging`, end each"
-                " with `kafka-transactions.sh abort`, and run `walferry verify --repair`",
+                fix=f"if it lasts, run `{abort_command(topic, settled)}`, do likewise for any other that"
+                " `kafka-transactions.sh find-hanging --broker-id N` lists,"
+                " and run `walferry verify --repair`",
                 reason="kafka",
             )
         servers.pulse.sleep(0.05)
