@@ -12,16 +12,17 @@ from walferry.source.connections import Connection
 
 _TEXT = PgType(25, "text")
 
+# With joins, the planner would scan pg_type, which has two rows for each table.
 _TYPES = """
     WITH RECURSIVE needed (oid) AS (
         SELECT unnest(%s::oid[])
-        UNION SELECT unnest(ARRAY[typbasetype, typelem]) FROM needed JOIN pg_type USING (oid)
+        UNION SELECT unnest((SELECT ARRAY[typbasetype, typelem] FROM pg_type WHERE oid = n.oid)) FROM needed n
     )
     SELECT oid, typname AS name, typnamespace = 'pg_catalog'::regnamespace AS builtin,
            typtype::text AS kind, typbasetype AS base, typtypmod AS modifier, typdelim::text AS delimiter,
            CASE WHEN typoutput = 'pg_catalog.array_out'::regproc THEN typelem END AS element,
            ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) AS labels
-    FROM needed JOIN pg_type t USING (oid)
+    FROM pg_type t WHERE oid = ANY(ARRAY(TABLE needed))
 """
 
 
