@@ -50,8 +50,9 @@ class Batch:
 
     @property
     def is_full(self) -> bool:
-        earned = len(self._publisher.uncommitted_topics) * _SECONDS_FOR_EACH_TOPIC
-        return self.age >= max(_BACKLOG_SECONDS, earned) or self.is_overdue
+        """Well before it is overdue, so that only a long transaction is ever committed in parts."""
+        wanted = max(_BACKLOG_SECONDS, len(self._publisher.uncommitted_topics) * _SECONDS_FOR_EACH_TOPIC)
+        return self.age >= min(wanted, self._publisher.longest_batch_seconds / 3)
 
     @property
     def is_overdue(self) -> bool:
