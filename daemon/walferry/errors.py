@@ -12,7 +12,7 @@ def escaped(text: str) -> str:
 
 
 def shown(text: str) -> str:
-    """A key or an id, as an error may quote it."""
+    """A key, or a server's answer, as an error may quote it."""
     return escaped(text[:_LONGEST_SHOWN]) + "..." * (len(text) > _LONGEST_SHOWN)
 
 
@@ -28,6 +28,11 @@ class WalferryError(Exception):
         self.why = why
         self.fix = fix
         self.reason = reason or self.default_reason
+
+    @property
+    def details(self) -> dict[str, str]:
+        """For the log."""
+        return {name: text for name, text in {"why": self.why, "fix": self.fix}.items() if text}
 
     def __str__(self) -> str:
         lines = (self.what, self.why, self.fix and f"fix: {self.fix}")

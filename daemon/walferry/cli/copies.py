@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from walferry.cli.session import carried_tables, open_servers
+from walferry.cli.session import open_servers
 from walferry.cli.terminal import progress_bar, say
 from walferry.errors import SetupError
 from walferry.kafka.checkpoint import TableState
@@ -14,6 +14,7 @@ from walferry.kafka.requests import Request, send_request
 from walferry.kafka.state import CheckpointReader
 from walferry.pipeline.commands.status import existing, is_busy
 from walferry.pipeline.continuity import check_origin, origin_of
+from walferry.pipeline.planning import carried_tables
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.state.agenda import CANCELLED
 from walferry.pipeline.streaming.requests import check_beside_copies, check_request

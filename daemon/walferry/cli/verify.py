@@ -9,14 +9,14 @@ from typing import Annotated
 import typer
 
 from walferry.cli.copies import ask_daemon
-from walferry.cli.session import carried_tables, open_servers
+from walferry.cli.session import open_servers
 from walferry.cli.status import AsJson
 from walferry.cli.terminal import progress_bar, say, show_table
 from walferry.errors import SetupError
 from walferry.kafka.requests import Request
 from walferry.kafka.state import read_checkpoint
 from walferry.pipeline.commands.verification import Report, verify_table
-from walferry.pipeline.planning import named_tables
+from walferry.pipeline.planning import carried_tables, named_tables
 from walferry.pipeline.servers import Servers
 
 

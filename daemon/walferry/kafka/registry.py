@@ -6,14 +6,13 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from walferry.errors import OutageError, SetupError, UnpublishableError
+from walferry.errors import OutageError, SetupError, UnpublishableError, shown
 from walferry.settings.records import RecordSettings
 
 if TYPE_CHECKING:
     import httpx
 
 _TIMEOUT_SECONDS = 10
-_LONGEST_REASON = 1000
 _MEDIA_TYPE = "application/vnd.schemaregistry.v1+json"
 _BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -147,4 +146,4 @@ def _json(response: "httpx.Response") -> object:
 def _reason(response: "httpx.Response") -> str:
     answer = _json(response)
     message = answer.get("message") if isinstance(answer, dict) else None
-    return " ".join(str(message or f"HTTP {response.status_code}").split())[:_LONGEST_REASON]
+    return shown(" ".join(str(message or f"HTTP {response.status_code}").split()))

@@ -71,7 +71,7 @@ class Attempt:
         if verdict := preflight.verdict():
             raise verdict
         for advice in preflight.advice if advise else ():
-            log.warning(advice.what, why=advice.why, fix=advice.fix)
+            log.warning(advice.what, **advice.details)
         self._await_lead()
 
         publisher = Publisher(servers.clients, self._batch_bytes, transactional=self._settings.transactional)

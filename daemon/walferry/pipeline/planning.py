@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from walferry.errors import SetupError
 from walferry.kafka.topics import Purpose
+from walferry.pipeline.servers import Servers
 from walferry.records import Plan, Planner
 from walferry.settings import Settings
-from walferry.source.catalog import SourceTable
+from walferry.source.catalog import Catalog, SourceTable, load_catalog
 
 
 def plan_tables(
@@ -21,6 +22,17 @@ def plan_tables(
         except SetupError as problem:
             problems.append(problem)
     return plans, [*problems, *planner.check(list(plans.values())), *planner.unmatched(described)]
+
+
+def carried_tables(servers: Servers) -> tuple[Catalog, dict[int, Plan]]:
+    """For a command. It refuses what the daemon would, such as a pattern that fails to hide a column."""
+    catalog = load_catalog(servers.sql, servers.settings)
+    if missing := [name for name in servers.settings.publications if name not in catalog.publications]:
+        raise SetupError(f"publication {missing[0]} does not exist", fix="check WALFERRY_PUBLICATIONS")
+    plans, problems = plan_tables(servers.planner, catalog.tables.values(), {})
+    if problems:
+        raise SetupError.of_all(problems)
+    return catalog, plans
 
 
 def own_topics(settings: Settings) -> dict[str, Purpose]:

@@ -7,7 +7,7 @@ module reads the catalogs and applies pgoutput's own rules to each leaf.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import psycopg
@@ -50,6 +50,9 @@ class PlannedTable(PublishedTable):
 
     has_column_list: bool
     leaves: tuple[Leaf, ...]
+
+    def public(self) -> PublishedTable:
+        return PublishedTable(*(getattr(self, field.name) for field in fields(PublishedTable)))
 
 
 class _Publication(NamedTuple):
@@ -135,9 +138,9 @@ _COLUMNS = """
 
 def published_tables(
     connection: psycopg.Connection[Any], publications: str | Iterable[str]
-) -> Sequence[PublishedTable]:
+) -> list[PublishedTable]:
     """What the publications send. Call it in a repeatable-read transaction for a consistent answer."""
-    return copy_plan(connection, publication_names(publications))
+    return [table.public() for table in copy_plan(connection, publication_names(publications))]
 
 
 def copy_plan(

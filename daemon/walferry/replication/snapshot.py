@@ -125,7 +125,7 @@ class Snapshot:
         self.consistent_point = created.consistent_point
         self._plan = {table.oid: table for table in copy_plan(self._connection, self._publications)}
         self._unread = dict(self._plan)
-        self.tables = tuple(self._plan.values())
+        self.tables = tuple(table.public() for table in self._plan.values())
         for table in self._plan.values():
             for leaf in table.leaves:
                 self._lock(leaf)

@@ -119,8 +119,7 @@ class Daemon:
         growth = 2 ** min(self._failures, 10)
         self._failures += 1
         metrics.restarts.labels(error.reason).inc()
-        details = {"reason": error.reason, "what": error.what, "why": error.why, "fix": error.fix}
-        details = {name: text for name, text in details.items() if text}
+        details = {"reason": error.reason, "what": error.what, **error.details}
         if action == "retry":
             log.warning("retrying", **details)
             metrics.enter("retrying", error)

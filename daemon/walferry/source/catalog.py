@@ -60,13 +60,6 @@ def publication_oids(connection: Connection, names: Sequence[str]) -> dict[str, 
     return dict(connection.execute(query, [list(names)]).fetchall())
 
 
-def require_publications(connection: Connection, settings: Settings) -> None:
-    """For the commands that do not create one."""
-    existing = publication_oids(connection, settings.publications)
-    if missing := [name for name in settings.publications if name not in existing]:
-        raise SetupError(f"publication {missing[0]} does not exist", fix="check WALFERRY_PUBLICATIONS")
-
-
 def load_catalog(connection: Connection, settings: Settings) -> Catalog:
     with connection.transaction():
         publications = publication_oids(connection, settings.publications)

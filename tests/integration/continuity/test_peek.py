@@ -80,3 +80,15 @@ def test_peek_names_a_missing_slot_and_a_missing_publication(pipeline):
     assert (no_slot.returncode, no_publication.returncode) == (2, 2)
     assert f"slot {pipeline.slot} does not exist" in no_slot.stderr
     assert f"publication {pipeline.name} does not exist" in no_publication.stderr
+
+
+def test_peek_refuses_a_misspelt_pattern_and_shows_nothing_that_it_should_hide(pipeline):
+    publish_t(pipeline).db.execute(
+        "SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [pipeline.slot]
+    )
+    pipeline.db.execute("INSERT INTO t VALUES (100, 'private')")
+
+    refused = pipeline.command("peek", exclude_columns="public.t.w")
+
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "'public.t.w' in WALFERRY_EXCLUDE_COLUMNS matches no published column" in refused.stderr

@@ -39,3 +39,14 @@ def test_status_follows_a_pipeline_from_stopped_to_drained_to_a_gap(pipeline, db
     found = as_json(pipeline.command("status", "--wait-drained", "--json"), 3)
     assert found["slot"] is None
     assert "walferry reset" in found["gap"]
+
+
+def test_before_a_handover_status_names_the_process_that_holds_the_slot(pipeline):
+    with ReplicationConnection.connect(pipeline.db.url) as other:
+        other.create_logical_slot(pipeline.slot, snapshot="nothing")
+        other.start_logical(pipeline.slot, options=pgoutput_options("theirs"))
+
+        done = pipeline.command("status")
+
+        assert done.returncode == 2
+        assert f"in use by server process {other.connection.info.backend_pid}" in done.stderr

@@ -5,11 +5,11 @@ from typing import cast
 
 from walferry.errors import SetupError
 from walferry.pipeline.continuity import slot_position
+from walferry.pipeline.planning import carried_tables
 from walferry.pipeline.servers import Servers
 from walferry.protocol import Begin, Commit, Delete, Insert, Message, Origin, Relation, Truncate, Type, Update
 from walferry.records import Encoder, Incomplete, Planner, Record
 from walferry.replication import Change, SqlSlots
-from walferry.source.catalog import require_publications
 from walferry.source.definitions import describe_past
 
 
@@ -18,7 +18,7 @@ def peek(servers: Servers, limit: int) -> list[Record]:
     if (slot := servers.slot()) is None:
         raise SetupError(f"slot {settings.slot} does not exist", fix="check WALFERRY_NAME and WALFERRY_SLOT")
     slot_position(slot, settings.slot)
-    require_publications(servers.sql, settings)
+    carried_tables(servers)
     wanted = limit * 4
     with slots.temporary_copy(settings.slot) as copy:
         while True:  # the server counts messages, and many give no record

@@ -45,12 +45,16 @@ class Status:
 
 
 def existing(checkpoint: Checkpoint | None, servers: Servers) -> Checkpoint:
-    if checkpoint is None:
+    if checkpoint:
+        return checkpoint
+    what = f"pipeline {servers.settings.name} has no checkpoint"
+    if (slot := servers.slot()) and slot.active_pid:
         raise SetupError(
-            f"pipeline {servers.settings.name} has no checkpoint",
-            fix="start `walferry run`, or set WALFERRY_NAME to the name of a pipeline that has run",
+            what,
+            why=f"Slot {slot.name} is in use by server process {slot.active_pid}.",
+            fix="if that is Debezium, `walferry run` stands by until it stops; otherwise check WALFERRY_NAME",
         )
-    return checkpoint
+    raise SetupError(what, fix="start `walferry run`, or set WALFERRY_NAME to a pipeline that has run")
 
 
 def is_busy(state: TableState) -> bool:
