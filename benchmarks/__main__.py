@@ -39,7 +39,7 @@ def arguments() -> argparse.Namespace:
     add("scenarios", nargs="*", metavar="SCENARIO", help=f"by default all of: {', '.join(SCENARIOS)}")
     add("-c", "--contender", action="append", choices=report.CONTENDERS, help="repeatable; by default all")
     add("--scale", type=float, default=1, help="multiplies the numbers of rows")
-    add("--runs", type=int, default=1, help="repeats the scenarios, and reports each figure's median")
+    add("--runs", type=int, default=1, help="repeats each scenario, and reports each figure's median")
     add("--json", type=Path, default=Path("build/benchmarks.json"), help="where the figures are saved")
     add("--chart", type=Path, help="an SVG file to draw the stream and snapshot rates in")
     add("--saved", action="store_true", help="measure nothing, and report the figures in the JSON file")
@@ -60,7 +60,9 @@ def measure(chosen: argparse.Namespace) -> None:
     }
     with ExitStack() as cleanup:
         bench = Bench(cleanup, chosen.contender or list(report.CONTENDERS), chosen.scale)
-        steps = [(name, SCENARIOS[name]) for name in chosen.scenarios or SCENARIOS] * chosen.runs
+        steps = [
+            (name, SCENARIOS[name]) for name in chosen.scenarios or SCENARIOS for _ in range(chosen.runs)
+        ]
         for name, step in [("warm-up", throughput.warm_up), *steps]:
             print(f"[{time.monotonic() - began:3.0f} s] {name}", file=sys.stderr, flush=True)
             step(bench)

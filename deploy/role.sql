@@ -20,13 +20,16 @@ BEGIN;
 CREATE ROLE :"name" LOGIN REPLICATION;
 SELECT format('GRANT CONNECT ON DATABASE %I TO %I', current_database(), :'name') \gexec
 
-CREATE PUBLICATION :"name" FOR TABLE :tables;
+CREATE PUBLICATION :"name" FOR TABLE :tables WITH (publish_via_partition_root);
 
 -- SELECT serves the copy and large values that an update left out. Partitions are read directly, so
 -- each needs the grant; for those made later, use ALTER DEFAULT PRIVILEGES.
-SELECT format('GRANT USAGE ON SCHEMA %I TO %I', schemaname, :'name'),
-       format('GRANT SELECT ON %I.%I TO %I', schemaname, tablename, :'name')
-FROM pg_publication_tables
+SELECT format('GRANT USAGE ON SCHEMA %s TO %I', relnamespace::regnamespace, :'name'),
+       format('GRANT SELECT ON %s TO %I', c.oid::regclass, :'name')
+FROM pg_publication p
+JOIN pg_publication_rel ON prpubid = p.oid
+CROSS JOIN LATERAL (SELECT prrelid UNION SELECT relid FROM pg_partition_tree(prrelid) WHERE isleaf) AS read (oid)
+JOIN pg_class c ON c.oid = read.oid
 WHERE pubname = :'name' \gexec
 
 COMMIT;

@@ -105,6 +105,20 @@ def test_the_problems_of_both_servers_come_in_one_run_and_their_fixes_work(
     pipeline.assert_mirrors("guarded")
 
 
+def test_a_publication_that_the_role_may_not_create_is_named_with_a_statement_that_works(pipeline):
+    db, role = pipeline.db, pipeline.name
+    db.execute(f"{TABLE}; CREATE ROLE {role} LOGIN REPLICATION; GRANT SELECT ON t TO {role}")
+    pipeline.configure(postgres_url=db.url.replace("postgres@", f"{role}@"), tables="public.t")
+
+    assert_both_refuse(pipeline, 2, "the role lacks CREATE on the database")
+    db.execute(f"GRANT CREATE ON DATABASE {db.name} TO {role}")
+    report = assert_both_refuse(pipeline, 2, "the role does not own public.t")
+
+    db.execute(re.search(r"CREATE PUBLICATION [^;]*", report)[0])
+    pipeline.start()
+    pipeline.assert_mirrors("t")
+
+
 def test_every_wrong_setting_comes_in_one_run(pipeline):
     wrong = {"tabels": "public.t", "delivery": "twice", "kafka_acks": 1, "kafka_bootstrap_servers": None}
     phrases = ["did you mean WALFERRY_TABLES", "WALFERRY_DELIVERY is wrong", "WALFERRY_KAFKA_ACKS"]

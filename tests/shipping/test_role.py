@@ -27,9 +27,9 @@ def test_the_role_can_copy_stream_and_read_again_and_has_no_other_right(pipeline
     pipeline.start(postgres_url=db.url.replace("postgres@", f"{role}@"))
     db.execute("""UPDATE t SET v = 'streamed'; INSERT INTO "Sales".parted VALUES (2)""")
     pipeline.assert_mirrors("t")
-    pipeline.assert_mirrors('"Sales".leaf', topic=pipeline.topic("Sales.leaf"))
+    pipeline.assert_mirrors('"Sales".parted', topic=pipeline.topic("Sales.parted"))
     granted = "SELECT table_name, privilege_type FROM information_schema.table_privileges WHERE grantee = %s"
-    assert sorted(db.rows(granted, [role])) == [("leaf", "SELECT"), ("t", "SELECT")]
+    assert sorted(db.rows(granted, [role])) == [("leaf", "SELECT"), ("parted", "SELECT"), ("t", "SELECT")]
 
 
 def test_the_compose_files_database_is_ready_for_the_daemon(pipeline):

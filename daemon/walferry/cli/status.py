@@ -67,9 +67,10 @@ def _show(found: pipeline.Status) -> None:
     say(f"Position  {found.position}, and the server's WAL ends at {found.wal_end}")
     say(f"Lag       {size(found.lag_bytes)}")
     if slot := found.slot:
-        use = "in use" if slot.active else "not in use: no daemon is streaming"
-        say(f"Slot      {slot.name}, {use}, {slot.wal_status}" + ", follows a failover" * slot.failover)
-        say(f"WAL       {size(slot.retained_bytes or 0)} held; room left: {size(slot.safe_bytes)}")
+        use = "in use" if slot.active else "idle: no daemon is streaming"
+        say(f"Slot      {slot.name}{' (a failover slot)' * slot.failover}, {use}")
+        held, room = size(slot.retained_bytes or 0), size(slot.safe_bytes)
+        say(f"WAL       {held} held ({slot.wal_status}); room left: {room}")
     if found.requests_waiting:
         say(f"Requests  {found.requests_waiting} not yet taken by the daemon")
     if found.gap:

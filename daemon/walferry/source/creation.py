@@ -1,5 +1,6 @@
 """Creating a missing publication from WALFERRY_TABLES."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from psycopg import errors, sql
@@ -12,7 +13,7 @@ from walferry.source.connections import Connection
 
 _CANDIDATES = """
     SELECT c.oid, nspname AS schema, relname AS name, format('%I.%I', nspname, relname) AS quoted,
-           relkind = 'r' AS stores_rows,
+           relkind = 'r' AS stores_rows, pg_has_role(relowner, 'USAGE') AS is_ours,
            ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid) AS ancestors,
            relreplident = 'f' OR EXISTS (
                SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
@@ -32,6 +33,7 @@ class _Candidate(NamedTuple):
     name: str
     quoted: str
     stores_rows: bool
+    is_ours: bool
     ancestors: list[int]
     has_identity: bool
     columns: list[str]
@@ -69,33 +71,48 @@ class NewPublication:
             for each in self._roots
         ]
 
-    def problems(self) -> list[SetupError]:
-        return [
-            SetupError(
-                f"table {each.quoted} has no replica identity",
-                why="Publishing it would make PostgreSQL reject UPDATE and DELETE on it.",
-                fix=f"add a primary key, or run: ALTER TABLE {each.quoted} REPLICA IDENTITY FULL;",
-                reason="table",
-            )
-            for each in self._leaves
-            if not each.has_identity
-        ]
+    def problems(self) -> Iterator[SetupError]:
+        for each in self._leaves:
+            if not each.has_identity:
+                yield SetupError(
+                    f"table {each.quoted} has no replica identity",
+                    why="Publishing it would make PostgreSQL reject UPDATE and DELETE on it.",
+                    fix=f"add a primary key, or run: ALTER TABLE {each.quoted} REPLICA IDENTITY FULL;",
+                    reason="table",
+                )
+        if self._roots and (obstacle := self._obstacle()):
+            yield self._refusal(obstacle)
 
     def create(self) -> None:
-        statement = sql.SQL("CREATE PUBLICATION {} FOR TABLE {} WITH (publish_via_partition_root)").format(
-            sql.Identifier(self._name),
-            sql.SQL(", ").join(
-                sql.SQL("ONLY {}").format(sql.Identifier(each.schema, each.name)) for each in self._roots
-            ),
-        )
         try:
             with self._connection.transaction():
                 # Longer than deadlock_timeout, after which autovacuum gives way.
                 self._connection.execute("SET LOCAL lock_timeout = '5s'")
-                self._connection.execute(statement)
-        except (errors.InsufficientPrivilege, errors.ReadOnlySqlTransaction, errors.OutOfMemory) as error:
-            raise SetupError(
-                f"publication {self._name} cannot be created: {error.diag.message_primary}",
-                fix=f"as the tables' owner, on the primary, run: {statement.as_string(self._connection)};",
-                reason="publication",
-            ) from error
+                self._connection.execute(self._statement())
+        except errors.OutOfMemory as error:  # it takes a lock on each table
+            raise self._refusal(f"{error.diag.message_primary}; raise max_locks_per_transaction") from error
+
+    def _obstacle(self) -> str | None:
+        [(read_only, may_create)] = self._connection.execute(
+            "SELECT current_setting('transaction_read_only')::bool,"
+            " has_database_privilege(current_database(), 'CREATE')"
+        )
+        if read_only:
+            return "the server is read-only"
+        if not may_create:
+            return "the role lacks CREATE on the database"
+        foreign = [each.quoted for each in self._roots if not each.is_ours]
+        return f"the role does not own {foreign[0]}" if foreign else None
+
+    def _statement(self) -> sql.Composed:
+        tables = (sql.SQL("ONLY {}").format(sql.Identifier(each.schema, each.name)) for each in self._roots)
+        return sql.SQL("CREATE PUBLICATION {} FOR TABLE {} WITH (publish_via_partition_root)").format(
+            sql.Identifier(self._name), sql.SQL(", ").join(tables)
+        )
+
+    def _refusal(self, why: str) -> SetupError:
+        return SetupError(
+            f"publication {self._name} cannot be created: {why}",
+            fix=f"as an administrator, on the primary, run: {self._statement().as_string(self._connection)};",
+            reason="publication",
+        )

@@ -3,7 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.integration.snapshots.scenes import as_json, create, ids, request
+from tests.support.postgres import MAJOR
 from tests.support.waiting import wait_until
+from walferry.replication import ReplicationConnection, pgoutput_options
 
 
 def test_a_pipeline_that_never_ran_is_said_to_have_no_checkpoint(pipeline):
@@ -21,7 +23,9 @@ def test_status_follows_a_pipeline_from_stopped_to_drained_to_a_gap(pipeline, db
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(pipeline.command, "status", "--wait-drained", "--json")
         lines = [" ".join(line.split()) for line in pipeline.command("status").stdout.splitlines()]
-        assert f"Slot {pipeline.slot}, not in use: no daemon is streaming, reserved" in "\n".join(lines)
+        kind = " (a failover slot)" if MAJOR >= 17 else ""
+        assert f"Slot {pipeline.slot}{kind}, idle: no daemon is streaming" in lines
+        assert "held (reserved)" in "\n".join(lines)
         assert "Requests 1 not yet taken by the daemon" in lines
         assert lines[-1] == f"public.t {pipeline.topic('t')} streaming"
         assert not waiting.done()
