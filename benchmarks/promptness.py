@@ -5,18 +5,23 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import cache
+
+from confluent_kafka import Producer
 
 from benchmarks.bench import Bench, Job, cpu_seconds, time_of
 from benchmarks.workloads import ORDER, Workload
 from tests.support.postgres import Database
 
 TRANSACTIONS_PER_SECOND = 500
-LATENCY_SECONDS = 32  # only the last quarter counts: until then the JVMs are compiling these paths
+LATENCY_SECONDS = 24  # only the second half counts: until then the JVMs are compiling these paths
+WARMING_PRODUCERS, WARMING_TRANSACTIONS = 8, 2500
 IDLE_SECONDS = 10
 ONE_ROW = Workload(1)
 
 
 def latency(bench: Bench) -> None:
+    _warm_transactions(bench)
     count = max(200, round(TRANSACTIONS_PER_SECOND * LATENCY_SECONDS * bench.scale))
     for contender in bench.contenders() + bench.walferry(", at-least-once", delivery="at-least-once"):
         with (
@@ -29,9 +34,30 @@ def latency(bench: Bench) -> None:
                 time_of(lambda job=job: job.end(committed=True), process)
                 delays = _delays(bench, db, job, count)
                 job.check_arrival(count + 1, process)
-        percentiles = statistics.quantiles(delays[-len(delays) // 4 :], n=100, method="inclusive")
+        percentiles = statistics.quantiles(delays[-len(delays) // 2 :], n=100, method="inclusive")
         for rank in (50, 99):
             bench.record("latency", contender.name, f"p{rank}{contender.note}, ms", percentiles[rank - 1])
+
+
+@cache
+def _warm_transactions(bench: Bench) -> None:
+    """A JVM compiles a method fully after some 15,000 calls, which a pipeline's commits reach in minutes."""
+    topic = bench.job_name()
+    bench.kafka.create_topic(topic, partitions=3)
+
+    def commit_many(number: int) -> None:
+        config = {"transactional.id": f"{topic}.{number}", "retry.backoff.ms": 1, "compression.type": "lz4"}
+        producer = Producer(bench.kafka.config | config)
+        producer.init_transactions(60)
+        for _ in range(round(WARMING_TRANSACTIONS * min(bench.scale, 1))):
+            producer.begin_transaction()
+            for partition in range(3):
+                producer.produce(topic, bytes(300), partition=partition)
+            producer.commit_transaction(60)
+            time.sleep(0.003)  # for the broker to end it
+
+    with ThreadPoolExecutor(WARMING_PRODUCERS) as pool:
+        list(pool.map(commit_many, range(WARMING_PRODUCERS)))
 
 
 def _delays(bench: Bench, db: Database, job: Job, count: int) -> list[float]:

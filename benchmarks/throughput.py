@@ -116,28 +116,34 @@ def _copy(db: Database, job: Job, workload: Workload, contender: Contender) -> R
 def _backlog(
     bench: Bench, workload: Workload, contenders: Sequence[Contender], *, alone: bool = True
 ) -> Iterator[Result]:
-    alone = alone and "walsender" in bench.chosen
-    if not contenders and not alone:
+    bare_slots = ["before", "after"] if alone and "walsender" in bench.chosen else []
+    if not contenders and not bare_slots:
         return
     names = [bench.job_name() for _ in contenders]
     quarter = workload.rows // 4
     with bench.database(workload) as db:
         for mark in Job.MARKS:
             db.execute(f"CREATE TABLE {mark} (id int PRIMARY KEY)")
-        for slot in [*names, *["walsender"] * alone]:
+        for slot in [*names, *bare_slots]:
             db.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [slot])
         for mark, after, last in ((FIRST, 0, quarter), (LAST, quarter, workload.rows)):
             workload.change(db, after, last)
             db.execute(f"INSERT INTO {mark} VALUES (1)")
         db.execute("CHECKPOINT")
 
-        if alone:
-            seconds = walsender.seconds_between(db, "walsender", FIRST.encode(), LAST.encode())
-            drop_slot(db, "walsender")
-            yield Result("walsender", "", workload.rows - quarter, seconds)
+        seconds = [_decode(db, slot) for slot in bare_slots[:1]]
         for name, contender in zip(names, contenders, strict=True):
             with bench.job(db, name, workload) as job:
                 yield _catch_up(db, job, workload, contender)
+        seconds += [_decode(db, slot) for slot in bare_slots[1:]]
+        if seconds:  # a ceiling should not be lowered by a bad moment
+            yield Result("walsender", "", workload.rows - quarter, min(seconds))
+
+
+def _decode(db: Database, slot: str) -> float:
+    seconds = walsender.seconds_between(db, slot, FIRST.encode(), LAST.encode())
+    drop_slot(db, slot)
+    return seconds
 
 
 def _catch_up(db: Database, job: Job, workload: Workload, contender: Contender) -> Result:
