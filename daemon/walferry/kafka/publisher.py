@@ -13,12 +13,14 @@ from walferry.kafka.clients import Clients
 from walferry.kafka.failures import FENCING
 from walferry.records import Record
 
-BATCH_BYTES = 512 * 1024
+BATCH_BYTES = 960 * 1024  # just under the limit that brokers have by default
 _QUEUE_KILOBYTES = 32 * 1024
 # A failed transaction purges the queue. Its commit then fails with the real cause.
 _PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
 # The broker needs a moment to end a transaction. Starting the next one too soon costs a back-off of 20 ms.
 _REST_SECONDS = 0.003
+# librdkafka searches its topics at each call. With more than these, one call for many records is cheaper.
+_FEW_TOPICS = 50
 _SLICE_SECONDS = 0.2  # so that a wait notices a rejected record, or the end of the attempt
 
 
@@ -27,6 +29,7 @@ class Publisher:
 
     def __init__(self, clients: Clients, batch_bytes: int = BATCH_BYTES, *, transactional: bool) -> None:
         self.uncommitted_topics: set[str] = set()
+        self._known_topics: set[str] = set()
         self._clients, self._transactional = clients, transactional
         self._in_transaction, self._committed_at = False, 0.0
         self._rejections: list[tuple[KafkaError, str | None]] = []
@@ -77,39 +80,45 @@ class Publisher:
                 self._producer.begin_transaction()
                 self._in_transaction = True
             for topic, run in groupby(records, itemgetter(0)):
-                self.uncommitted_topics.add(topic)
-                self._send_run(topic, list(run))
+                self._send_run(topic, run)
         except KafkaException as error:
             self.poll()
             raise self._clients.explain(error.args[0], "write") from error
         self.poll()
 
-    def _send_run(self, topic: str, run: list[Record]) -> None:
-        for _, key, value, headers in run[self._send_together(topic, run) :]:
-            # With no key to order them, records keep their order by sharing a partition.
-            partition = 0 if key is None else -1
+    def _send_run(self, topic: str, run: Iterable[Record]) -> None:
+        self.uncommitted_topics.add(topic)
+        self._known_topics.add(topic)
+        if len(self._known_topics) > _FEW_TOPICS:
+            run = self._send_together(topic, list(run))
+        produce = self._producer.produce
+        for _, key, value, headers in run:
             while True:
                 try:
-                    self._producer.produce(topic, value, key, partition, headers=headers)  # type: ignore[arg-type]
+                    if headers is None and key is not None:
+                        produce(topic, value, key)
+                    else:
+                        # With no key to order them, records keep their order by sharing a partition.
+                        produce(topic, value, key, 0 if key is None else -1, headers=headers)  # type: ignore[arg-type]
                     break
                 except BufferError:
                     self._producer.flush(0.002)  # unlike a poll, this does not let the queue linger
                     self.poll()
 
-    def _send_together(self, topic: str, run: list[Record]) -> int:
-        """Gives how many of the first it queued. This has librdkafka search its topics once for them all."""
+    def _send_together(self, topic: str, run: list[Record]) -> list[Record]:
+        """Gives those that it could not queue."""
         messages: list[dict[str, Any]] = [
             {"key": key, "value": value} for _, key, value, headers in run if key and not headers
         ]
         if len(messages) < len(run):
-            return 0
+            return run
         queued = self._producer.produce_batch(topic, messages)
         if queued < len(run):
             # A full queue refuses all the rest. Any other error can leave a hole.
             error = next(message["_error"] for message in messages if "_error" in message)
             if error.code() != KafkaError._QUEUE_FULL:
                 raise KafkaException(error)
-        return queued
+        return run[queued:]
 
     def commit(self, checkpoint: Iterable[Record]) -> None:
         if self._transactional:

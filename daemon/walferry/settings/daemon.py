@@ -158,6 +158,11 @@ class Settings(RecordSettings, BaseSettings):
         return self.delivery == "exactly-once"
 
     @property
+    def idle_seconds(self) -> float:
+        """How long a thread with nothing to do sleeps."""
+        return min(0.5, self.check_seconds)
+
+    @property
     def state_topic(self) -> str:
         return f"{self.name}.walferry-state"
 

@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+from confluent_kafka import murmur2
+
 from tests.integration.continuity.steps import away, carry, changes, publish_t
 
 
@@ -139,17 +142,23 @@ def test_a_table_that_debezium_would_key_otherwise_is_refused_in_its_place(pipel
     assert "keys public.indexed by w," in refused.stderr
 
 
-def test_a_producer_queue_that_is_always_full_keeps_each_record_once_and_in_order(pipeline):
+@pytest.mark.parametrize("other_tables", [0, 60])  # among many topics, records are queued another way
+def test_a_producer_queue_that_is_always_full_keeps_each_record_once_and_in_order(pipeline, other_tables):
     publish_t(pipeline)
-    pipeline.start(kafka_queue_buffering_max_messages=7)
+    for table in (f"a{number}" for number in range(other_tables)):
+        pipeline.db.execute(f"CREATE TABLE {table} (id int PRIMARY KEY); INSERT INTO {table} VALUES (1)")
+        pipeline.db.execute(f"ALTER PUBLICATION {pipeline.name} ADD TABLE {table}")
+    pipeline.start(kafka_queue_buffering_max_messages=7, topic_partitions=3)
 
     pipeline.db.execute("INSERT INTO t SELECT n, 'new' FROM generate_series(21, 300) n")
     pipeline.drain()
     pipeline.db.execute("UPDATE t SET id = -id WHERE id > 250")  # these records have headers
 
-    moves = [(op, n * sign) for n in range(251, 301) for op, sign in (("d", 1), (None, 1), ("c", -1))]
-    assert [(op, key["id"]) for op, key, _ in changes(pipeline, "t")] == [
-        *(("r", n) for n in range(1, 21)),
-        *(("c", n) for n in range(21, 301)),
-        *moves,
-    ]
+    pipeline.assert_mirrors("t")
+    expected = [("r", n) for n in range(1, 21)] + [("c", n) for n in range(21, 301)]
+    expected += [(op, n * sign) for n in range(251, 301) for op, sign in (("d", 1), (None, 1), ("c", -1))]
+    records = pipeline.records("t")
+    for partition in range(3):
+        assert [(each.op, each.key["id"]) for each in records if each.partition == partition] == [
+            (op, n) for op, n in expected if murmur2(b'{"id":%d}' % n, 3) == partition
+        ]

@@ -46,7 +46,8 @@ class Lookout:
         due = answered_at + self._settings.check_seconds
         with TopicReader(self._servers.clients, topic, self._own[topic], start, wait_ms=1000) as reader:
             while True:
-                self.requests.extend((each.offset() or 0, each.value() or b"") for each in reader.poll(0.2))
+                messages = reader.poll(self._settings.idle_seconds)
+                self.requests.extend((each.offset() or 0, each.value() or b"") for each in messages)
                 if (started := time.monotonic()) < due:
                     continue
                 if self._check_topics(answered_at):

@@ -14,7 +14,6 @@ from walferry.source import server
 
 log = structlog.get_logger()
 
-_IDLE_SECONDS = 0.2
 _BUSY_SECONDS = 0.02
 _SMALLEST_BITE, _LARGEST_BITE = 16, 1 << 16
 
@@ -63,11 +62,11 @@ class Loop:
 
     def _wait_seconds(self) -> float:
         if self._ledger.in_transaction:
-            return _IDLE_SECONDS
+            return self._settings.idle_seconds
         if self._batch.has_records:
             return _BUSY_SECONDS if self._stream.in_backlog else 0
         agenda = self._tables.agenda
-        return _BUSY_SECONDS if agenda.copies or agenda.sweeps else _IDLE_SECONDS
+        return _BUSY_SECONDS if agenda.copies or agenda.sweeps else self._settings.idle_seconds
 
     def _between_transactions(self) -> None:
         agenda, had_records = self._tables.agenda, self._batch.has_records

@@ -20,6 +20,7 @@ _FRAME_OVERHEAD = 300  # Python's objects around each frame
 _GATHER_SECONDS = 0.002  # waking for each message would cost a busy walsender a third of its speed
 _BUSY_FRAMES = 8  # fewer in one read are a quiet source, whose changes need not wait for company
 _WAKE_SECONDS = 0.1
+_IDLE_SECONDS = 0.35  # with nothing left to confirm
 _STATUS_SECONDS = 1.0
 _KEEPALIVE = ord("k")
 
@@ -70,7 +71,8 @@ class Reader:
             return self._inbox_bytes < _INBOX_BYTES
 
     def _read(self) -> bool:
-        frames = self._stream.read_frames(_WAKE_SECONDS, _CHUNK_BYTES)
+        timeout = _WAKE_SECONDS if self._announced > self._confirmed else _IDLE_SECONDS
+        frames = self._stream.read_frames(timeout, _CHUNK_BYTES)
         if not frames:
             return False
         payload = sum(map(len, frames))

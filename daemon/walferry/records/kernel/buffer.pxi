@@ -5,6 +5,9 @@ cdef enum:
     KEPT_CAPACITY = 1 << 20
     LONGEST_VARINT = 10
 
+cdef uint8_t DIGIT_PAIRS[200]
+DIGIT_PAIRS[:] = list(b"".join([b"%02d" % pair for pair in range(100)]))
+
 
 cdef inline int encode_varint(uint8_t* target, int64_t number) noexcept:
     """Writes Avro's zigzag form, and returns its size."""
@@ -72,6 +75,10 @@ cdef class Buffer:
         """Decimal digits, with zeros before them up to `width`, which is from 1 to 20."""
         cdef uint8_t digits[20]
         cdef int start = 20
+        while number >= 10:  # two at a time, since an envelope has over a hundred digits
+            start -= 2
+            memcpy(digits + start, DIGIT_PAIRS + number % 100 * 2, 2)
+            number //= 100
         while number or start > 20 - width:
             start -= 1
             digits[start] = c'0' + number % 10
