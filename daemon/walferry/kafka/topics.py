@@ -219,11 +219,15 @@ class Topics:
 
 
 _RELEVANT = ("cleanup.policy", "max.message.bytes", "min.insync.replicas", "unclean.leader.election.enable")
+# What a broker answers for a moment after a topic is created, or its leader changes.
 _LEADERLESS = (
     KafkaError.LEADER_NOT_AVAILABLE,
     KafkaError.NOT_LEADER_FOR_PARTITION,
     KafkaError.UNKNOWN_TOPIC_OR_PART,
     KafkaError.OFFSET_NOT_AVAILABLE,
+    KafkaError.REPLICA_NOT_AVAILABLE,
+    KafkaError.UNKNOWN_LEADER_EPOCH,
+    KafkaError.FENCED_LEADER_EPOCH,
 )
 
 

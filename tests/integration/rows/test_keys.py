@@ -148,7 +148,8 @@ def test_a_producer_queue_that_is_always_full_keeps_each_record_once_and_in_orde
     for table in (f"a{number}" for number in range(other_tables)):
         pipeline.db.execute(f"CREATE TABLE {table} (id int PRIMARY KEY); INSERT INTO {table} VALUES (1)")
         pipeline.db.execute(f"ALTER PUBLICATION {pipeline.name} ADD TABLE {table}")
-    pipeline.start(kafka_queue_buffering_max_messages=7, topic_partitions=3)
+    daemon = pipeline.start(kafka_queue_buffering_max_messages=7, topic_partitions=3)
+    assert daemon.logs("retrying") == []  # though the broker is still opening the new partitions
 
     pipeline.db.execute("INSERT INTO t SELECT n, 'new' FROM generate_series(21, 300) n")
     pipeline.drain()
