@@ -102,6 +102,6 @@ SHAPES = {
     "one-row-transactions": Workload(100_000, rows_per_transaction=1),
     "full-updates": Workload(200_000, update="qty = qty + 1", identity="FULL"),
     "100-columns": Workload(60_000, f"({_HUNDRED_COLUMNS}, PRIMARY KEY (c0))", ", ".join([_TEN_VALUES] * 10)),
-    "10kb-rows": Workload(25_000, "(id bigint PRIMARY KEY, body text)", f"n, {_noise(10_000)}"),
+    "10kb-rows": Workload(50_000, "(id bigint PRIMARY KEY, body text)", f"n, {_noise(10_000)}"),
     "1000-tables": Workload(200_000, table_count=1000),
 }
