@@ -152,11 +152,13 @@ def test_a_producer_queue_that_is_always_full_keeps_each_record_once_and_in_orde
     assert daemon.logs("retrying") == []  # though the broker is still opening the new partitions
 
     pipeline.db.execute("INSERT INTO t SELECT n, 'new' FROM generate_series(21, 300) n")
+    pipeline.db.execute("DELETE FROM t WHERE id BETWEEN 21 AND 60")
     pipeline.drain()
     pipeline.db.execute("UPDATE t SET id = -id WHERE id > 250")  # these records have headers
 
     pipeline.assert_mirrors("t")
     expected = [("r", n) for n in range(1, 21)] + [("c", n) for n in range(21, 301)]
+    expected += [(op, n) for n in range(21, 61) for op in ("d", None)]
     expected += [(op, n * sign) for n in range(251, 301) for op, sign in (("d", 1), (None, 1), ("c", -1))]
     records = pipeline.records("t")
     for partition in range(3):
