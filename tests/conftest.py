@@ -15,8 +15,11 @@ LOG_LINES_SHOWN = 60
 
 
 def pytest_configure():
-    """A run that is told to end still stops its servers, as on Ctrl-C."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    """A run that is told to end still stops its servers, as on Ctrl-C.
+
+    A shell starts a background run with SIGINT ignored, which the programs under test would inherit.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 
 

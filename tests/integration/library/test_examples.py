@@ -14,10 +14,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 @pytest.fixture
 def start(tmp_path, cleanup):
     def start_example(name, url):
-        # A shell that runs the tests in the background has them, and so their children, ignore SIGINT.
-        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = Process([sys.executable, EXAMPLES / name, url], tmp_path / "output")
-        signal.signal(signal.SIGINT, previous)
         cleanup.callback(process.kill)
         expect(process, "streaming")
         return process
