@@ -4,6 +4,8 @@ import gc
 import importlib
 import sys
 
+_SWITCH_SECONDS = 0.0005  # a thread that talks to a server waits this long for the GIL after each answer
+
 
 def main() -> None:
     # Imports make no garbage, and rows make no reference cycles, so frequent collections would waste time.
@@ -14,6 +16,7 @@ def main() -> None:
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     run_command()
 
 

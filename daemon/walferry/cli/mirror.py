@@ -25,7 +25,6 @@ log = structlog.get_logger()
 # The consumer reads the settings that concern Kafka. Those of the source are never looked at.
 _OWN_SETTINGS = ("WALFERRY_LOG_", "WALFERRY_HTTP_HOST", "WALFERRY_METRICS_TABLE_LABEL")
 _DRAW_SECONDS = 0.2
-_SWITCH_SECONDS = 0.001  # the writer's thread waits this long for its turn after each statement
 
 
 def mirror(
@@ -53,7 +52,6 @@ def mirror(
     own = {name: value for name, value in os.environ.items() if name.upper().startswith(_OWN_SETTINGS)}
     loaded = settings.load(own, postgres_url="dbname=unused", kafka_bootstrap_servers="unused")
     health = MirrorHealth(table_label=loaded.metrics_table_label)
-    sys.setswitchinterval(_SWITCH_SECONDS)
     running = Mirror(database_at(to), os.environ, tables or (), health, until_caught_up=until_caught_up)
     with _stopping_on_signals(is_failure=until_caught_up), _showing_progress(health):
         logs.configure(loaded, is_daemon=not until_caught_up)

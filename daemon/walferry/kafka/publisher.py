@@ -41,6 +41,8 @@ _FEW_TOPICS = 50
 # A tombstone under this key means nothing. It adds the state topic to the transaction in the same request as
 # the data's partitions, which saves the checkpoint a round trip to the coordinator.
 _ENLISTING_KEY = b"committing"
+_DRAINED_SHARE = 0.75  # of a full queue, which is left when sending goes on
+_DRAIN_SECONDS = 0.01
 _SLICE_SECONDS = 0.2  # so that a wait notices a rejected record, or the end of the attempt
 
 
@@ -122,7 +124,7 @@ class Publisher:
                     self._producer.produce(topic, value, key, partition, headers=headers)  # type: ignore[arg-type]
                     break
                 except BufferError:
-                    self._flush()
+                    self._make_room()
 
     def _begin(self) -> None:
         self._check_epoch()
@@ -157,23 +159,28 @@ class Publisher:
                         produce(topic, value, key, partition, None, None, at, headers)  # type: ignore[arg-type]
                     break
                 except BufferError:
-                    self._producer.flush(0.002)  # unlike a poll, this does not let the queue linger
-                    self.poll()
+                    self._make_room()
 
     def _send_together(self, topic: str, run: list[Record]) -> list[Record]:
-        """Gives those that it could not queue."""
-        messages: list[dict[str, Any]] = [
-            {"key": key, "value": value} for _, key, value, headers in run if key and not headers
-        ]
-        if len(messages) < len(run):
+        """Gives those that must be sent one by one, which is all of them if any has headers or no key."""
+        if any(headers or not key for _, key, _, headers in run):
             return run
-        queued = self._producer.produce_batch(topic, messages)
-        if queued < len(run):
+        while True:
+            messages: list[dict[str, Any]] = [{"key": key, "value": value} for _, key, value, _ in run]
+            if not (run := run[self._producer.produce_batch(topic, messages) :]):
+                return []
             # A full queue refuses all the rest. Any other error can leave a hole.
             error = next(message["_error"] for message in messages if "_error" in message)
             if error.code() != KafkaError._QUEUE_FULL:
                 raise KafkaException(error)
-        return run[queued:]
+            self._make_room()
+
+    def _make_room(self) -> None:
+        """Waits for room for many records. Each burst makes librdkafka go through all its partitions."""
+        enough = len(self._producer) * _DRAINED_SHARE
+        while self._producer.flush(_DRAIN_SECONDS) > enough:  # a poll would let the queue linger
+            self.poll()
+        self.poll()
 
     def commit(self, checkpoint: Iterable[Record]) -> None:
         """The checkpoint leaves only once Kafka has the data, so nothing can commit it without them."""

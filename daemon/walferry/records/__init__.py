@@ -1,6 +1,6 @@
 """A change becomes topic, key, value and headers. Nothing here does I/O."""
 
-from walferry.records._kernel import CopiedRows, Incomplete, Piles, unpack_pile
+from walferry.records._kernel import CopiedRows, Incomplete, Piles, numbered_rows, unpack_pile
 from walferry.records.encoder import Encoder
 from walferry.records.formats.store import SchemaStore
 from walferry.records.plans.plan import PRESENT, UNAVAILABLE, UNREADABLE, Plan, Record
@@ -22,5 +22,6 @@ __all__ = [
     "Record",
     "SchemaStore",
     "Table",
+    "numbered_rows",
     "unpack_pile",
 ]

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TypeVar, final
 
 from walferry.records.plans.plan import Plan, Record
@@ -178,6 +178,11 @@ class Piles:
 def unpack_pile(packed: bytes) -> dict[bytes, int | None]:
     """The last digest of each key."""
 
+def numbered_rows(
+    lines: list[memoryview], columns: tuple[str, ...]
+) -> list[tuple[int, dict[str, bytes | None]]]:
+    """Splits lines of COPY's text format, each of which holds a number and then the values of `columns`."""
+
 @final
 class Incomplete:
     @property
@@ -196,7 +201,7 @@ class Incomplete:
     @property
     def opens(self) -> bool:
         """Whether the record before it is the BEGIN that this change gave rise to."""
-    def complete(self, values: Mapping[str, bytes | None]) -> list[Record]:
+    def complete(self, values: dict[str, bytes | None]) -> list[Record]:
         """A column that `values` lacks gets the placeholder."""
 
 class RowEncoder:

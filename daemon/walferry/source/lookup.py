@@ -1,14 +1,15 @@
 """Reading some columns of some rows again, by key."""
 
+import json
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from operator import itemgetter
 
 import psycopg
 from psycopg import errors, sql
 
 from walferry.errors import SetupError
-from walferry.records.table import Table
-from walferry.replication.copying import copy_fields, copy_lines
+from walferry.records import Table, numbered_rows
+from walferry.replication.copying import copy_lines
 from walferry.source.catalog import SourceTable
 from walferry.source.connections import Connection
 from walferry.source.encoding import naming_table
@@ -106,7 +107,7 @@ class _LookUp:
     def __init__(
         self, connection: Connection, source: SourceTable, key: Sequence[str], columns: Sequence[str]
     ) -> None:
-        self._connection, self._source, self._key, self._columns = connection, source, key, columns
+        self._connection, self._source, self._key, self._columns = connection, source, key, tuple(columns)
         published, definition = source.published, source.definition
         self._is_partitioned = not published.leaves or published.leaves[0].oid != published.oid
         name = sql.Identifier(published.schema, published.name)
@@ -145,9 +146,9 @@ class _LookUp:
         )
         with self._connection.transaction():
             self._connection.execute(locking.format(self._relation, narrowing))
-            for line in chain.from_iterable(copy_lines(self._connection, query)):
-                number, *values = _fields(bytes(line))
-                yield wanted[int(number or 0) - 1][0], dict(zip(self._columns, values, strict=True))
+            for lines in copy_lines(self._connection, query):
+                for number, values in numbered_rows(lines, self._columns):
+                    yield wanted[number - 1][0], values
             flush_at_commit(self._connection)
 
     def check_types(self) -> None:
@@ -170,8 +171,10 @@ class _LookUp:
         return sql.SQL(separator).join(sql.SQL(template).format(**part) for part in self._parts)
 
     def _listed(self, wanted: _Wanted) -> sql.Composed:
-        arrays = (sql.SQL("{}::text[]").format(texts) for texts in _by_column(wanted))
-        return sql.SQL("unnest({}) WITH ORDINALITY AS wanted ({}, walferry_number)").format(
+        # As JSON, since psycopg would quote an array's elements one by one in Python.
+        texts = (json.dumps(each, ensure_ascii=False) for each in _by_column(wanted))
+        arrays = (sql.SQL("json_array_elements_text({})").format(each) for each in texts)
+        return sql.SQL("ROWS FROM ({}) WITH ORDINALITY AS wanted ({}, walferry_number)").format(
             sql.SQL(", ").join(arrays), self._each("{part}", ", ")
         )
 
@@ -190,11 +193,5 @@ class _LookUp:
         return sql.SQL(" AND ").join(conditions) if conditions else sql.SQL("true")
 
 
-def _fields(line: bytes) -> Sequence[bytes | None]:
-    if b"\\" not in line:
-        return line[:-1].split(b"\t")
-    return [None if text is None else text.encode() for text in copy_fields(line.decode())]
-
-
 def _by_column(wanted: _Wanted) -> list[list[str]]:
-    return [[text.decode() for text in texts] for texts in zip(*(key for _, key in wanted), strict=True)]
+    return [list(map(bytes.decode, texts)) for texts in zip(*map(itemgetter(1), wanted), strict=True)]

@@ -139,10 +139,11 @@ class DeferredChanges:
         if self._lookup or not self._unasked:
             return
         window = [self._unasked.popleft() for _ in range(min(self._window, len(self._unasked)))]
-        carried = self._store.carried
-        sources = {oid: carried[oid].source for oid in {each.oid for each in window} if oid in carried}
-        self._catalog.check_rereadable({(each.change.plan, each.change.columns) for each in window})
-        self._lookup = window, self._lookups.read([each.change for each in window], sources)
+        changes, carried = [each.change for each in window], self._store.carried
+        wanted = {(change.plan, change.columns) for change in changes}
+        sources = {oid: carried[oid].source for plan, _ in wanted if (oid := plan.table.oid) in carried}
+        self._catalog.check_rereadable(wanted)
+        self._lookup = window, self._lookups.read(changes, sources)
 
     def _take_values(self) -> Obstacle | None:
         if self._lookup is None or not self._lookup[1].done():

@@ -72,7 +72,7 @@ class Lookups:
                 for number, values in look_up(connection, source, plan.table.key, readable, keys):
                     if size <= MOST_BYTES:
                         found[indexes[number]] = values
-                    size += sum(len(value) for value in values.values() if value)
+                    size += sum(map(len, filter(None, values.values())))
             except TableUnavailable:
                 return LookupResult(failed_oid=plan.table.oid)
             except MAYBE_OF_A_TABLE as failure:

@@ -135,3 +135,30 @@ cdef inline bytes inserted(Cursor middle, Buffer around, Py_ssize_t position):
     memcpy(target + position, middle.at, left(&middle))
     memcpy(target + position + left(&middle), around.data + position, around.size - position)
     return whole
+
+
+def numbered_rows(list lines not None, tuple columns not None):
+    cdef RowChange change = RowChange(Stamp(0))
+    cdef Py_buffer view
+    cdef list rows = []
+    change.start(1 + len(columns))
+    for line in tuple(lines):
+        PyObject_GetBuffer(line, &view, PyBUF_SIMPLE)
+        try:
+            change.read_copy_line(cursor_over(view.buf, view.len))
+            rows.append(numbered_row(change.after, columns))
+        finally:
+            PyBuffer_Release(&view)
+    return rows
+
+
+cdef tuple numbered_row(Cell* cells, tuple columns):
+    if cells[0].state != HAS_TEXT:
+        malformed("a row without its number")
+    cdef int64_t number = read_digits(&cells[0].text, 1, 18)
+    expect_end(&cells[0].text)
+    cdef dict values = {}
+    cdef Py_ssize_t index
+    for index, name in enumerate(columns, 1):
+        values[name] = rest_of(cells[index].text) if cells[index].state == HAS_TEXT else None
+    return number, values

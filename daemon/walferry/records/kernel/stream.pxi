@@ -27,14 +27,14 @@ cdef class RowEncoder:
     cdef bint numbered, like_debezium
     cdef int64_t events
     cdef readonly object _muted
-    cdef RowChange change
+    cdef RowChange change, spare
     cdef dict tallies
     cdef uint64_t row_lsn, row_count, done_lsn, done_count
 
     def __cinit__(self):
         self.plans, self.tallies, self._muted, self.withheld = {}, {}, (), ()
         self._stamp = Stamp(0)
-        self.change = RowChange(self._stamp)
+        self.change, self.spare = RowChange(self._stamp), RowChange(Stamp(0))
 
     def __init__(self, *, bint numbered, bint like_debezium):
         self.numbered, self.like_debezium = numbered, numbered and like_debezium
@@ -124,7 +124,7 @@ cdef class RowEncoder:
             self.tally(plan.label).add(gives)
             return True
         cdef Incomplete deferred = Incomplete.of(plan, self.change, operation, owner, ROW_HEADER, lacks)
-        deferred.gives, deferred.opens = gives, opens
+        deferred.gives, deferred.opens, deferred.spare = gives, opens, self.spare
         deferred.progress = (self.row_lsn, self.row_count - 1)
         out.append(deferred)
         self.is_deferring = self.defers

@@ -273,14 +273,16 @@ cdef class Incomplete:
     cdef uint8_t operation
     cdef object frame  # kept and not copied, since it can be huge
     cdef Py_ssize_t start  # of its tuples
-    cdef Stamp stamp
+    cdef Numbers numbers
+    cdef bytes origin
+    cdef RowChange spare  # its stream's, in which one change after another is completed
 
     @staticmethod
     cdef Incomplete of(Writer plan, RowChange change, uint8_t operation, frame, Py_ssize_t start, bint lacks):
         cdef Incomplete self = Incomplete.__new__(Incomplete)
         cdef int index
         self.plan, self.operation, self.frame, self.start = plan, operation, frame, start
-        self.stamp, self.xid = change.stamp.copy(), change.stamp.get(Field.XID)
+        self.numbers, self.origin, self.xid = change.stamp.numbers, change.stamp.origin, change.stamp.get(Field.XID)
         self.identity = self.columns = ()
         if not lacks:
             return self
@@ -290,7 +292,7 @@ cdef class Incomplete:
         )
         return self
 
-    def complete(self, values):
+    def complete(self, dict values not None):
         cdef Py_buffer view
         cdef Cursor message
         PyObject_GetBuffer(self.frame, &view, PyBUF_SIMPLE)
@@ -301,10 +303,11 @@ cdef class Incomplete:
         finally:
             PyBuffer_Release(&view)
 
-    cdef list records(self, Cursor message, values):
-        cdef RowChange change = RowChange(self.stamp.copy())
+    cdef list records(self, Cursor message, dict values):
+        cdef RowChange change = self.spare
+        change.stamp.numbers, change.stamp.origin = self.numbers, self.origin
         cdef int index, gives = self.plan.read(change, self.operation, message)
-        cdef list out = [], kept = []
+        cdef list out = []
         for index in self.plan.needed_columns:
             if change.after[index].state != UNAVAILABLE or self.plan.names[index] not in values:
                 continue
@@ -312,7 +315,6 @@ cdef class Incomplete:
             if text is None:
                 change.after[index].state = IS_NULL
             else:
-                kept.append(bytes(text))
-                change.after[index] = Cell(HAS_TEXT, cursor_of(kept[-1]))
+                change.after[index] = Cell(HAS_TEXT, cursor_of(text))
         self.plan.write(change, self.operation, gives, out)
         return out
