@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -41,6 +41,7 @@ _FEW_TOPICS = 50
 # A tombstone under this key means nothing. It adds the state topic to the transaction in the same request as
 # the data's partitions, which saves the checkpoint a round trip to the coordinator.
 _ENLISTING_KEY = b"committing"
+_CHECKPOINT_RECORDS_AT_ONCE = 500  # memory that the queue has once taken is seldom given back
 _DRAINED_SHARE = 0.75  # of a full queue, which is left when sending goes on
 _DRAIN_SECONDS = 0.01
 _SLICE_SECONDS = 0.2  # so that a wait notices a rejected record, or the end of the attempt
@@ -186,8 +187,10 @@ class Publisher:
         """The checkpoint leaves only once Kafka has the data, so nothing can commit it without them."""
         if self._in_transaction:
             self.send([(self._clients.settings.state_topic, _ENLISTING_KEY, None, None)])
-        self._flush()
-        self.send(checkpoint)
+        unsent = iter(checkpoint)
+        while piece := list(islice(unsent, _CHECKPOINT_RECORDS_AT_ONCE)):
+            self._flush()
+            self.send(piece)
         if not self._transactional:
             self._flush()
         else:

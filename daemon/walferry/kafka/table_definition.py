@@ -15,6 +15,7 @@ from typing import Annotated, Any
 from pydantic import (
     AfterValidator,
     BaseModel,
+    PlainSerializer,
     SerializerFunctionWrapHandler,
     TypeAdapter,
     field_serializer,
@@ -22,7 +23,7 @@ from pydantic import (
 )
 
 from walferry.records import PgType
-from walferry.sharing import shared
+from walferry.sharing import StampedColumns, shared
 
 _MOST_PLAIN_LEAVES = 32
 _SharedText = Annotated[str, AfterValidator(shared)]
@@ -62,7 +63,11 @@ class Shape:
     """What decides the bytes of a table's rows and keys. It holds PostgreSQL's facts, and not how they are
     written, so that neither a new release nor a new setting looks like a migration."""
 
-    columns: dict[int, ColumnDefinition]
+    columns: Annotated[
+        Mapping[int, ColumnDefinition],
+        AfterValidator(StampedColumns),
+        PlainSerializer(dict, dict[int, ColumnDefinition]),
+    ]
     """The published columns, by number."""
     last_number: int
     """The highest number that a column has had."""

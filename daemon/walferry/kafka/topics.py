@@ -27,7 +27,7 @@ from walferry.errors import Advice, OutageError, SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.request_limit import RequestLimits
 from walferry.settings import Settings
-from walferry.sharing import shared
+from walferry.sharing import shared_mapping
 
 log = structlog.get_logger()
 
@@ -166,7 +166,9 @@ class Topics:
                 error = clients.wait(future)
                 if not error or error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
                     entries = clients.result(future, f"describe the configs of topic {resource.name}")
-                    config = {name: shared(entries[name].value) for name in _RELEVANT if name in entries}
+                    config = shared_mapping(
+                        {name: entries[name].value for name in _RELEVANT if name in entries}
+                    )
                     topic = found[resource.name]
                     largest = limits.largest_batch(topic, int(config["max.message.bytes"]))
                     topics[topic.name] = Topic(

@@ -52,6 +52,9 @@ class Hiding:
     warnings: tuple[str, ...] = ()
 
 
+_NOTHING_HIDDEN = Hiding()
+
+
 @dataclass(frozen=True, slots=True)
 class Table:
     """A table as the stream names it, with the columns that are sent, in their order."""
@@ -64,9 +67,7 @@ class Table:
     primary_key: tuple[str, ...] = ()
     unique_key: tuple[str, ...] = ()  # the primary key even if deferrable, else the first unique index
     key_facts: KeyFacts | None = None  # only for a table as the catalog has it today
-    hiding: Hiding = field(
-        default_factory=Hiding, compare=False
-    )  # the pipeline's memory, and not the catalog's
+    hiding: Hiding = field(default=_NOTHING_HIDDEN, compare=False)  # the pipeline's memory, not the catalog's
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from walferry.protocol import Relation, RelationColumn, Type
 from walferry.records.table import Column, Table
-from walferry.sharing import shared
+from walferry.sharing import shared, shared_mapping
 from walferry.source.connections import Connection
 from walferry.source.types import Types
 
@@ -45,11 +47,11 @@ class Definition:
     """A table as the catalog has it today."""
 
     replica_identity: str = "d"
-    attributes: dict[str, Attribute] = field(default_factory=dict)
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)
     primary_key: tuple[str, ...] = ()  # unless it is deferrable: then two rows can share it for a moment
     identity_index: tuple[str, ...] = ()
     unique_key: tuple[str, ...] = ()  # the primary key even if deferrable, else the first unique index
-    operator_schemas: dict[str, str] = field(default_factory=dict)  # where each key column's `=` is
+    operator_schemas: Mapping[str, str] = field(default_factory=dict)  # where each key column's `=` is
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -80,14 +82,16 @@ class Definition:
 def definitions(connection: Connection, oids: Iterable[int]) -> dict[int, Definition]:
     wanted = [list(oids)]
     found = {oid: Definition(identity) for oid, identity in connection.execute(_TABLES, wanted)}
-    for oid, name, *attribute in connection.execute(_ATTRIBUTES, wanted):
-        found[oid].attributes[shared(name)] = shared(Attribute(*attribute))
+    for oid, rows in groupby(connection.execute(_ATTRIBUTES, wanted), itemgetter(0)):
+        attributes = {shared(name): shared(Attribute(*attribute)) for _, name, *attribute in rows}
+        found[oid].attributes = shared_mapping(attributes)
     for oid, is_primary, is_identity, is_immediate, numbers, schemas in connection.execute(_INDEXES, wanted):
         names = {attribute.number: name for name, attribute in found[oid].attributes.items()}
         columns = shared(tuple(names[number] for number in numbers))
         found[oid].unique_key = found[oid].unique_key or columns
         if is_primary or is_identity:
-            found[oid].operator_schemas.update(zip(columns, map(shared, schemas), strict=True))
+            operators = dict(zip(columns, schemas, strict=True))
+            found[oid].operator_schemas = shared_mapping({**found[oid].operator_schemas, **operators})
         if is_primary and is_immediate:
             found[oid].primary_key = columns
         if is_identity:

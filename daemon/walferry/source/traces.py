@@ -12,7 +12,7 @@ from typing import NamedTuple
 from psycopg.rows import class_row
 
 from walferry.replication.publications import PlannedTable
-from walferry.sharing import shared
+from walferry.sharing import StampedColumns, shared
 from walferry.source.connections import Connection
 
 _FIRST_USER_OID = 16384
@@ -40,6 +40,7 @@ _UNIQUE_INDEXES = """
     FROM pg_index JOIN pg_class c ON c.oid = indexrelid
     WHERE indrelid IN (SELECT unnest(%s::oid[]))
       AND indisunique AND indimmediate AND indisvalid AND indexprs IS NULL AND indpred IS NULL
+    ORDER BY indexrelid
 """
 _LISTINGS = "SELECT prrelid, oid::text FROM pg_publication_rel WHERE prrelid IN (SELECT unnest(%s::oid[]))"
 _PUBLICATIONS = """
@@ -72,7 +73,8 @@ class UserType(NamedTuple):
     inner_types: list[int]
 
 
-class ColumnTrace(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ColumnTrace:
     declared: str  # its type, as SQL
     stamp: str
     has_default: bool = False  # or is an identity or generated column
@@ -88,7 +90,7 @@ class Traces:
     last_number: int = 0
     """The highest number that a column of the table has had."""
     dropped_numbers: frozenset[int] = frozenset()
-    unique_indexes: frozenset[tuple[frozenset[int], frozenset[int]]] = frozenset()
+    unique_indexes: tuple[tuple[frozenset[int], tuple[int, ...]], ...] = ()
     """The numbers of each one's columns, and the oids of which one stays for as long as it does."""
     listings: frozenset[str] = frozenset()
     """The memberships by which a publication lists this very table, so that it cannot become unlogged."""
@@ -105,7 +107,7 @@ def read_traces(
     for oid, *attribute in connection.execute(_COLUMNS, oids):
         attributes[oid].append(attribute)
     for oid, numbers, identities in connection.execute(_UNIQUE_INDEXES, oids):
-        indexes[oid].append((shared(frozenset(numbers)), frozenset(identities) - {0}))
+        indexes[oid].append((shared(frozenset(numbers)), tuple(sorted({*identities} - {0}))))
     for oid, listing in connection.execute(_LISTINGS, oids):
         listings[oid].append(listing)
     table_of = {leaf.oid: table.oid for table in tables for leaf in table.leaves}
@@ -129,12 +131,12 @@ def read_traces(
                     names_objects=any(each.name in _NAMING_TYPES for each in inner),
                 )
         traces[table.oid] = Traces(
-            columns,
+            StampedColumns(columns),
             last_number=max((number for number, *_ in attributes[table.oid]), default=0),
             dropped_numbers=shared(
                 frozenset(number for number, _, dropped, *_ in attributes[table.oid] if dropped)
             ),
-            unique_indexes=frozenset(indexes[table.oid]),
+            unique_indexes=tuple(indexes[table.oid]),
             listings=shared(frozenset(listings[table.oid])),
             publications=stamps,
             types={oid: types[oid] for column in columns.values() for oid in column.types},

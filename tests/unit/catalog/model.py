@@ -130,7 +130,7 @@ class Model:
             },
             last_number=len(self.rows) + len(self.dropped),
             dropped_numbers=frozenset(self.dropped),
-            unique_indexes=frozenset({(key, frozenset(self.index))} if key else ()),
+            unique_indexes=((key, tuple(sorted(self.index))),) if key else (),
             listings=frozenset(self.listings),
             publications={1: self.publication},
             types={

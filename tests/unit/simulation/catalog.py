@@ -51,7 +51,7 @@ def _carried(planner, oid, name, has_key, leaf_oids, filenode):
             dict.fromkeys(names, trace),
             last_number=3,
             dropped_numbers=frozenset(),
-            unique_indexes=frozenset(),
+            unique_indexes=(),
             listings=frozenset({"1"}),
             publications={},
             types={},

@@ -16,7 +16,7 @@ from walferry.kafka.table_definition import (
 from walferry.pipeline.catalog.key_shape import key_shape
 from walferry.records import PgType, Plan
 from walferry.settings import Settings
-from walferry.sharing import shared
+from walferry.sharing import StampedColumns, shared
 from walferry.source.catalog import SourceTable
 from walferry.source.traces import UserType
 
@@ -84,20 +84,22 @@ def _shape(source: SourceTable, plan: Plan, settings: Settings) -> Shape:
     traces, attributes = source.traces, source.definition.attributes
     written = {column.name: column for column in plan.published}
     key_numbers = {attributes[name].number for name in plan.key}
+    traced = dict(traces.columns)
+    columns = {
+        attributes[column.name].number: ColumnDefinition(
+            name=column.name,
+            declared=traced[column.name].declared,
+            type=_without_labels(column.type),
+            stamp=traced[column.name].stamp,
+            is_omitted=column.name not in written,
+            is_hidden=column.name in written and written[column.name].hidden,
+        )
+        for column in source.table.columns
+    }
     return Shape(
-        columns={
-            attributes[column.name].number: ColumnDefinition(
-                name=column.name,
-                declared=traces.columns[column.name].declared,
-                type=_without_labels(column.type),
-                stamp=traces.columns[column.name].stamp,
-                is_omitted=column.name not in written,
-                is_hidden=column.name in written and written[column.name].hidden,
-            )
-            for column in source.table.columns
-        },
+        columns=StampedColumns(columns),
         last_number=traces.last_number,
-        types={oid: _type(traces.types[oid]) for name in written for oid in traces.columns[name].types},
+        types={oid: _type(traces.types[oid]) for name in written for oid in traced[name].types},
         key=plan.key,
         key_settings=_digest(key_shape(plan, settings, with_types=False)),
         key_schema=_digest(plan.key_schema),

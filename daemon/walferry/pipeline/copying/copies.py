@@ -261,6 +261,7 @@ class Copies:
 
     def _finish(self, oid: int, backfill: Backfill) -> None:
         self._drop(oid)
+        backfill.table.plan.end_copy()
         name, rows = backfill.table.definition.name, backfill.progress.rows
         if backfill.wanted:
             log.info("republished the rows that differed", table=name, rows=rows)

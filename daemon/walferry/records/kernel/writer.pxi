@@ -72,6 +72,9 @@ cdef class Writer:
     def copied(self, list lines not None, uint64_t lsn, *, bint limited=True):
         return self.convert(lines).records(lsn, limited=limited)
 
+    def end_copy(self):
+        self.layouts[<int>Variant.READ] = None
+
     def _rowless(self, Variant variant, Stamp stamp not None):
         cdef RowChange change = RowChange(stamp)
         cdef list out = []

@@ -35,7 +35,7 @@ class Planner:
         if self.metadata:
             self._event_owners[topics.clash_name(self.metadata.topic)] = "the definitions of tables"
         self._owners = dict(self._event_owners)
-        self._users: defaultdict[str, set[int]] = defaultdict(set)
+        self._users: dict[str, tuple[int, ...]] = {}
 
     def plan(self, table: Table) -> Plan:
         plan = self._plan(table)
@@ -49,15 +49,16 @@ class Planner:
         route = topics.route(table, self.settings)
         plan = plan_with_steps(table, route, self._context, self._owners)
         if plan.topic:
-            self._owners[topics.clash_name(plan.topic)] = f"table {table}"
-            self._users[topics.clash_name(plan.topic)].add(table.oid)
+            name = topics.clash_name(plan.topic)
+            self._owners[name] = f"table {table}"
+            self._users[name] = tuple({*self._users.get(name, ()), table.oid})
         return plan
 
     def forget(self, oids: Collection[int]) -> None:
         """Frees the topics of these tables. Call it only once no more of their changes can arrive."""
         for name, users in list(self._users.items()):
-            users.difference_update(oids)
-            if not users and name not in self._event_owners:
+            self._users[name] = tuple(oid for oid in users if oid not in oids)
+            if not self._users[name] and name not in self._event_owners:
                 del self._users[name], self._owners[name]
         self._context.types.forget()
 
