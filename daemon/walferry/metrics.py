@@ -1,12 +1,16 @@
 """What the daemon tells the outside about itself: its state and its Prometheus metrics."""
 
 import math
+import time
 from collections import Counter as Counts
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Enum, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from walferry.errors import WalferryError
 from walferry.table_status import TABLE_STATES, TableStatus
@@ -15,6 +19,35 @@ State = Literal["starting", "standby", "snapshotting", "streaming", "retrying", 
 
 _WORKING = ("snapshotting", "streaming")
 _DELIVERY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300, 3600)
+
+
+class _RecordCounter(Collector):
+    """A counter for thousands of tables. Each series of the library's own would take over 500 bytes."""
+
+    def __init__(self, *, table_label: bool) -> None:
+        self._table_label = table_label
+        self._series: defaultdict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
+        """The count and the time of its creation, by operation and then by table."""
+
+    def add(self, counts: Mapping[tuple[str, str], int]) -> None:
+        now = time.time()
+        for (table, op), count in counts.items():
+            label = table if self._table_label else ""
+            earlier, created = self._series[op].get(label, (0, now))
+            self._series[op][label] = earlier + count, created
+
+    def forget(self, table: str) -> None:
+        for by_table in self._series.values():
+            by_table.pop(table, None)
+
+    def collect(self) -> Iterable[CounterMetricFamily]:
+        labels = ["table", "op"] if self._table_label else ["op"]
+        meaning = "Records committed to Kafka, tombstones aside."
+        family = CounterMetricFamily("walferry_records", meaning, labels=labels)
+        for op, by_table in self._series.copy().items():  # the loop goes on counting meanwhile
+            for table, (count, created) in by_table.copy().items():
+                family.add_metric([table, op] if self._table_label else [op], count, created)
+        return [family]
 
 
 class Metrics:
@@ -47,12 +80,8 @@ class Metrics:
         self.restarts = Counter(
             "walferry_restarts", "Attempts that ended in an error.", ["reason"], registry=registry
         )
-        self._records = Counter(
-            "walferry_records",
-            "Records committed to Kafka, tombstones aside.",
-            ["table", "op"] if table_label else ["op"],
-            registry=registry,
-        )
+        self._records = _RecordCounter(table_label=table_label)
+        registry.register(self._records)
         self.delivery_seconds = Histogram(
             "walferry_delivery_seconds",
             "From PostgreSQL's commit to Kafka's.",
@@ -114,8 +143,8 @@ class Metrics:
             self._show()
 
     def count(self, counts: Mapping[tuple[str, str], int]) -> None:
-        for (table, op), count in counts.items():
-            self._records.labels(*((table, op) if self._table_label else (op,))).inc(count)
+        self._records.add(counts)
+        for (table, _), count in counts.items():
             self.records_by_table[table] += count
             self.records_total += count
 
@@ -148,9 +177,7 @@ class Metrics:
         self._namesakes.subtract(former)
         for name in {name for name in (*former, *counted) if not self._namesakes[name]}:
             del self._namesakes[name], self.records_by_table[name]
-            for op in "rcudt" if self._table_label else "":
-                with suppress(KeyError):
-                    self._records.remove(name, op)
+            self._records.forget(name)
 
     def _show(self) -> None:
         errors = self._table_errors if self._phase in _WORKING else [self.blocker] if self.blocker else []

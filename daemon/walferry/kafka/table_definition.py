@@ -23,10 +23,11 @@ from pydantic import (
 )
 
 from walferry.records import PgType
-from walferry.sharing import StampedColumns, shared
+from walferry.sharing import StampedColumns, shared, shared_mapping
 
 _MOST_PLAIN_LEAVES = 32
 _SharedText = Annotated[str, AfterValidator(shared)]
+_SharedNames = Annotated[tuple[str, ...], AfterValidator(shared)]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,19 +74,19 @@ class Shape:
     """The highest number that a column has had."""
     types: dict[int, TypeDefinition]
     """The user-defined types in the columns at any depth, by oid."""
-    key: tuple[str, ...]
+    key: _SharedNames
     """The columns that the records are keyed by."""
-    key_settings: str
+    key_settings: _SharedText
     """A digest of the settings that shape the keys."""
-    key_schema: str
+    key_schema: _SharedText
     """A digest of the schema that each key holds or names."""
     key_indexes: frozenset[int]
     """Oids of the indexes that keep the key unique. While one of them lasts, the key was unique all along."""
     value_steps: tuple[str, ...] = ()
     """The steps of TRANSFORMS that shape its values."""
-    rows: str
+    rows: _SharedText
     """A digest of the row filter and the published operations."""
-    publications: Mapping[int, str]
+    publications: Annotated[Mapping[int, str], AfterValidator(shared_mapping)]
     """The stamp of each, by oid."""
 
 
@@ -108,10 +109,10 @@ class ColumnHistory(BaseModel, frozen=True):
 class TableDefinition:
     name: str
     topic: str | None
-    key: tuple[str, ...]
-    selection: str
+    key: _SharedNames
+    selection: _SharedText
     """A digest of what decides which records the topic should hold."""
-    columns: str
+    columns: _SharedText
     """A digest of the columns' names and types."""
     hidden: dict[int, str]
     """The hidden columns by number, each with the name under which the privacy settings hid its values."""

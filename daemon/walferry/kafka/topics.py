@@ -26,6 +26,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from walferry.errors import Advice, OutageError, SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.request_limit import RequestLimits
+from walferry.kafka.topic_ids import release_leaked_id
 from walferry.settings import Settings
 from walferry.sharing import shared_mapping
 
@@ -247,7 +248,8 @@ class Topics:
             for name, future in futures.items():
                 error = clients.wait(future)
                 if not error or error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-                    yield clients.result(future, f"describe topic {name}")
+                    release_leaked_id(topic := clients.result(future, f"describe topic {name}"))
+                    yield topic
 
     def _creations(self, names: Iterable[str]) -> Iterator[list[str]]:
         settings = self._clients.settings

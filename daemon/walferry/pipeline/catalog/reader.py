@@ -249,7 +249,8 @@ class CatalogReader:
         keeps_plan = before and (before.plan.table, before.plan.table.hiding) == (table, table.hiding)
         plan = before.plan if before and keeps_plan else self._planner.plan(table)
         old, remembered = self._definitions.get(table.oid), self._hidden.remembered(table.oid)
-        return CarriedTable(source, plan, define(source, plan, self._settings, old, *remembered))
+        new = define(source, plan, self._settings, old, *remembered)
+        return CarriedTable(source, plan, old if old and old == new else new)  # one copy in memory will do
 
     def _with_key_ids(self, changed: Collection[int]) -> dict[int, CarriedTable]:
         """The tables whose keys have a new schema id, which is known only once the schema is registered."""
