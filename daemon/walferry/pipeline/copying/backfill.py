@@ -11,7 +11,6 @@ A row that lands has therefore not changed between the order and the landing. A 
 into a range that has landed already is not lost, because that update carries it.
 """
 
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -87,7 +86,7 @@ class Backfill:
         wanted: LineFilter | None = None,
     ) -> None:
         self.table, self.generation, self.exported, self.wanted = table, generation, exported, wanted
-        self.jobs: deque[Job] = deque()
+        self.jobs: list[Job] = []
         self.moment: Moment | None = None
         """That of the last chunk that landed."""
         self._sizer = sizer
@@ -152,7 +151,7 @@ class Backfill:
 
     def land(self, records: list[Record]) -> int:
         """The first job's records have been published. Gives how many of them are rows."""
-        result = self.jobs.popleft().future.result()
+        result = self.jobs.pop(0).future.result()
         chunk, sample = result.chunk, records[::16]
         rows = min(len(records), len(result.rows))
         record_size = sum(len(record[2] or b"") + LINE_OVERHEAD for record in sample) // max(len(sample), 1)
