@@ -8,7 +8,7 @@ from contextlib import suppress
 from tests.unit.records import wire
 from walferry.errors import UnpublishableError
 from walferry.protocol import ProtocolError
-from walferry.records import UNREADABLE, Incomplete, PgType, Piles, unpack_pile
+from walferry.records import UNREADABLE, Incomplete, PgType, Piles, numbered_rows, unpack_pile
 
 _MOODS = PgType(0, "_mood", False, element=PgType(0, "mood", False, "e", labels=("ok", "NULL")))
 SAMPLES = {
@@ -113,6 +113,8 @@ class Fuzzer:
         try:
             stream.begin(*wire.BEGIN)
             if copying:
+                with suppress(ProtocolError):  # a look-up's answer has the same form
+                    assert list(numbered_rows([exact], ("note", "v"))[0][1]) == ["note", "v"]
                 out = plan.copied([exact], 1)
             else:
                 stream.rows([exact], 0, out)

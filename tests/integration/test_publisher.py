@@ -1,15 +1,19 @@
-"""The producer on a real broker, without a daemon around it."""
+"""The Kafka clients on a real broker, without a daemon around them."""
 
+import gc
 import random
 import secrets
 from contextlib import closing
 
 import pytest
+from confluent_kafka import Uuid
+from confluent_kafka.admin import NewTopic
 
 from tests.support.kafka_proxy import Api, KafkaProxy
 from walferry.errors import OutageError, WalferryError
 from walferry.kafka.clients import Clients
 from walferry.kafka.publisher import Publisher
+from walferry.kafka.topics import Topics
 from walferry.settings import load
 from walferry.watchdog import Watchdog
 
@@ -24,11 +28,14 @@ class Scene:
             kafka.create_topic(topic, config={"cleanup.policy": "compact"})
         cleanup.callback(kafka.delete_topics, [self.data, self.state])
 
-    def publisher(self, transactional=True, **more):
+    def clients(self, **more):
         given = {"NAME": self.name, "POSTGRES_URL": "dbname=unused", **more}
         given["KAFKA_BOOTSTRAP_SERVERS"] = self.proxy.bootstrap
         settings = load({f"WALFERRY_{name}": value for name, value in given.items()})
-        publisher = Publisher(Clients(settings, Watchdog(60)), transactional=transactional)
+        return Clients(settings, Watchdog(60))
+
+    def publisher(self, transactional=True, **more):
+        publisher = Publisher(self.clients(**more), transactional=transactional)
         self._cleanup.enter_context(closing(publisher)).fence()
         return publisher
 
@@ -92,3 +99,34 @@ def test_a_rejected_record_names_its_topic(scene, kafka, transactional, key, siz
 
     assert publisher.rejected_topic == scene.data
     assert not [each for each in kafka.read(scene.state, isolation="read_uncommitted") if each.raw_value]
+
+
+@pytest.mark.parametrize("transactional", [True, False])
+def test_many_topics_and_a_long_checkpoint_pass_a_small_queue_whole_and_in_order(
+    scene, kafka, cleanup, transactional
+):
+    others = [f"{scene.name}.other{number}" for number in range(51)]
+    for creation in kafka.admin.create_topics([NewTopic(name, 1) for name in others]).values():
+        creation.result()
+    cleanup.callback(kafka.delete_topics, others)
+    publisher = scene.publisher(transactional, KAFKA_QUEUE_BUFFERING_MAX_MESSAGES="100")
+    values = [b"%d" % number for number in range(1234)]
+
+    publisher.send([(topic, b"key", b"row", None) for topic in others])
+    publisher.send([(scene.data, value, value, None) for value in values])
+    publisher.commit([(scene.state, value, value, None) for value in values])
+
+    for topic in (scene.data, scene.state):
+        assert [each.raw_value for each in kafka.read(topic) if each.raw_value] == values
+
+
+def test_describing_a_topic_again_and_again_leaves_nothing_in_memory(scene):
+    def ids_in_memory():
+        gc.collect()
+        return sum(isinstance(each, Uuid) for each in gc.get_objects())
+
+    with closing(scene.clients()) as clients:
+        first = Topics(clients).layouts([scene.data])
+        before = ids_in_memory()
+        assert [Topics(clients).layouts([scene.data]) for _ in range(20)] == [first] * 20
+        assert ids_in_memory() <= before + 1  # the client's thread may still hold its last answer

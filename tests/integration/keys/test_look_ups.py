@@ -60,6 +60,14 @@ def test_keys_that_todays_type_refuses_are_missing_and_the_others_are_found(
     assert found(connection, table, refused) == []
 
 
+def test_a_key_of_any_characters_finds_its_own_row(connection):
+    keys = ["", " ", "null", "NULL", '"', "'", "\\", "\\N", "\\u0041", "A", "%s", "{}", "[", "🫐", "\u2028"]
+    keys += [chr(code) for code in (*range(1, 32), 127)]
+    connection.execute("CREATE TABLE odd (id text PRIMARY KEY, v text)")
+    connection.execute("INSERT INTO odd SELECT id, id FROM unnest(%s::text[]) id", [keys])
+    assert found(connection, source(connection, "odd"), *keys) == [(key, key) for key in keys]
+
+
 def test_a_former_key_whose_type_has_no_equality_finds_no_row(connection):
     connection.execute("CREATE TABLE unequal (id json, v text); INSERT INTO unequal VALUES ('1', 'here')")
     assert found(connection, source(connection, "unequal"), "1", "2") == []

@@ -7,6 +7,8 @@ import pytest
 
 from tests.unit.records.wire import numeric, planner, table
 from walferry.errors import UnpublishableError
+from walferry.protocol import ProtocolError
+from walferry.records import numbered_rows
 
 LINES = [b"1\tplain\n", b"2\t\\N\n", b"3\ta\\tb\n"]
 
@@ -61,3 +63,26 @@ def test_several_threads_convert_with_one_plan():
 
 def test_a_table_that_the_steps_skip_gives_no_rows():
     assert planner(transforms="route *=gone; skip on gone").plan(table()).convert(LINES).records(1) == []
+
+
+def test_a_chunk_outlives_the_end_of_its_copy_and_the_table_can_be_copied_again():
+    plan = planner().plan(table())
+    expected, converted = [plan.row(record[2]) for record in plan.copied(LINES, 1)], plan.convert(LINES)
+    plan.end_copy()
+    for records in (converted.records(1), plan.copied(LINES, 1)):
+        assert [plan.row(record[2]) for record in records] == expected
+
+
+def test_the_lines_of_a_look_up_are_split_into_a_number_and_unescaped_values():
+    lines = [b"1\t\t\\N\n", b"20\t\\\\N\ta\\tb\\n\\\\\n", "3\tżółw\t\\b\\f\\r\\v\n".encode()]
+    assert numbered_rows(lines, ("a", "b")) == [
+        (1, {"a": b"", "b": None}),
+        (20, {"a": b"\\N", "b": b"a\tb\n\\"}),
+        (3, {"a": "żółw".encode(), "b": b"\b\f\r\v"}),
+    ]
+
+
+@pytest.mark.parametrize("line", [b"\\N\tv\n", b"\tv\n", b"1x\tv\n", b"-1\tv\n", b"1\n", b"1\tv\tw\n"])
+def test_a_line_of_a_look_up_with_a_wrong_number_or_width_is_refused(line):
+    with pytest.raises(ProtocolError):
+        numbered_rows([line], ("a",))
