@@ -28,6 +28,8 @@ class _RecordCounter(Collector):
         self._table_label = table_label
         self._series: defaultdict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
         """The count and the time of its creation, by operation and then by table."""
+        [usual] = Counter("usual", "", registry=None).collect()
+        self._shows_creation = len(usual.samples) > 1  # PROMETHEUS_DISABLE_CREATED_SERIES turns that off
 
     def add(self, counts: Mapping[tuple[str, str], int]) -> None:
         now = time.time()
@@ -46,7 +48,8 @@ class _RecordCounter(Collector):
         family = CounterMetricFamily("walferry_records", meaning, labels=labels)
         for op, by_table in self._series.copy().items():  # the loop goes on counting meanwhile
             for table, (count, created) in by_table.copy().items():
-                family.add_metric([table, op] if self._table_label else [op], count, created)
+                values = [table, op] if self._table_label else [op]
+                family.add_metric(values, count, created if self._shows_creation else None)
         return [family]
 
 

@@ -34,20 +34,22 @@ def shared_mapping(mapping: Mapping[Key, Value]) -> Mapping[Key, Value]:
 class StampedColumns(Mapping[Key, Column]):
     """A table's columns, which differ from those of a similar table only in their stamps.
 
-    The stamps are kept in one string, and the rest is shared. A column is put together when it is asked for.
+    The stamps are padded and kept in one string, and the rest is shared. A column is put together on request.
     """
 
     __slots__ = ("_stamps", "_unstamped")
 
     def __init__(self, columns: Mapping[Key, Column]) -> None:
-        self._stamps = "\n".join(column.stamp for column in columns.values())
+        width = max((len(column.stamp) for column in columns.values()), default=0)
+        self._stamps = "".join(column.stamp.ljust(width) for column in columns.values())
         self._unstamped = shared_mapping(
             {key: shared((place, replace(columns[key], stamp=""))) for place, key in enumerate(columns)}
         )
 
     def __getitem__(self, key: Key) -> Column:
         place, column = self._unstamped[key]
-        return replace(column, stamp=self._stamps.split("\n")[place])
+        width = len(self._stamps) // len(self)
+        return replace(column, stamp=self._stamps[place * width : (place + 1) * width].rstrip())
 
     def __iter__(self) -> Iterator[Key]:
         return iter(self._unstamped)

@@ -3,7 +3,13 @@
 import re
 
 import pytest
-from prometheus_client import CollectorRegistry, Counter, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    disable_created_metrics,
+    enable_created_metrics,
+    generate_latest,
+)
 
 from walferry.metrics import Metrics
 
@@ -16,7 +22,10 @@ def lines_on_records(registry):
 
 
 @pytest.mark.parametrize("labels", [["table", "op"], ["op"]])
-def test_records_are_exposed_as_a_counter(labels):
+@pytest.mark.parametrize("choose", [enable_created_metrics, disable_created_metrics])
+def test_records_are_exposed_as_a_counter(labels, choose, request):
+    request.addfinalizer(enable_created_metrics)
+    choose()
     metrics, plain = Metrics(table_label="table" in labels), CollectorRegistry()
     counter = Counter(
         "walferry_records", "Records committed to Kafka, tombstones aside.", labels, registry=plain

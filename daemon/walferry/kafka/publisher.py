@@ -163,18 +163,19 @@ class Publisher:
                     self._make_room()
 
     def _send_together(self, topic: str, run: list[Record]) -> list[Record]:
-        """Gives those that must be sent one by one, which is all of them if any has headers or no key."""
-        if any(headers or not key for _, key, _, headers in run):
+        """Gives those that it could not queue."""
+        messages: list[dict[str, Any]] = [
+            {"key": key, "value": value} for _, key, value, headers in run if key and not headers
+        ]
+        if len(messages) < len(run):
             return run
-        while True:
-            messages: list[dict[str, Any]] = [{"key": key, "value": value} for _, key, value, _ in run]
-            if not (run := run[self._producer.produce_batch(topic, messages) :]):
-                return []
+        queued = self._producer.produce_batch(topic, messages)
+        if queued < len(run):
             # A full queue refuses all the rest. Any other error can leave a hole.
             error = next(message["_error"] for message in messages if "_error" in message)
             if error.code() != KafkaError._QUEUE_FULL:
                 raise KafkaException(error)
-            self._make_room()
+        return run[queued:]
 
     def _make_room(self) -> None:
         """Waits for room for many records. Each burst makes librdkafka go through all its partitions."""
