@@ -48,7 +48,7 @@ class Registry:
         self._client = RegistryClient(settings, sleep)
         self._provisional_ids = itertools.count(_FIRST_PROVISIONAL_ID)
         self._prepared: weakref.WeakSet[Plan] = weakref.WeakSet()
-        self._revising = threading.Lock()
+        self._writing = threading.RLock()
 
     def check(self) -> None:
         """Raises unless the registry answers and accepts our sign-in. Forgets subjects that it has lost."""
@@ -109,7 +109,7 @@ class Registry:
         if schema.revise is None:
             registered = self._identified(schema)
         else:
-            with self._revising:  # two tables of one topic must not both revise the same version
+            with self._writing:  # two tables of one topic must not both revise the same version
                 text = schema.revise(self._client.versions(schema.subject, schema.type))
                 registered = self._identified(replace(schema, text=text))
         self.schemas.add(schema, registered)
@@ -119,5 +119,6 @@ class Registry:
         # Looking first keeps the ids that are in use, and needs no right to write.
         found = self._client.find(schema)
         if found is None:
-            found = next(self._provisional_ids) if self._read_only else self._client.add(schema)
+            with self._writing:  # a registry can fail when it is given two new schemas at once
+                found = next(self._provisional_ids) if self._read_only else self._client.add(schema)
         return Registered(found, schema.text)
