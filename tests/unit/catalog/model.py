@@ -7,6 +7,7 @@ from walferry.kafka.table_definition import DEFINITION_JSON
 from walferry.pipeline.catalog.changes import remedy_for, remedy_for_past
 from walferry.pipeline.catalog.tables import CarriedTable, define
 from walferry.records import Column, PgType, Planner, Table
+from walferry.records.formats.store import SchemaStore
 from walferry.replication.publications import Leaf, PlannedTable
 from walferry.settings import load
 from walferry.source.catalog import SourceTable
@@ -26,6 +27,9 @@ TYPES = {
     "numeric(12,2)": PgType(1700, "numeric", modifier=(12 << 16 | 2) + 4),
     "timestamp": PgType(1114, "timestamp"),
     "timestamptz": PgType(1184, "timestamptz"),
+    "timestamp[]": PgType(1115, "_timestamp", element=PgType(1114, "timestamp")),
+    "timestamptz[]": PgType(1185, "_timestamptz", element=PgType(1184, "timestamptz")),
+    "jsonb": PgType(3802, "jsonb"),
     "cidr": PgType(650, "cidr"),
     "inet": PgType(869, "inet"),
     "regclass": PgType(2205, "regclass"),
@@ -110,7 +114,7 @@ class Model:
             Table(OID, "public", self.name, columns, self.key, self.key),
             self._traces(rows),
         )
-        plan = Planner(self.settings, "db", None).plan(source.table)
+        plan = Planner(self.settings, "db", SchemaStore()).plan(source.table)
         return CarriedTable(source, plan, define(source, plan, self.settings))
 
     def _traces(self, rows):

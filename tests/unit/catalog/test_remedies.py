@@ -131,6 +131,35 @@ def test_a_table_that_may_not_be_backfilled_is_stale_only_when_it_may_differ(set
     assert work(table.remedy()) == expected
 
 
+def with_format(name, kind):
+    registry = {"schema_registry_url": "http://registry"} if name in ("avro", "protobuf") else {}
+    return Model(columns={"c": kind}, format=name, **registry)
+
+
+@pytest.mark.parametrize(
+    ("format_name", "was", "now", "expected"),
+    [
+        ("avro", "timestamp", "timestamptz", "copy"),
+        ("avro", "timestamp[]", "timestamptz[]", "copy"),
+        ("avro", "text", "jsonb", "copy"),
+        ("json-with-schema", "text", "jsonb", "copy"),
+        ("json", "text", "jsonb", COMPARE),
+        ("protobuf", "text", "jsonb", COMPARE),
+        ("avro", "cidr", "inet", COMPARE),
+        ("avro", "numeric(8,2)", "numeric(12,2)", "nothing"),
+        ("avro", "varchar(10)", "text", "nothing"),
+    ],
+)
+def test_equal_values_are_copied_again_if_the_schema_gives_them_another_meaning(
+    format_name, was, now, expected
+):
+    table = with_format(format_name, was)
+    before = table.carried()
+    table.alter("c", type=now)
+    assert work(table.remedy()) == expected
+    assert work(table.remedy_for_past(before)) == expected
+
+
 def test_a_table_that_its_publication_lists_cannot_have_been_unlogged():
     table = Model(on_schema_change="report")
     table.listings = {"1"}

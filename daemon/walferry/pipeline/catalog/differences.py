@@ -92,10 +92,13 @@ def past_differences(past: Plan, today: Plan, types: TypeTable) -> Iterator[Diff
             yield Difference(Effect.EVERY_ROW, f"rows were written while it had a column {column.name}")
             continue
         was = past.table.columns[column.position].type
-        effect = _retyped(was, today.table.columns[now[column.name].position].type, now[column.name], types)
-        if effect:
+        new = today.table.columns[now[column.name].position].type
+        if effect := _retyped(was, new, now[column.name], types):
             is_key = column.name in today.key
-            effect = Effect.KEYS if is_key and effect is Effect.EVERY_ROW else Effect.SOME_ROWS
+            if is_key and effect is Effect.EVERY_ROW:
+                effect = Effect.KEYS
+            elif types.meaning(was) == types.meaning(new):  # so a comparison can tell those rows
+                effect = Effect.SOME_ROWS
             why = f"rows were written while column {column.name} had the type {was.name}"
             yield Difference(effect, why, is_key)
     names = [column.name for column in past.published]
@@ -186,12 +189,14 @@ def _retyped(old: PgType, new: PgType, column: Published | None, types: TypeTabl
         return None if column.mask is not None else Effect.SOME_ROWS
     if _written(types.mapping(old)) != _written(types.mapping(new)):
         return Effect.EVERY_ROW
+    if types.meaning(old) != types.meaning(new):  # a comparison sees only values, which may be as they were
+        return Effect.EVERY_ROW
     names = {type_name(each.element or each) for each in (old, new)}
     return None if any(names <= group for group in _PRINTED_ALIKE) else Effect.SOME_ROWS
 
 
 def _written(mapping: TypeMapping | None) -> object:
-    """How a type's values look to a consumer, without what only a schema shows, such as integer widths."""
+    """How a type's values look to a consumer, apart from their meaning and from integer widths."""
     if mapping is None:
         return None
     return mapping.schema.type.rstrip("0123456789"), mapping.kind, mapping.scale, _written(mapping.element)

@@ -121,6 +121,7 @@ _NO_ARRAYS_IN_DEBEZIUM = {
     *("vector", "halfvec", "sparsevec"),
 }
 _NOT_WRITTEN_AS_ARRAYS = {"int2vector", "oidvector"}
+_FORMATS_WITH_LOGICAL_TYPES = ("json-with-schema", "avro")
 
 
 def type_name(pg_type: PgType) -> str:
@@ -175,6 +176,14 @@ class TypeTable:
         if pg_type not in known:
             known[pg_type] = self._mapping(pg_type) or self._unknown()
         return known[pg_type]
+
+    def meaning(self, pg_type: PgType) -> tuple[object, ...]:
+        """What a record's schema says that the type's values stand for, such as a moment in UTC."""
+        mapping = self.mapping(pg_type)
+        if mapping is None or self._settings.format not in _FORMATS_WITH_LOGICAL_TYPES:
+            return ()
+        schemas = (mapping.schema, *mapping.schema.members)
+        return tuple((each.name, each.logical.get("logicalType")) for each in schemas)
 
     def forget(self) -> None:
         """Lets go of the mappings made so far, whose types may have been dropped."""
