@@ -8,6 +8,7 @@ from tests.unit.catalog.model import ALL_OPERATIONS, OID, Model, work
 from walferry.kafka.table_definition import DEFINITION_JSON, LeafState
 from walferry.pipeline.catalog.changes import Remedy, remedy_for
 from walferry.replication.publications import Leaf
+from walferry.settings.records import REGISTRY_FORMATS
 
 COLUMNS = {"price": "numeric(8,2)", "at": "timestamp", "net": "cidr", "p": "pair"}
 COMPARE = "compare and sweep"
@@ -132,7 +133,7 @@ def test_a_table_that_may_not_be_backfilled_is_stale_only_when_it_may_differ(set
 
 
 def with_format(name, kind):
-    registry = {"schema_registry_url": "http://registry"} if name in ("avro", "protobuf") else {}
+    registry = {"schema_registry_url": "http://registry"} if name in REGISTRY_FORMATS else {}
     return Model(columns={"c": kind}, format=name, **registry)
 
 
