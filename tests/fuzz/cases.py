@@ -8,7 +8,7 @@ from contextlib import suppress
 from tests.unit.records import wire
 from walferry.errors import UnpublishableError
 from walferry.protocol import ProtocolError
-from walferry.records import UNREADABLE, Incomplete, PgType, Piles, numbered_rows, unpack_pile
+from walferry.records import PRESENT, UNREADABLE, Incomplete, PgType, Piles, numbered_rows, unpack_pile
 
 _MOODS = PgType(0, "_mood", False, element=PgType(0, "mood", False, "e", labels=("ok", "NULL")))
 SAMPLES = {
@@ -49,6 +49,7 @@ SETTINGS = [
     {"format": "avro", "on_oversize": "trim"},
     {"format": "protobuf", "on_oversize": "trim", "transaction_records": "true"},
     {"format": "protobuf", "envelope": "flat", "decimal_mode": "logical", "time_mode": "logical"},
+    {"format": "avro", "envelope": "flat", "flat_deletes": "rewrite"},
     {"compat": "debezium", "format": "protobuf", "hstore_mode": "map"},
     {"compat": "debezium", "transaction_records": "true"},
     {"compat": "debezium", "format": "avro", "hstore_mode": "map", "time_mode": "connect"},
@@ -129,11 +130,20 @@ class Fuzzer:
             if topic == plan.topic:
                 assert (plan.digests([value]) == [None]) == (plan.row(value) is None)
                 assert plan.digests([value]) != [UNREADABLE]
-                if value and value.startswith(b"{"):  # the kernel reads whatever a topic holds
-                    plan.digests([self._damaged(value)])
+                if value:
+                    self._hash_damaged(stream, plan, value)
                 plan.show_key(key)
                 self._pile([key or b"", data], [*plan.digests([value]), None])
         return "converted"
+
+    def _hash_damaged(self, stream, plan, value):
+        """The kernel reads whatever a topic holds, and must not take another row for this one."""
+        damaged = self._damaged(value)
+        stream.registry.fetch_schema(damaged)
+        digest, damaged_digest = plan.digests([value, damaged])
+        if digest == damaged_digest and digest not in (None, PRESENT):
+            with suppress(ValueError):  # Python also reads the parts that are not compared
+                assert repr(plan.row(damaged)) == repr(plan.row(value))
 
     def _pile(self, keys, digests):
         """A comparison packs keys and digests into files, and reads back whatever the disk returns."""

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -14,6 +14,7 @@ from walferry.records import Plan, Record
 from walferry.records.formats import formats
 from walferry.records.formats.confluent import RegistryFormat
 from walferry.records.formats.store import (
+    HEADER_SIZE,
     Registered,
     SchemaNeeded,
     SchemaStore,
@@ -82,15 +83,13 @@ class Registry:
             return records
         return [(topic, self._framed(key), self._framed(value), rest) for topic, key, value, rest in records]
 
-    def fetch_schemas(self, messages: Iterable[Message]) -> None:
+    def fetch_schemas(self, messages: Sequence[Message]) -> None:
         """Must precede a plan's reading of these records of its topic."""
-        keys = self._settings.key_format in REGISTRY_FORMATS
-        values = self._settings.format in REGISTRY_FORMATS
-        for message in messages:
-            if keys:
-                self.fetch_schema(message.key())
-            if values:
-                self.fetch_schema(message.value())
+        sides = (self._settings.key_format, Message.key), (self._settings.format, Message.value)
+        for format_name, side in sides:
+            if format_name in REGISTRY_FORMATS:
+                for framing in {data[:HEADER_SIZE] for data in map(side, messages) if data}:
+                    self.fetch_schema(framing)
 
     def fetch_schema(self, data: bytes | None) -> None:
         """Must precede the reading of a key or a value. It asks the registry once for each id."""

@@ -151,8 +151,12 @@ class CopiedRows:
     def records(self, lsn: int, *, limited: bool = True) -> list[Record]:
         """As `Writer.copied` gives them."""
 
-@final
 class RowHasher:
+    def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
+        """As `Plan.digests` gives them."""
+
+@final
+class JsonHasher(RowHasher):
     def __init__(
         self,
         placeholders: dict[bytes, bytes | None],
@@ -163,8 +167,30 @@ class RowHasher:
         exact_numbers: bool,
     ) -> None:
         """`placeholders` has each field's name, with the JSON of its placeholder if it has one."""
-    def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
-        """As `Plan.digests` gives them."""
+
+@final
+class WireType:
+    """How an Avro or a Protobuf schema lays out one value."""
+
+    @property
+    def parts(self) -> tuple[WireType, ...]: ...
+    def __init__(
+        self, dialect: Dialect, kind: str, parts: Iterable[WireType] = (), *, name: str = "", number: int = 0
+    ) -> None:
+        """`kind` is one of the kernel's `WIRE_KINDS`. Only a field has a name, and in Protobuf a number."""
+
+@final
+class BinaryHasher(RowHasher):
+    def __init__(
+        self,
+        placeholders: dict[bytes, tuple[WireType, bytes] | None],
+        *,
+        flat: bool,
+        delete_mark: bytes,
+        header_size: int,
+        type_for: Callable[[bytes], WireType | None],
+    ) -> None:
+        """`type_for` gives the type of the records with some header, or None for another format's."""
 
 @final
 class Piles:

@@ -14,6 +14,7 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_RawFree, PyMem_RawRealloc
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.math cimport NAN
 from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport strtod, strtof
@@ -47,4 +48,7 @@ include "kernel/writer.pxi"
 include "kernel/copied.pxi"
 include "kernel/stream.pxi"
 include "kernel/digest.pxi"
+include "kernel/json_digest.pxi"
+include "kernel/wire_types.pxi"
+include "kernel/binary_digest.pxi"
 include "kernel/piles.pxi"

@@ -1,11 +1,21 @@
-"""The kernel's digest of a JSON record agrees with what Python's parser makes of it."""
+"""The kernel's digest of a record agrees with what Python reads from it, in JSON above all."""
 
 import json
 import random
 
 import pytest
 
-from tests.unit.records.wire import UNCHANGED, delete, encoder, insert, planner, run, table, update
+from tests.unit.records.wire import (
+    UNCHANGED,
+    DictRegistry,
+    delete,
+    encoder,
+    insert,
+    planner,
+    run,
+    table,
+    update,
+)
 from walferry.records import PRESENT, UNREADABLE, Plan
 
 SOURCE = b',"source":{"version":"any"}}'
@@ -29,6 +39,7 @@ CELLS = [
     "\x01",
     "a,b",
 ]
+FORMATS = ["json", "json-with-schema", "avro", "protobuf"]
 SHAPES = [{}, {"envelope": "flat"}, {"envelope": "flat", "flat_deletes": "rewrite", "flat_fields": "op,lsn"}]
 
 
@@ -88,7 +99,7 @@ def test_what_is_no_row_is_unreadable(row):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("format", ["json", "json-with-schema", "avro", "protobuf"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_rows_deletes_and_placeholders_are_told_apart(format, shape):
     stream = encoder(table(), format=format, unchanged_toast="placeholder", **shape)
     plan = stream.plans[1]
@@ -100,9 +111,13 @@ def test_rows_deletes_and_placeholders_are_told_apart(format, shape):
     assert {copied, updated}.isdisjoint([PRESENT, UNREADABLE])
 
 
-def test_a_record_in_any_other_json_format_is_unreadable():
-    formats = [{"format": name, **shape} for name in ("json", "json-with-schema") for shape in SHAPES[:2]]
-    plans = [planner(**settings).plan(table()) for settings in formats]
-    values = [plan.copied([b"1\ta\n"], 1)[0][2] for plan in plans]
-    for own, plan in enumerate(plans):
-        assert [each != UNREADABLE for each in plan.digests(values)] == [n == own for n in range(4)]
+def test_a_record_in_any_other_format_is_unreadable():
+    registry = DictRegistry()
+    planners = [planner(registry, format=name, **shape) for name in FORMATS for shape in SHAPES[:2]]
+    values = [each.plan(table()).copied([b"1\ta\n"], 1)[0][2] for each in planners]
+    values += [b"", b"[]", b"\xff", b"\0", b"\0\0\0\0\x63", b"\0\0\0\0\2\xff"]
+    for own, reader in zip(values, planners, strict=False):
+        for value in values:
+            reader.registry.fetch_schema(value)
+        digests = reader.plan(table()).digests(values)
+        assert [value for value, digest in zip(values, digests, strict=True) if digest != UNREADABLE] == [own]

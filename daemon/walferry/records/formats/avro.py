@@ -1,10 +1,10 @@
-"""The Avro format. The kernel writes it, and fastavro reads it."""
+"""The Avro format. The kernel writes and hashes it, and fastavro reads it."""
 
 import io
 import json
 from typing import Any
 
-from walferry.records._kernel import Dialect, Template
+from walferry.records._kernel import Dialect, Template, WireType
 from walferry.records.formats.confluent import BodyReader, RegistryFormat
 from walferry.records.formats.framing import compact_json
 from walferry.records.formats.schemas import Schema, avro_schema
@@ -25,10 +25,7 @@ class Avro(RegistryFormat):
     def _reader(self, text: str, *, envelope: bool) -> BodyReader:
         import fastavro  # the daemon seldom reads, and should start quickly
 
-        try:
-            schema = json.loads(text, object_hook=_without_logical_type)
-        except ValueError:
-            raise ValueError("the record's schema is not Avro's") from None
+        schema = _loaded(text)
         if envelope:
             fields = schema.get("fields", [])[:2] if isinstance(schema, dict) else []
             if [field["name"] for field in fields] != ["before", "after"]:
@@ -43,6 +40,34 @@ class Avro(RegistryFormat):
                 raise ValueError("the record does not fit its Avro schema") from error
 
         return read
+
+    def _wire_type(self, text: str) -> WireType:
+        import fastavro
+
+        return _wire_type(fastavro.parse_schema(_loaded(text), expand=True))
+
+
+def _wire_type(schema: Any, name: str = "") -> WireType:
+    match schema:
+        case [*branches]:
+            kind, parts = "union", list(map(_wire_type, branches))
+        case {"type": "record", "fields": fields}:
+            kind, parts = "record", [_wire_type(each["type"], each["name"]) for each in fields]
+        case {"type": "array", "items": items}:
+            kind, parts = "array", [_wire_type(items)]
+        case {"type": "map", "values": values}:  # written like an array of keys, each followed by its value
+            entry = WireType(Dialect.AVRO, "record", [_wire_type("string"), _wire_type(values)])
+            kind, parts = "array", [entry]
+        case {"type": kind} | kind:
+            parts = []
+    return WireType(Dialect.AVRO, kind, parts, name=name)
+
+
+def _loaded(text: str) -> Any:
+    try:
+        return json.loads(text, object_hook=_without_logical_type)
+    except ValueError:
+        raise ValueError("the record's schema is not Avro's") from None
 
 
 def _without_logical_type(schema: dict[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, cast
 
-from walferry.records._kernel import Stamp, Template
-from walferry.records.formats.framing import Fillable, Format
+from walferry.records._kernel import BinaryHasher, RowHasher, Stamp, Template, WireType
+from walferry.records.formats.framing import Fillable, Format, Placeholders
 from walferry.records.formats.schemas import Schema, avro_name
+from walferry.records.formats.serializing import serialize
 from walferry.records.formats.store import (
     HEADER_SIZE,
     SchemaNeeded,
@@ -31,6 +32,7 @@ class RegistryFormat(Format, ABC):
     def __init__(self, store: SchemaStore) -> None:
         self._store = store
         self._readers: dict[tuple[bytes, bool], BodyReader] = {}
+        self._wire_types: dict[str, WireType] = {}
 
     def field_name(self, name: str) -> str:
         return avro_name(name)
@@ -60,6 +62,36 @@ class RegistryFormat(Format, ABC):
             reader = self._readers[known_as] = self._reader(self._text_for(data), envelope=envelope)
         return reader(data[HEADER_SIZE:])
 
+    def as_read(self, schema: Schema, value: object) -> object:
+        text = self.describe(row := _row_of(schema))
+        body = self._template(row, {"field": value}, text, b"").fill(Stamp(0), [])
+        return self._reader(text, envelope=False)(body)["field"]
+
+    def hasher(self, columns: Placeholders, *, flat: bool, delete_mark: str) -> RowHasher:
+        return BinaryHasher(
+            {
+                self.field_name(name).encode(): self._typed(schema, marker) if marker else None
+                for name, (schema, marker) in columns.items()
+            },
+            flat=flat,
+            delete_mark=delete_mark.encode(),
+            header_size=HEADER_SIZE,
+            type_for=self._type_for,
+        )
+
+    def _typed(self, schema: Schema, value: object) -> tuple[WireType, bytes]:
+        [field] = self._wire_type(self.describe(_row_of(schema))).parts
+        return field, serialize(schema, value, self.dialect)
+
+    def _type_for(self, data: bytes) -> WireType | None:
+        try:
+            text = self._text_for(data)
+            if text not in self._wire_types:
+                self._wire_types[text] = self._wire_type(text)
+        except ValueError:
+            return None  # the comparison reports such records as being in another format
+        return self._wire_types[text]
+
     def _text_for(self, data: bytes) -> str:
         schema_id = schema_id_of(data)
         if schema_id is None:
@@ -81,6 +113,14 @@ class RegistryFormat(Format, ABC):
     @abstractmethod
     def _reader(self, text: str, *, envelope: bool) -> BodyReader:
         """With `envelope`, it reads only `before` and `after`. Raises ValueError for a foreign schema."""
+
+    @abstractmethod
+    def _wire_type(self, text: str) -> WireType:
+        """The schema as the kernel needs it to hash a row. Raises ValueError for a foreign schema."""
+
+
+def _row_of(field: Schema) -> Schema:
+    return Schema("struct", "Row", fields={"field": field})
 
 
 class _LateTemplate:

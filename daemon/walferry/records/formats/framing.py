@@ -5,17 +5,20 @@ A format builds the templates from which keys and values are written, and reads 
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Protocol
 
-from walferry.records._kernel import Dialect, Stamp, Template
+from walferry.records._kernel import Dialect, JsonHasher, RowHasher, Stamp, Template
 from walferry.records.formats.schemas import Schema, connect_schema
-from walferry.records.formats.serializing import template
+from walferry.records.formats.serializing import serialize, template
 
 _SCHEMA = b'{"schema":'
 _PAYLOAD = b',"payload":'
 _SOURCE = b',"source":{"version":'
+
+Placeholders = Mapping[str, tuple[Schema, object]]
+"""Each column of a row, with its schema and the value that stands for an unchanged one, if it has any."""
 
 
 class Fillable(Protocol):
@@ -35,6 +38,7 @@ class Format:
     naming_rule = ""  # why two columns can get one field name
 
     def __init__(self, *, exact_numbers: bool = False) -> None:
+        self._exact_numbers = exact_numbers
         self._decoder = json.JSONDecoder(parse_float=Decimal if exact_numbers else None)
 
     def field_name(self, name: str) -> str:
@@ -76,6 +80,23 @@ class Format:
         if end < 0 or not payload.startswith(b'{"before":'):
             raise ValueError("the record is no envelope in this format")
         return self._decode(payload[:end] + b"}")
+
+    def as_read(self, schema: Schema, value: object) -> object:
+        """What `read` gives for a field that was written with this value."""
+        return json.loads(serialize(schema, value, self.dialect))
+
+    def hasher(self, columns: Placeholders, *, flat: bool, delete_mark: str) -> RowHasher:
+        """For a table's envelopes, or for its flat rows, in which the field `delete_mark` shows a delete."""
+        return JsonHasher(
+            {
+                name.encode(): serialize(schema, marker, self.dialect) if marker else None
+                for name, (schema, marker) in columns.items()
+            },
+            flat=flat,
+            delete_mark=delete_mark.encode(),
+            has_schema=self.has_schema,
+            exact_numbers=self._exact_numbers,
+        )
 
     def _decode(self, text: bytes) -> Any:
         try:

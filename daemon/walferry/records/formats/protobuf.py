@@ -1,18 +1,20 @@
-"""The Protobuf format. The kernel writes it, and Google's library reads it."""
+"""The Protobuf format. The kernel writes and hashes it, and Google's library reads it."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from walferry.records._kernel import Dialect, Template
+from walferry.records._kernel import Dialect, Template, WireType
 from walferry.records.formats import proto_numbers
 from walferry.records.formats.confluent import BodyReader, RegistryFormat
-from walferry.records.formats.proto_file import ProtoFile, is_cell, parse, proto_file
+from walferry.records.formats.proto_file import WRAPPER, ProtoFile, is_cell, parse, proto_file
 from walferry.records.formats.schemas import Schema, avro_name
 from walferry.records.formats.serializing import template
 from walferry.records.formats.store import SubjectSchema
 
 _FIRST_MESSAGE = b"\0"  # after the schema's id, Confluent's framing says which of its messages follows
+_DEEPEST = 16  # messages within messages; ours nest less than half as deep, and none holds itself
 
 
 class Protobuf(RegistryFormat):
@@ -52,6 +54,23 @@ class Protobuf(RegistryFormat):
             return reader.read(body[len(_FIRST_MESSAGE) :])
 
         return read
+
+    def _wire_type(self, text: str) -> WireType:
+        file = parse(text)
+        if file.root == WRAPPER:
+            raise ValueError("the record holds no row")
+        return WireType(self.dialect, "first message", _wire_fields(file, file.root, _DEEPEST))
+
+
+def _wire_fields(file: ProtoFile, message: str, depth: int) -> Iterator[WireType]:
+    if not depth:
+        raise ValueError("the record's Protobuf messages are nested too deeply")
+    for name, (kind, number, _) in file.messages[message].fields.items():
+        if kind in file.messages:
+            parts = _wire_fields(file, kind, depth - 1)
+            yield WireType(Dialect.PROTOBUF, "message", parts, name=name, number=number)
+        else:
+            yield WireType(Dialect.PROTOBUF, kind, name=name, number=number)
 
 
 def _with_numbers(struct: Schema, file: ProtoFile, message: str) -> Schema:

@@ -1,16 +1,15 @@
-# The digest of the row in a JSON record, by which a topic is compared with its table.
+# The digest of the row in a record, by which a topic is compared with its table.
 #
-# It depends on what the row means, and not on how it is spelt: the order of its fields, white space, escapes,
-# the digits of a float, and whether a null is written or left out all make no difference. The input comes
-# from a topic and may be anything, so these functions say False for bytes that they cannot read.
+# Each field's value is written in a form that depends only on what it means, and that form is hashed. The
+# digest is the hash of those hashes, in the order of today's columns. So the order of a record's fields, the
+# fields of dropped columns, and whether a null is written or left out all make no difference.
+#
+# A record comes from a topic and may be anything, so the readers say False for bytes that they cannot read.
 
 cdef extern from "Python.h" nogil:
     ctypedef struct PyHash_FuncDef:
         Py_hash_t (*hash)(const void* data, Py_ssize_t size) noexcept nogil
     PyHash_FuncDef* PyHash_GetFuncDef()
-
-cdef extern from "string.h" nogil:
-    void* memmem(const void* data, size_t size, const void* word, size_t word_size)
 
 
 cpdef enum Digest:
@@ -21,7 +20,6 @@ cpdef enum Digest:
 
 cdef enum:
     NO_ROW = 2  # which Python sees as None
-    END_OF_STRING = 0xFF  # no UTF-8 has this byte
 
 
 cdef inline int64_t hash_of(const void* data, Py_ssize_t size) noexcept nogil:
@@ -30,96 +28,8 @@ cdef inline int64_t hash_of(const void* data, Py_ssize_t size) noexcept nogil:
     return ~number if 0 <= number <= NO_ROW else number
 
 
-cdef inline int peek_token(Cursor* json) noexcept nogil:
-    while peek(json) in (c' ', c'\t', c'\n', c'\r'):
-        json.at += 1
-    return peek(json)
-
-
-cdef inline bint accept_token(Cursor* json, uint8_t byte) noexcept nogil:
-    return peek_token(json) == byte and accept(json, byte)
-
-
-cdef int read_code_unit(Cursor* json) noexcept nogil:
-    """The four digits after a backslash and a u, or -1."""
-    cdef int index, code = 0
-    for index in range(4):
-        if peek(json) < c'0' or NIBBLES[peek(json) | 0x20] > 0xF:
-            return -1
-        code = code << 4 | NIBBLES[peek(json) | 0x20]
-        json.at += 1
-    return code
-
-
-cdef bint put_unescaped(Buffer out, Cursor* json) except -1 nogil:
-    """The character that follows a backslash, as UTF-8."""
-    cdef int code = peek(json), low
-    if not accept(json, c'u'):
-        return code >= 0 and out.put_byte(copy_escape(read_byte(json))) == 0
-    code = read_code_unit(json)
-    cdef Cursor ahead = json[0]
-    if 0xD800 <= code < 0xDC00 and accept_word(&ahead, b"\\u", 2):
-        low = read_code_unit(&ahead)
-        if 0xDC00 <= low < 0xE000:
-            code, json[0] = 0x10000 + (code - 0xD800 << 10) + low - 0xDC00, ahead
-    cdef int following = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
-    out.put_byte(<uint8_t>((0xFF80 >> following if following else 0) | code >> 6 * following))
-    while following:
-        following -= 1
-        out.put_byte(0x80 | code >> 6 * following & 0x3F)
-    return code >= 0
-
-
-cdef bint put_string(Buffer out, Cursor* json) except -1 nogil:
-    """From just after its opening quote."""
-    while True:
-        out.put_rest(read_plain_run(json))
-        if accept(json, c'"'):
-            return True
-        if not accept(json, c'\\'):
-            if peek(json) < 0x80:
-                return False
-            out.put_byte(read_byte(json))
-        elif not put_unescaped(out, json):
-            return False
-
-
-cdef bint put_word(Buffer out, Cursor* json, bint exact_numbers) except -1 nogil:
-    """A number, true, false or null."""
-    cdef Cursor word = json[0]
-    cdef bint is_float = False
-    cdef double number
-    while at_digit(json) or c'a' <= peek(json) <= c'z' or peek(json) in (c'-', c'+', c'.', c'E'):
-        is_float |= peek(json) in (c'.', c'E', c'e')
-        json.at += 1
-    word.end = json.at
-    if is_float and peek(&word) <= c'9' and not exact_numbers and left(&word) <= FLOAT_LENGTH:
-        number = float_of(word, False)
-        out.put_byte(c'.')
-        out.put(&number, sizeof(double))
-    else:
-        out.put_rest(word)
-    return left(&word) > 0
-
-
-cdef bint put_value(Buffer out, Cursor* json, bint exact_numbers) except -1 nogil:
-    """One value, in a form that is the same however it was spelt. Any depth of nesting will do."""
-    cdef Py_ssize_t depth = 0
-    cdef int token
-    while True:
-        token = peek_token(json)
-        if token == c'"':
-            out.put_byte(read_byte(json))
-            if not put_string(out, json):
-                return False
-            out.put_byte(END_OF_STRING)
-        elif token in (c'{', c'[') or (depth and token in (c'}', c']', c',', c':')):
-            depth += (token in (c'{', c'[')) - (token in (c'}', c']'))
-            out.put_byte(read_byte(json))
-        elif not put_word(out, json, exact_numbers):
-            return False
-        if not depth:
-            return True
+cdef inline bint holds(Buffer buffer, const char* word, Py_ssize_t size) noexcept nogil:
+    return buffer.size == size and memcmp(buffer.data, word, size) == 0
 
 
 cdef struct RowField:
@@ -127,35 +37,22 @@ cdef struct RowField:
     int64_t placeholder  # its hash, or zero if the field has none
 
 
-cdef struct Members:  # what an object has beside the row's fields
-    bint after, source, delete_mark
-
-
-@cython.final
 cdef class RowHasher:
     cdef RowField* fields
     cdef int count
     cdef tuple names  # keeps alive what the fields point to
     cdef bytes delete_mark
-    cdef bint flat, has_schema, exact_numbers
+    cdef bint flat
 
-    def __cinit__(
-        self, dict placeholders not None, *, bint flat, bytes delete_mark not None, bint has_schema, bint exact_numbers
-    ):
-        cdef Buffer scratch = Buffer()
-        cdef Cursor json
-        self.flat, self.delete_mark, self.has_schema = flat, delete_mark, has_schema
-        self.exact_numbers, self.names = exact_numbers, tuple(placeholders)
+    def __cinit__(self, dict placeholders not None, *, bint flat, bytes delete_mark not None, **_others):
+        self.flat, self.delete_mark, self.names = flat, delete_mark, tuple(placeholders)
+        if len(self.names) > MOST_COLUMNS:
+            raise ValueError("the row has too many fields")
         self.fields = <RowField*>PyMem_Calloc(len(self.names) + 1, sizeof(RowField))
         if self.fields == NULL:
             raise MemoryError
-        if len(self.names) > MOST_COLUMNS:
-            raise ValueError("the row has too many fields")
         for name in self.names:
             self.fields[self.count].name = cursor_of(name)
-            if placeholders[name] is not None:
-                json = cursor_of(placeholders[name])
-                self.hash_value(scratch, &json, &self.fields[self.count].placeholder)
             self.count += 1
 
     def __dealloc__(self):
@@ -163,76 +60,19 @@ cdef class RowHasher:
 
     def digests(self, values):
         cdef tuple kept = tuple(values)
-        cdef Py_ssize_t index, count = len(kept)
-        cdef Buffer scratch = Buffer(), results = Buffer()
-        cdef int64_t* digests = <int64_t*>results.extend(count * sizeof(int64_t))
-        for value in kept:
+        cdef Py_ssize_t index
+        cdef Buffer results = Buffer()
+        cdef int64_t* digests = <int64_t*>results.extend(len(kept) * sizeof(int64_t))
+        for index, value in enumerate(kept):
             if value is not None and type(value) is not bytes:
                 raise TypeError("expected bytes")
-        with nogil:
-            for index in range(count):
-                self.digest(scratch, <bytes>PyTuple_GET_ITEM(kept, index), &digests[index])
-        return [None if digests[index] == NO_ROW else digests[index] for index in range(count)]
+            digests[index] = NO_ROW
+        self.read_records(Buffer(), kept, digests)
+        return [None if digests[index] == NO_ROW else digests[index] for index in range(len(kept))]
 
-    cdef int digest(self, Buffer scratch, bytes value, int64_t* digest) except -1 nogil:
-        cdef Cursor json
-        digest[0] = NO_ROW
-        if value is not None:
-            json = cursor_within(value)
-            if not (self.find_payload(&json) and self.read_payload(scratch, &json, digest)):
-                digest[0] = <int>Digest.UNREADABLE
-        return 0
-
-    cdef bint find_payload(self, Cursor* json) noexcept nogil:
-        cdef Cursor ahead = json[0]
-        if not self.has_schema:
-            return not accept_word(&ahead, b'{"schema":{"type":', 18)
-        json.at = <const uint8_t*>memmem(json.at, left(json), b',"payload":', 11)
-        return json.at != NULL and accept_word(&ahead, b'{"schema":', 10) and accept_word(json, b',"payload":', 11)
-
-    cdef bint read_payload(self, Buffer scratch, Cursor* json, int64_t* digest) except -1 nogil:
-        cdef Members others = Members(False, False, False)
-        if self.flat:
-            if not self.read_row(scratch, json, digest, &others) or (others.after and others.source):
-                return False
-            digest[0] = NO_ROW if others.delete_mark else digest[0]
-            return (not self.has_schema or accept_token(json, c'}')) and peek_token(json) < 0
-        scratch.clear()
-        return (
-            accept_word(json, b'{"before":', 10)
-            and put_value(scratch, json, True)
-            and accept_word(json, b',"after":', 9)
-            and self.read_row(scratch, json, digest, &others)
-            and accept_word(json, b',"source":{"version":', 21)
-        )
-
-    cdef bint read_row(self, Buffer scratch, Cursor* json, int64_t* digest, Members* others) except -1 nogil:
-        cdef int64_t hashes[MOST_COLUMNS + 1]  # the last one takes the fields that are no column's
-        cdef int field = -1
-        cdef bint is_mark
-        if accept_word(json, b"null", 4):
-            return True
-        if not accept_token(json, c'{'):
-            return False
-        memset(hashes, 0, self.count * sizeof(int64_t))
-        while not accept_token(json, c'}'):
-            scratch.clear()
-            if (field >= 0 and not accept_token(json, c',')) or not accept_token(json, c'"'):
-                return False
-            if not (put_string(scratch, json) and accept_token(json, c':')):
-                return False
-            field = self.find_field(scratch.between(0, scratch.size), field + 1)
-            others.after |= field == self.count and holds(scratch, b"after", 5)
-            others.source |= holds(scratch, b"source", 6)
-            is_mark = field == self.count and is_same(scratch.between(0, scratch.size), cursor_within(self.delete_mark))
-            if not self.hash_value(scratch, json, &hashes[field]):
-                return False
-            others.delete_mark |= is_mark and holds(scratch, b'"true\xff', 6)
-        digest[0] = hash_of(hashes, self.count * sizeof(int64_t))
-        for field in range(self.count):
-            if hashes[field] and hashes[field] == self.fields[field].placeholder:
-                digest[0] = <int>Digest.PRESENT
-        return True
+    cdef int read_records(self, Buffer scratch, tuple values, int64_t* digests) except -1:
+        """Sets the digest of each record that has a row or is unreadable."""
+        raise NotImplementedError
 
     cdef int find_field(self, Cursor name, int likeliest) noexcept nogil:
         """Its index, or `count` if the row has none of this name."""
@@ -243,14 +83,13 @@ cdef class RowHasher:
                 return index
         return self.count
 
-    cdef bint hash_value(self, Buffer scratch, Cursor* json, int64_t* hashed) except -1 nogil:
-        """A null gives zero, as a missing field does."""
-        scratch.clear()
-        if not put_value(scratch, json, self.exact_numbers):
-            return False
-        hashed[0] = 0 if holds(scratch, b"null", 4) else hash_of(scratch.data, scratch.size)
-        return True
+    cdef bint is_delete_mark(self, int field, Cursor name) noexcept nogil:
+        return field == self.count and is_same(name, cursor_within(self.delete_mark))
 
-
-cdef inline bint holds(Buffer buffer, const char* word, Py_ssize_t size) noexcept nogil:
-    return buffer.size == size and memcmp(buffer.data, word, size) == 0
+    cdef int64_t digest_of(self, const int64_t* hashes) noexcept nogil:
+        """`hashes` has that of each field, or zero for a null."""
+        cdef int field
+        for field in range(self.count):
+            if hashes[field] and hashes[field] == self.fields[field].placeholder:
+                return <int>Digest.PRESENT
+        return hash_of(hashes, self.count * sizeof(int64_t))

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from walferry.errors import UnpublishableError, shown
-from walferry.records._kernel import Converter, Dialect, Field, RowHasher, Stamp, Template, Variant
+from walferry.records._kernel import Converter, Field, RowHasher, Stamp, Template, Variant
 from walferry.records.formats.framing import Format
 from walferry.records.formats.schemas import STRING, Schema
 from walferry.records.formats.serializing import TemplateField, serialize
@@ -162,31 +162,21 @@ class TablePlan(Plan):
         for column in self._columns:
             name, schema = column.name, column.mapping.schema
             marker = column.mapping.unavailable(self._settings.placeholder)
-            if marker and target.dialect == Dialect.JSON:
-                marker = json.loads(serialize(schema, marker, Dialect.JSON))
-            fields.append((name, target.field_name(name), marker or UNAVAILABLE))
+            placeholder = target.as_read(schema, marker) if marker else UNAVAILABLE
+            fields.append((name, target.field_name(name), placeholder))
         return fields
 
     def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
-        """The kernel reads JSON as an ordinary table has it. Any other record is read by `row`."""
-        if self._context.value_format.dialect == Dialect.JSON and not self.value_steps:
-            return self._hasher.digests(values)
-        return super().digests(values)
+        """The kernel finds the row in an envelope or a flat record. Once steps have moved it, `row` does."""
+        return super().digests(values) if self.value_steps else self._hasher.digests(values)
 
     @cached_property
     def _hasher(self) -> RowHasher:
-        placeholders = {}
-        for column in self._columns:
-            marker = column.mapping.unavailable(self._settings.placeholder)
-            encoded = serialize(column.mapping.schema, marker, Dialect.JSON) if marker else None
-            placeholders[column.name.encode()] = encoded
-        return RowHasher(
-            placeholders,
-            flat=self._flat,
-            delete_mark=envelope.DELETED_FIELD.encode(),
-            has_schema=self._context.value_format.has_schema,
-            exact_numbers=self._settings.json_mode == "embedded",
-        )
+        columns = {
+            column.name: (column.mapping.schema, column.mapping.unavailable(self._settings.placeholder))
+            for column in self._columns
+        }
+        return self._context.value_format.hasher(columns, flat=self._flat, delete_mark=envelope.DELETED_FIELD)
 
     def show_key(self, key: bytes) -> str:
         try:

@@ -1,6 +1,5 @@
 """Turns a finished draft into the input of a format's templates, and finds a draft's cells in a record."""
 
-import json
 from collections.abc import Container
 from dataclasses import replace
 from typing import Any
@@ -74,9 +73,7 @@ def _mapping(cell: Cell, schema: Schema, target: Format) -> TypeMapping:
 def placeholder_as_read(cell: Cell, schema: Schema, target: Format, placeholder: str) -> object:
     """The placeholder as it reads back from this field, or None if it cannot be recognised there."""
     marker = cell.mask is None and cell.mapping.described(schema).unavailable(placeholder)
-    if marker and target.dialect == Dialect.JSON:
-        return json.loads(serialize(schema, marker, Dialect.JSON))
-    return marker or None
+    return target.as_read(schema, marker) if marker else None
 
 
 def look_up(found: Any, path: Path, target: Format) -> Any:
