@@ -13,6 +13,7 @@ from benchmarks import backfill, faults, growth, mirror, promptness, report, thr
 from benchmarks.bench import Bench
 from benchmarks.workloads import SHAPES
 from tests.support import debezium, kafka, postgres
+from walferry.settings.records import REGISTRY_FORMATS
 
 SCENARIOS = {
     "stream": throughput.stream,
@@ -22,11 +23,13 @@ SCENARIOS = {
     "latency": promptness.latency,
     "start": promptness.start,
     "idle": promptness.idle,
-    **{name: partial(throughput.registry_format, name) for name in ("avro", "protobuf")},
+    **{name: partial(throughput.registry_format, name) for name in REGISTRY_FORMATS},
     **{name: partial(throughput.shape, name) for name in SHAPES},
     "toast-updates": throughput.toast,
     "ten-times": throughput.ten_times,
     "verify": growth.verify,
+    **{f"verify-{name}": partial(growth.verify_registry_format, name) for name in REGISTRY_FORMATS},
+    "verify-transformed": growth.verify_transformed,
     "tables": growth.tables,
     "mirror": mirror.sinks,
     "header": throughput.header,

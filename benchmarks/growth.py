@@ -9,6 +9,7 @@ from benchmarks.contenders import Walferry
 from benchmarks.workloads import Workload
 from tests.support.daemon import Pipeline
 from tests.support.process import Process
+from tests.support.registry import schema_registry
 
 
 def tables(bench: Bench) -> None:
@@ -38,10 +39,25 @@ def tables(bench: Bench) -> None:
 
 
 def verify(bench: Bench) -> None:
+    _record_comparisons(bench, "verify")
+
+
+def verify_registry_format(name: str, bench: Bench) -> None:
+    if bench.walferry():
+        with schema_registry() as registry:
+            _record_comparisons(bench, f"verify-{name}", format=name, schema_registry_url=registry.url)
+
+
+def verify_transformed(bench: Bench) -> None:
+    """Records that a transform has reshaped are read back by Python."""
+    _record_comparisons(bench, "verify-transformed", transforms="rename qty=quantity")
+
+
+def _record_comparisons(bench: Bench, scenario: str, **settings: object) -> None:
     workload = bench.scaled(Workload(1_000_000))
-    for walferry in bench.walferry():
+    for walferry in bench.walferry("", **settings):
         for measure, value in _copy_and_compare(bench, walferry, workload).items():
-            bench.record("verify", walferry.name, f"{workload.rows:,} rows, {measure}", value)
+            bench.record(scenario, walferry.name, f"{workload.rows:,} rows, {measure}", value)
 
 
 def _copy_and_compare(bench: Bench, walferry: Walferry, workload: Workload) -> dict[str, float]:

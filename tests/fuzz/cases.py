@@ -139,11 +139,14 @@ class Fuzzer:
     def _hash_damaged(self, stream, plan, value):
         """The kernel reads whatever a topic holds, and must not take another row for this one."""
         damaged = self._damaged(value)
+        schemas = stream.registry.schemas
+        known = schemas.texts.copy()
         stream.registry.fetch_schema(damaged)
         digest, damaged_digest = plan.digests([value, damaged])
         if digest == damaged_digest and digest not in (None, PRESENT):
             with suppress(ValueError):  # Python also reads the parts that are not compared
                 assert repr(plan.row(damaged)) == repr(plan.row(value))
+        schemas.texts = known  # remembering each made-up id would look like a leak
 
     def _pile(self, keys, digests):
         """A comparison packs keys and digests into files, and reads back whatever the disk returns."""

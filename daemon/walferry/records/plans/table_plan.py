@@ -167,7 +167,7 @@ class TablePlan(Plan):
         return fields
 
     def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
-        """The kernel finds the row in an envelope or a flat record. Once steps have moved it, `row` does."""
+        """The kernel finds the row in an envelope or a flat record. If steps reshape it, `row` does."""
         return super().digests(values) if self.value_steps else self._hasher.digests(values)
 
     @cached_property
