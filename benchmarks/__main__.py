@@ -29,12 +29,16 @@ SCENARIOS = {
     "ten-times": throughput.ten_times,
     "verify": growth.verify,
     **{f"verify-{name}": partial(growth.verify_registry_format, name) for name in REGISTRY_FORMATS},
-    "verify-transformed": growth.verify_transformed,
+    "verify-renamed": growth.verify_renamed,
     "tables": growth.tables,
     "mirror": mirror.sinks,
     "header": throughput.header,
 }
-ONLY_IF_NAMED = {"release": throughput.release, "mirror-large-transaction": mirror.large_transaction}
+ONLY_IF_NAMED = {
+    "release": throughput.release,
+    "mirror-large-transaction": mirror.large_transaction,
+    "verify-wrapped": growth.verify_wrapped,
+}
 KNOWN = SCENARIOS | ONLY_IF_NAMED
 
 

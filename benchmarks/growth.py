@@ -48,9 +48,13 @@ def verify_registry_format(name: str, bench: Bench) -> None:
             _record_comparisons(bench, f"verify-{name}", format=name, schema_registry_url=registry.url)
 
 
-def verify_transformed(bench: Bench) -> None:
-    """Records that a transform has reshaped are read back by Python."""
-    _record_comparisons(bench, "verify-transformed", transforms="rename qty=quantity")
+def verify_renamed(bench: Bench) -> None:
+    _record_comparisons(bench, "verify-renamed", transforms="rename qty=quantity")
+
+
+def verify_wrapped(bench: Bench) -> None:
+    """The kernel does not know this shape, so Python reads the records back."""
+    _record_comparisons(bench, "verify-wrapped", transforms="wrap event")
 
 
 def _record_comparisons(bench: Bench, scenario: str, **settings: object) -> None:

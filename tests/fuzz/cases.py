@@ -50,6 +50,8 @@ SETTINGS = [
     {"format": "protobuf", "on_oversize": "trim", "transaction_records": "true"},
     {"format": "protobuf", "envelope": "flat", "decimal_mode": "logical", "time_mode": "logical"},
     {"format": "avro", "envelope": "flat", "flat_deletes": "rewrite"},
+    {"transforms": "flatten _"},
+    {"format": "protobuf", "transforms": "rename v=w; mask note"},
     {"compat": "debezium", "format": "protobuf", "hstore_mode": "map"},
     {"compat": "debezium", "transaction_records": "true"},
     {"compat": "debezium", "format": "avro", "hstore_mode": "map", "time_mode": "connect"},

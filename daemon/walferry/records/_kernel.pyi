@@ -162,11 +162,14 @@ class JsonHasher(RowHasher):
         placeholders: dict[bytes, bytes | None],
         *,
         flat: bool,
-        delete_mark: bytes,
+        delete_mark: tuple[bytes, bytes] | None,
         has_schema: bool,
         exact_numbers: bool,
     ) -> None:
-        """`placeholders` has each field's name, with the JSON of its placeholder if it has one."""
+        """`placeholders` has each field's name, with the JSON of its placeholder if it has one.
+
+        `delete_mark` is the name and the JSON of a field that makes a flat row a deleted one.
+        """
 
 @final
 class WireType:
@@ -186,7 +189,7 @@ class BinaryHasher(RowHasher):
         placeholders: dict[bytes, tuple[WireType, bytes] | None],
         *,
         flat: bool,
-        delete_mark: bytes,
+        delete_mark: tuple[bytes, tuple[WireType, bytes]] | None,
         header_size: int,
         type_for: Callable[[bytes], WireType | None],
     ) -> None:

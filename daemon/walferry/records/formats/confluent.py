@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, ClassVar, cast
 
 from walferry.records._kernel import BinaryHasher, RowHasher, Stamp, Template, WireType
-from walferry.records.formats.framing import Fillable, Format, Placeholders
-from walferry.records.formats.schemas import Schema, avro_name
+from walferry.records.formats.framing import DeleteMark, Fillable, Format, Placeholders
+from walferry.records.formats.schemas import STRING, Schema, avro_name
 from walferry.records.formats.serializing import serialize
 from walferry.records.formats.store import (
     HEADER_SIZE,
@@ -67,14 +67,15 @@ class RegistryFormat(Format, ABC):
         body = self._template(row, {"field": value}, text, b"").fill(Stamp(0), [])
         return self._reader(text, envelope=False)(body)["field"]
 
-    def hasher(self, columns: Placeholders, *, flat: bool, delete_mark: str) -> RowHasher:
+    def hasher(self, columns: Placeholders, *, flat: bool, delete_mark: DeleteMark | None) -> RowHasher:
         return BinaryHasher(
             {
                 self.field_name(name).encode(): self._typed(schema, marker) if marker else None
                 for name, (schema, marker) in columns.items()
             },
             flat=flat,
-            delete_mark=delete_mark.encode(),
+            delete_mark=delete_mark
+            and (self.field_name(delete_mark[0]).encode(), self._typed(STRING, delete_mark[1])),
             header_size=HEADER_SIZE,
             type_for=self._type_for,
         )

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any, Protocol
 
 from walferry.records._kernel import Dialect, JsonHasher, RowHasher, Stamp, Template
-from walferry.records.formats.schemas import Schema, connect_schema
+from walferry.records.formats.schemas import STRING, Schema, connect_schema
 from walferry.records.formats.serializing import serialize, template
 
 _SCHEMA = b'{"schema":'
@@ -19,6 +19,8 @@ _SOURCE = b',"source":{"version":'
 
 Placeholders = Mapping[str, tuple[Schema, object]]
 """Each column of a row, with its schema and the value that stands for an unchanged one, if it has any."""
+DeleteMark = tuple[str, str]
+"""The name of a field, and the text in it that makes a flat row a deleted one."""
 
 
 class Fillable(Protocol):
@@ -85,15 +87,16 @@ class Format:
         """What `read` gives for a field that was written with this value."""
         return json.loads(serialize(schema, value, self.dialect))
 
-    def hasher(self, columns: Placeholders, *, flat: bool, delete_mark: str) -> RowHasher:
-        """For a table's envelopes, or for its flat rows, in which the field `delete_mark` shows a delete."""
+    def hasher(self, columns: Placeholders, *, flat: bool, delete_mark: DeleteMark | None) -> RowHasher:
+        """Hashes the rows in a table's envelopes, or in its flat records."""
         return JsonHasher(
             {
                 name.encode(): serialize(schema, marker, self.dialect) if marker else None
                 for name, (schema, marker) in columns.items()
             },
             flat=flat,
-            delete_mark=delete_mark.encode(),
+            delete_mark=delete_mark
+            and (delete_mark[0].encode(), serialize(STRING, delete_mark[1], self.dialect)),
             has_schema=self.has_schema,
             exact_numbers=self._exact_numbers,
         )

@@ -8,20 +8,15 @@ cdef enum:
 cdef class BinaryHasher(RowHasher):
     cdef Py_ssize_t header_size
     cdef object type_for
-    cdef Buffer true_text  # what the delete mark of a deleted row holds
 
-    def __cinit__(self, dict placeholders not None, *, uint8_t header_size, type_for, **_others):
-        cdef Cursor data
+    def __cinit__(self, dict placeholders not None, *, delete_mark, uint8_t header_size, type_for, **_others):
         cdef int field
-        self.header_size, self.type_for, self.true_text = header_size, type_for, Buffer()
-        self.true_text.put_byte(WIRE_STRING)
-        put_sized(self.true_text, cursor_of(b"true"))
+        self.header_size, self.type_for = header_size, type_for
         for field, name in enumerate(self.names):
             if placeholders[name] is not None:
-                wire_type, placeholder = placeholders[name]
-                data = cursor_of(placeholder)
-                if wire_type is None or not hash_cell(Buffer(), &data, wire_type, &self.fields[field].placeholder):
-                    raise ValueError("a placeholder is not of its type")
+                self.fields[field].placeholder = hash_constant(placeholders[name])
+        if delete_mark is not None:
+            self.mark = hash_constant(delete_mark[1])
 
     cdef int read_records(self, Buffer scratch, tuple values, int64_t* digests) except -1:
         cdef tuple types = self.types_of(values)
@@ -104,7 +99,7 @@ cdef class BinaryHasher(RowHasher):
             if not hash_cell(scratch, data, <WireType>row.part(index), &hashes[field]):
                 return False
             if self.flat and self.is_delete_mark(field, name):
-                is_deleted = holds(scratch, <const char*>self.true_text.data, self.true_text.size)
+                is_deleted = hashes[field] == self.mark
             index = row.next_field(data, index)
         digest[0] = NO_ROW if is_deleted else self.digest_of(hashes)
         return index == NO_MORE_FIELDS
@@ -117,3 +112,12 @@ cdef bint hash_cell(Buffer scratch, Cursor* data, WireType cell, int64_t* hashed
         return False
     hashed[0] = 0 if scratch.data[0] == WIRE_NULL else hash_of(scratch.data, scratch.size)
     return True
+
+
+cdef int64_t hash_constant(tuple typed) except? -1:
+    wire_type, encoded = typed
+    cdef Cursor data = cursor_of(encoded)
+    cdef int64_t hashed
+    if wire_type is None or not hash_cell(Buffer(), &data, wire_type, &hashed):
+        raise ValueError("a placeholder or a delete mark is not of its type")
+    return hashed

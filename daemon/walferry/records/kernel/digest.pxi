@@ -41,11 +41,13 @@ cdef class RowHasher:
     cdef RowField* fields
     cdef int count
     cdef tuple names  # keeps alive what the fields point to
-    cdef bytes delete_mark
+    cdef bytes mark_name  # of the field that shows a deleted flat row, or None
+    cdef int64_t mark  # the hash of the value by which it shows that
     cdef bint flat
 
-    def __cinit__(self, dict placeholders not None, *, bint flat, bytes delete_mark not None, **_others):
-        self.flat, self.delete_mark, self.names = flat, delete_mark, tuple(placeholders)
+    def __cinit__(self, dict placeholders not None, *, bint flat, tuple delete_mark, **_others):
+        self.flat, self.names = flat, tuple(placeholders)
+        self.mark_name = None if delete_mark is None else delete_mark[0]
         if len(self.names) > MOST_COLUMNS:
             raise ValueError("the row has too many fields")
         self.fields = <RowField*>PyMem_Calloc(len(self.names) + 1, sizeof(RowField))
@@ -84,7 +86,7 @@ cdef class RowHasher:
         return self.count
 
     cdef bint is_delete_mark(self, int field, Cursor name) noexcept nogil:
-        return field == self.count and is_same(name, cursor_within(self.delete_mark))
+        return field == self.count and self.mark_name is not None and is_same(name, cursor_within(self.mark_name))
 
     cdef int64_t digest_of(self, const int64_t* hashes) noexcept nogil:
         """`hashes` has that of each field, or zero for a null."""

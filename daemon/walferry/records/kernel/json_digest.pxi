@@ -108,14 +108,21 @@ cdef struct Members:  # what an object has beside the row's fields
 cdef class JsonHasher(RowHasher):
     cdef bint has_schema, exact_numbers
 
-    def __cinit__(self, dict placeholders not None, *, bint has_schema, bint exact_numbers, **_others):
-        cdef Cursor json
+    def __cinit__(self, dict placeholders not None, *, delete_mark, bint has_schema, bint exact_numbers, **_others):
         cdef int field
         self.has_schema, self.exact_numbers = has_schema, exact_numbers
         for field, name in enumerate(self.names):
             if placeholders[name] is not None:
-                json = cursor_of(placeholders[name])
-                self.hash_value(Buffer(), &json, &self.fields[field].placeholder)
+                self.fields[field].placeholder = self.hash_constant(placeholders[name])
+        if delete_mark is not None:
+            self.mark = self.hash_constant(delete_mark[1])
+
+    cdef int64_t hash_constant(self, bytes text) except? -1:
+        cdef Cursor json = cursor_of(text)
+        cdef int64_t hashed
+        if not self.hash_value(Buffer(), &json, &hashed):
+            raise ValueError("a placeholder or a delete mark is not JSON")
+        return hashed
 
     cdef int read_records(self, Buffer scratch, tuple values, int64_t* digests) except -1:
         cdef Py_ssize_t index
@@ -176,7 +183,7 @@ cdef class JsonHasher(RowHasher):
             is_mark = self.is_delete_mark(field, scratch.between(0, scratch.size))
             if not self.hash_value(scratch, json, &hashes[field]):
                 return False
-            others.delete_mark |= is_mark and holds(scratch, b'"true\xff', 6)
+            others.delete_mark |= is_mark and hashes[field] == self.mark
         digest[0] = self.digest_of(hashes)
         return True
 

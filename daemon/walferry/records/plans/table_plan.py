@@ -167,16 +167,17 @@ class TablePlan(Plan):
         return fields
 
     def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
-        """The kernel finds the row in an envelope or a flat record. If steps reshape it, `row` does."""
-        return super().digests(values) if self.value_steps else self._hasher.digests(values)
+        return self._hasher.digests(values) if self._hasher else super().digests(values)
 
     @cached_property
-    def _hasher(self) -> RowHasher:
+    def _hasher(self) -> RowHasher | None:
+        """The kernel's way to `digests`. Without it, each record goes through `row`, which is slower."""
         columns = {
             column.name: (column.mapping.schema, column.mapping.unavailable(self._settings.placeholder))
             for column in self._columns
         }
-        return self._context.value_format.hasher(columns, flat=self._flat, delete_mark=envelope.DELETED_FIELD)
+        mark = envelope.DELETED_FIELD, "true"
+        return self._context.value_format.hasher(columns, flat=self._flat, delete_mark=mark)
 
     def show_key(self, key: bytes) -> str:
         try:

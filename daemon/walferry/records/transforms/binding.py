@@ -70,12 +70,6 @@ def _mapping(cell: Cell, schema: Schema, target: Format) -> TypeMapping:
     )
 
 
-def placeholder_as_read(cell: Cell, schema: Schema, target: Format, placeholder: str) -> object:
-    """The placeholder as it reads back from this field, or None if it cannot be recognised there."""
-    marker = cell.mask is None and cell.mapping.described(schema).unavailable(placeholder)
-    return target.as_read(schema, marker) if marker else None
-
-
 def look_up(found: Any, path: Path, target: Format) -> Any:
     """The field at a path of what the format has read. One that is absent is null."""
     for name in path:

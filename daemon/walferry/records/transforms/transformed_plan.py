@@ -1,22 +1,23 @@
-"""The plan of a table whose keys or values the steps change, and reading its records back."""
+"""The plan of a table whose keys or values the steps change."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
 from walferry.errors import SetupError
-from walferry.records._kernel import Template, Variant
+from walferry.records._kernel import RowHasher, Template, Variant
 from walferry.records.formats.schemas import Schema
 from walferry.records.formats.serializing import serialize
 from walferry.records.plans import envelope
 from walferry.records.plans.columns import Columns
 from walferry.records.plans.keys import set_identity
-from walferry.records.plans.plan import UNAVAILABLE, Record
+from walferry.records.plans.plan import Record
 from walferry.records.plans.table_plan import TablePlan
 from walferry.records.plans.topics import Route
 from walferry.records.transforms import binding, casts, keys
 from walferry.records.transforms.drafts import Drafts
-from walferry.records.transforms.parts import Cell, Part, Path
+from walferry.records.transforms.parts import Cell
+from walferry.records.transforms.reading import RowReader
 
 
 class TransformedPlan(TablePlan):
@@ -37,6 +38,9 @@ class TransformedPlan(TablePlan):
             )
         binding.final_schema(self._new_row.schema, self._context.value_format, self.table)
         self._deletes_by_tombstone = self._old_row.value is None
+        self._reader = RowReader(
+            self._new_row, self._old_row, self._context.value_format, self._settings.placeholder
+        )
 
         first_key = self.key
         self._final_key = created.key and keys.key_of(created.key, self.table, self._context)
@@ -129,7 +133,7 @@ class TransformedPlan(TablePlan):
                 "leaves no column in its values",
                 f"after WALFERRY_TRANSFORMS, no column of {self.table} is left in its records' values",
             )
-        if "delete" in self._changes and self._shares_paths and not (self._tombstones or self._delete_mark):
+        if "delete" in self._changes and not (self._tombstones or self._reader.shows_deletes):
             yield (
                 "leaves nothing that marks a delete",
                 f"after WALFERRY_TRANSFORMS, a delete from {self.table} looks like any other row; "
@@ -193,53 +197,8 @@ class TransformedPlan(TablePlan):
         return found
 
     def row(self, value: bytes | None) -> dict[str, object] | None:
-        if value is None:
-            return None
-        target = self._context.value_format
-        found = target.read(value)
-        if isinstance(self._new_row.value, dict) and not isinstance(found, dict):
-            raise ValueError("the record holds no row")
-        if self._delete_mark and binding.look_up(found, self._delete_mark[0], target) == self._delete_mark[1]:
-            return None
-        row = {
-            name: UNAVAILABLE if cell == placeholder else cell
-            for name, path, placeholder in self._paths
-            if (cell := binding.look_up(found, path, target)) is not None
-        }
-        # Without a mark, a delete is the record that has nothing where the new row belongs.
-        return row if row or self._delete_mark or self._deletes_by_tombstone or self._shares_paths else None
+        return None if value is None else self._reader.row(value)
 
     @cached_property
-    def _paths(self) -> list[tuple[str, Path, object]]:
-        """Each column's name, where the new row has it, and its placeholder as that is read from a record."""
-        target, text = self._context.value_format, self._settings.placeholder
-        cells = self._new_row.cells()
-        names = [cell.column.name for _, _, cell in cells]
-        return [
-            (
-                name if names.count(name) == 1 else path[-1],
-                path,
-                binding.placeholder_as_read(cell, schema, target, text),
-            )
-            for name, (path, schema, cell) in zip(names, cells, strict=True)
-        ]
-
-    @cached_property
-    def _delete_mark(self) -> tuple[Path, str] | None:
-        """A field, such as `op`, whose constant differs between a delete and the rest."""
-        new = dict(self._new_row.leaves())
-        return next(
-            (
-                (path, leaf.value)
-                for path, leaf in self._old_row.leaves()
-                if isinstance(leaf.value, str) and leaf != new.get(path, Part(leaf.schema, None))
-            ),
-            None,
-        )
-
-    @cached_property
-    def _shares_paths(self) -> bool:
-        """Whether a delete has its old row where other records have the new one."""
-        return not {path for path, _, _ in self._old_row.cells()}.isdisjoint(
-            path for _, path, _ in self._paths
-        )
+    def _hasher(self) -> RowHasher | None:
+        return self._reader.hasher()

@@ -1,0 +1,62 @@
+"""The kernel's digest of a transformed record agrees with what Python reads from it."""
+
+import pytest
+
+from tests.unit.records.wire import UNCHANGED, delete, encoder, insert, run, table, update
+from walferry.records import PRESENT, UNREADABLE, Plan
+
+FLAT = {"envelope": "flat"}
+REWRITTEN = FLAT | {"flat_deletes": "rewrite"}
+BY_THE_KERNEL = [
+    ("key extract id", {}),
+    ("rename v=w; cast n=string; add a=b", {}),
+    ("rename v=after, n=source", {}),
+    ("mask n; schema name=Event", {}),
+    ("value drop op", {}),
+    ("extract after", {}),
+    ("flatten _", {}),
+    ("rename v=w", FLAT),
+    ("add __deleted=true", FLAT),
+    ("drop n", REWRITTEN),
+    ("rename __deleted=gone", REWRITTEN),
+    ("rename v=w", REWRITTEN | {"flat_fields": "op,lsn"}),
+    ("drop __deleted", REWRITTEN),
+    ("key extract id", REWRITTEN),
+]
+BY_PYTHON = [
+    ("wrap event", {}),
+    ("value drop source", {}),
+    ("value drop before", {}),
+    ("value rename after=new", {}),
+    ("value drop op; flatten _", {}),
+    ("add after=a, source=b", FLAT),
+    ("extract v", FLAT),
+    ("wrap after", FLAT),
+]
+
+
+def groups(digests):
+    """Each digest's meaning, or else the place of the first one like it."""
+    return [each if each in (None, PRESENT, UNREADABLE) else str(digests.index(each)) for each in digests]
+
+
+@pytest.mark.parametrize("compat", ["none", "debezium"])
+@pytest.mark.parametrize("format_name", ["json", "json-with-schema", "avro", "protobuf"])
+@pytest.mark.parametrize(("steps", "shape"), BY_THE_KERNEL + BY_PYTHON)
+def test_the_kernel_reads_the_shapes_that_it_knows_as_python_does(steps, shape, format_name, compat):
+    settings = {"format": format_name, "compat": compat, "unchanged_toast": "placeholder", **shape}
+    stream = encoder(table(id="int4", v="text", n="int4"), transforms=steps, **settings)
+    plan = stream.plans[1]
+    records = run(
+        stream,
+        *(insert(1, *row) for row in [("a", 1), ("a", 2), ("d", 1), ("true", 1), (None, None)]),
+        update(1, "a", 1),
+        update(1, UNCHANGED, 1),
+        delete(key=(1, None, None)),
+    )
+    records += plan.copied([b"1\ta\t1\n"], 5) + plan.deleted(records[0][1], 9)
+    values = [record[2] for record in stream.registry.complete(records)]
+    found = groups(plan.digests(values))
+    assert found == groups(Plan.digests(plan, values))
+    assert (found[0], found[2], found[5], found[6], found[-1]) == ("0", "2", "0", PRESENT, None)
+    assert (plan._hasher is not None) == ((steps, shape) in BY_THE_KERNEL)
