@@ -144,3 +144,29 @@ def test_a_protobuf_envelope_that_holds_two_rows_is_unreadable():
     plan, merged = stream.plans[1], first + second[HEADER_SIZE + 1 :]
     assert plan.row(merged) == plan.row(second)
     assert plan.digests([merged]) == [UNREADABLE]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"properties":{"a":{"type":"string"}}}',
+        '{"type":["object","null"]}',
+        '{"type":"record","name":"R","fields":[{"name":"v","type":"int","default":"x"}]}',
+        '{"type":"record","name":"R","fields":[7]}',
+        '{"type":"record","name":7,"fields":[]}',
+        '"Unknown"',
+        "null",
+        "[" * 10_000,
+        'syntax = "proto2"; message Row { required int32 v = 1; }',
+    ],
+    ids=lambda text: text[:40],
+)
+@pytest.mark.parametrize("envelope", ["debezium", "flat"])
+@pytest.mark.parametrize("format_name", ["avro", "protobuf"])
+def test_a_record_under_another_kind_of_schema_is_unreadable(format_name, envelope, text):
+    registry = DictRegistry()
+    registry.schemas.append(text)
+    plans = planner(registry, format=format_name, envelope=envelope)
+    plans.registry.fetch_schema(value := b"\0\0\0\0\1\2\2")
+    plan = plans.plan(table())
+    assert plan.digests([value]) == Plan.digests(plan, [value]) == [UNREADABLE]

@@ -121,3 +121,25 @@ def test_a_record_in_any_other_format_is_unreadable():
             reader.registry.fetch_schema(value)
         digests = reader.plan(table()).digests(values)
         assert [value for value, digest in zip(values, digests, strict=True) if digest != UNREADABLE] == [own]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_flat_row_with_an_envelopes_names_is_still_a_row_once_after_is_dropped(format):
+    old = table("public.old", oid=2, before="text", after="text", source="text", id="int4")
+    new = table(before="text", source="text", id="int4")
+    stream = encoder(old, new, format=format, envelope="flat")
+    values = [each[2] for each in run(stream, insert("a", "b", "c", 1, oid=2), insert("a", "c", 1))]
+    for digests in (stream.plans[1].digests(values), Plan.digests(stream.plans[1], values)):
+        assert digests[0] == digests[1] != UNREADABLE
+
+
+def test_a_flat_row_may_start_with_a_json_schema():
+    stream = encoder(table(schema="jsonb", id="int4"), envelope="flat", json_mode="embedded")
+    values = [each[2] for each in run(stream, insert('{"type":"object"}', 1))]
+    assert UNREADABLE not in stream.plans[1].digests(values) + Plan.digests(stream.plans[1], values)
+
+
+def test_a_floats_placeholder_is_known_beside_embedded_json():
+    stream = encoder(table(id="int4", v="float8[]"), json_mode="embedded", unchanged_toast="placeholder")
+    values = [each[2] for each in run(stream, update(1, UNCHANGED))]
+    assert stream.plans[1].digests(values) == Plan.digests(stream.plans[1], values) == [PRESENT]

@@ -15,7 +15,9 @@ BY_THE_KERNEL = [
     ("value drop op", {}),
     ("extract after", {}),
     ("flatten _", {}),
+    ("add origin=x; flatten _", {}),
     ("rename v=w", FLAT),
+    ("add after=a, source=b", FLAT),
     ("add __deleted=true", FLAT),
     ("drop n", REWRITTEN),
     ("rename __deleted=gone", REWRITTEN),
@@ -29,7 +31,8 @@ BY_PYTHON = [
     ("value drop before", {}),
     ("value rename after=new", {}),
     ("value drop op; flatten _", {}),
-    ("add after=a, source=b", FLAT),
+    ("add origin=x; wrap event", {}),
+    ("add origin=x; value drop source, op", {}),
     ("extract v", FLAT),
     ("wrap after", FLAT),
 ]
@@ -52,11 +55,12 @@ def test_the_kernel_reads_the_shapes_that_it_knows_as_python_does(steps, shape, 
         *(insert(1, *row) for row in [("a", 1), ("a", 2), ("d", 1), ("true", 1), (None, None)]),
         update(1, "a", 1),
         update(1, UNCHANGED, 1),
+        update(1, "a", 1, old=(1, "z", 1)),
         delete(key=(1, None, None)),
     )
     records += plan.copied([b"1\ta\t1\n"], 5) + plan.deleted(records[0][1], 9)
     values = [record[2] for record in stream.registry.complete(records)]
     found = groups(plan.digests(values))
     assert found == groups(Plan.digests(plan, values))
-    assert (found[0], found[2], found[5], found[6], found[-1]) == ("0", "2", "0", PRESENT, None)
+    assert (found[0], found[2], found[5:8], found[-1]) == ("0", "2", ["0", PRESENT, "0"], None)
     assert (plan._hasher is not None) == ((steps, shape) in BY_THE_KERNEL)

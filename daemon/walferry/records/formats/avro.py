@@ -25,13 +25,12 @@ class Avro(RegistryFormat):
     def _reader(self, text: str, *, envelope: bool) -> BodyReader:
         import fastavro  # the daemon seldom reads, and should start quickly
 
-        schema = _loaded(text)
+        parsed = _parsed(text)
         if envelope:
-            fields = schema.get("fields", [])[:2] if isinstance(schema, dict) else []
+            fields = parsed.get("fields", [])[:2] if isinstance(parsed, dict) else []
             if [field["name"] for field in fields] != ["before", "after"]:
                 raise ValueError("the record is no envelope")
-            schema["fields"] = fields
-        parsed = fastavro.parse_schema(schema)
+            parsed = parsed | {"fields": fields}
 
         def read(body: bytes) -> Any:
             try:
@@ -42,9 +41,7 @@ class Avro(RegistryFormat):
         return read
 
     def _wire_type(self, text: str) -> WireType:
-        import fastavro
-
-        return _wire_type(fastavro.parse_schema(_loaded(text), expand=True))
+        return _wire_type(_parsed(text, expand=True))
 
 
 def _wire_type(schema: Any, name: str = "") -> WireType:
@@ -63,11 +60,20 @@ def _wire_type(schema: Any, name: str = "") -> WireType:
     return WireType(Dialect.AVRO, kind, parts, name=name)
 
 
-def _loaded(text: str) -> Any:
+def _parsed(text: str, *, expand: bool = False) -> Any:
+    from fastavro.schema import SchemaParseException, parse_schema
+
     try:
-        return json.loads(text, object_hook=_without_logical_type)
-    except ValueError:
-        raise ValueError("the record's schema is not Avro's") from None
+        return parse_schema(json.loads(text, object_hook=_without_logical_type), expand=expand)
+    except (
+        SchemaParseException,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise ValueError("the record's schema is not Avro's") from error
 
 
 def _without_logical_type(schema: dict[str, Any]) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Format:
         return self.template(schema, value, subject, owner)
 
     def read(self, data: bytes) -> Any:
-        if data.startswith(_SCHEMA + b'{"type":') and not self.has_schema:
+        if data.startswith(_SCHEMA + b'{"type":"struct","fields":[') and not self.has_schema:
             raise ValueError("the record is JSON with a schema, not plain JSON")
         return self._decode(self._payload(data))
 
@@ -85,7 +85,7 @@ class Format:
 
     def as_read(self, schema: Schema, value: object) -> object:
         """What `read` gives for a field that was written with this value."""
-        return json.loads(serialize(schema, value, self.dialect))
+        return self._decode(serialize(schema, value, self.dialect))
 
     def hasher(self, columns: Placeholders, *, flat: bool, delete_mark: DeleteMark | None) -> RowHasher:
         """Hashes the rows in a table's envelopes, or in its flat records."""

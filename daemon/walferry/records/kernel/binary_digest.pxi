@@ -44,10 +44,13 @@ cdef class BinaryHasher(RowHasher):
 
     cdef WireType if_ours(self, WireType record):
         """None unless it is an envelope where we write envelopes, or a flat row where we write those."""
-        names = [] if record is None else [(<WireType>each).name for each in record.parts]
-        if self.flat:
-            return None if b"after" in names and b"source" in names and b"after" not in self.names else record
-        return record if names[:2] == [b"before", b"after"] else None
+        fields = {} if record is None else {(<WireType>each).name: each for each in record.parts}
+        if not self.flat:
+            return record if list(fields)[:2] == [b"before", b"after"] else None
+        if b"after" in fields and b"source" in fields and b"after" not in self.names:
+            if any([(<WireType>each).name == b"version" for each in fields[b"source"].parts]):
+                return None
+        return record
 
     cdef bint read_record(self, Buffer scratch, bytes value, WireType record, int64_t* digest) except -1 nogil:
         if value is None or record is None:

@@ -142,7 +142,7 @@ cdef class JsonHasher(RowHasher):
     cdef bint find_payload(self, Cursor* json) noexcept nogil:
         cdef Cursor ahead = json[0]
         if not self.has_schema:
-            return not accept_word(&ahead, b'{"schema":{"type":', 18)
+            return not accept_word(&ahead, b'{"schema":{"type":"struct","fields":[', 37)
         json.at = <const uint8_t*>memmem(json.at, left(json), b',"payload":', 11)
         return json.at != NULL and accept_word(&ahead, b'{"schema":', 10) and accept_word(json, b',"payload":', 11)
 
@@ -166,6 +166,7 @@ cdef class JsonHasher(RowHasher):
         cdef int64_t hashes[MOST_COLUMNS + 1]  # the last one takes the fields that are no column's
         cdef int field = -1
         cdef bint is_mark
+        cdef Cursor ahead
         if accept_word(json, b"null", 4):
             return True
         if not accept_token(json, c'{'):
@@ -179,7 +180,8 @@ cdef class JsonHasher(RowHasher):
                 return False
             field = self.find_field(scratch.between(0, scratch.size), field + 1)
             others.after |= field == self.count and holds(scratch, b"after", 5)
-            others.source |= holds(scratch, b"source", 6)
+            ahead = json[0]
+            others.source |= holds(scratch, b"source", 6) and accept_word(&ahead, b'{"version":', 11)
             is_mark = self.is_delete_mark(field, scratch.between(0, scratch.size))
             if not self.hash_value(scratch, json, &hashes[field]):
                 return False

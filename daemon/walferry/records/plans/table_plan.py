@@ -149,7 +149,8 @@ class TablePlan(Plan):
         fields = self._context.value_format.read(value)
         if not isinstance(fields, dict):
             return fields
-        if "after" in fields and "source" in fields and "after" not in self._schemas:
+        has_source = isinstance(source := fields.get("source"), dict) and "version" in source
+        if has_source and "after" in fields and "after" not in self._schemas:
             raise ValueError("the record is an envelope, not a flat row")
         deleted = fields.get(envelope.DELETED_FIELD) == "true" and envelope.DELETED_FIELD not in self._schemas
         return None if deleted else fields

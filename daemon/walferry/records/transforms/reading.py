@@ -2,22 +2,23 @@
 
 from functools import cached_property
 
-from walferry.records._kernel import RowHasher
-from walferry.records.formats.framing import Format
+from walferry.records._kernel import RowHasher, Variant
 from walferry.records.formats.schemas import Schema
 from walferry.records.plans.plan import UNAVAILABLE
 from walferry.records.transforms.binding import look_up
-from walferry.records.transforms.parts import Part, Path
+from walferry.records.transforms.drafts import Drafts
+from walferry.records.transforms.parts import Path
 
 _ENVELOPE_START = [("before",), ("after",), ("source", "version")]  # by which the kernel knows an envelope
 
+_WITH_A_ROW = (Variant.CREATE, Variant.READ, Variant.UPDATE, Variant.UPDATE_WITH_BEFORE)
+
 
 class RowReader:
-    """`created` and `deleted` are the values of an insert and of a delete, after the steps."""
-
-    def __init__(self, created: Part, deleted: Part, target: Format, placeholder: str) -> None:
-        self._created, self._deleted = created, deleted
-        self._target, self._placeholder = target, placeholder
+    def __init__(self, drafts: Drafts) -> None:
+        self._drafts = drafts
+        self._created, self._deleted = drafts[Variant.CREATE].value, drafts[Variant.DELETE].value
+        self._target, self._placeholder = drafts.context.value_format, drafts.context.settings.placeholder
 
     def row(self, value: bytes) -> dict[str, object] | None:
         found = self._target.read(value)
@@ -40,7 +41,7 @@ class RowReader:
         places = {path[:-1] for path in self._markers}
         if places == {("after",)} and self._is_envelope:
             return self._target.hasher(columns, flat=False, delete_mark=None)
-        if places != {()} or self._deletes_by_absence or "after" in self._created.fields:
+        if places != {()} or self._deletes_by_absence:
             return None
         match self._delete_mark:
             case None:
@@ -66,13 +67,14 @@ class RowReader:
 
     @cached_property
     def _delete_mark(self) -> tuple[Path, str] | None:
-        """A field, such as `op`, whose constant differs between a delete and the rest."""
-        new = dict(self._created.leaves())
+        """A field, such as `op`, with a constant that a delete has and that no record of a row has."""
+        rows = [dict(self._drafts[variant].value.leaves()) for variant in _WITH_A_ROW]
         return next(
             (
                 (path, leaf.value)
                 for path, leaf in self._deleted.leaves()
-                if isinstance(leaf.value, str) and leaf != new.get(path, Part(leaf.schema, None))
+                if isinstance(leaf.value, str)
+                and all(path not in row or row[path].value != leaf.value for row in rows)
             ),
             None,
         )

@@ -38,9 +38,7 @@ class TransformedPlan(TablePlan):
             )
         binding.final_schema(self._new_row.schema, self._context.value_format, self.table)
         self._deletes_by_tombstone = self._old_row.value is None
-        self._reader = RowReader(
-            self._new_row, self._old_row, self._context.value_format, self._settings.placeholder
-        )
+        self._reader = RowReader(self._drafts)
 
         first_key = self.key
         self._final_key = created.key and keys.key_of(created.key, self.table, self._context)
