@@ -33,6 +33,7 @@ BY_PYTHON = [
     ("value drop op; flatten _", {}),
     ("add origin=x; wrap event", {}),
     ("add origin=x; value drop source, op", {}),
+    ("value drop op; flatten _; wrap event", {}),
     ("extract v", FLAT),
     ("wrap after", FLAT),
 ]
@@ -64,3 +65,10 @@ def test_the_kernel_reads_the_shapes_that_it_knows_as_python_does(steps, shape, 
     assert found == groups(Plan.digests(plan, values))
     assert (found[0], found[2], found[5:8], found[-1]) == ("0", "2", ["0", PRESENT, "0"], None)
     assert (plan._hasher is not None) == ((steps, shape) in BY_THE_KERNEL)
+
+
+@pytest.mark.parametrize("format_name", ["json", "avro", "protobuf"])
+def test_a_row_of_nulls_is_no_delete(format_name):
+    stream = encoder(table(), format=format_name, transforms="drop id; value keep after")
+    created, deleted, _ = run(stream, insert(1, None), delete(key=(1, None)))
+    assert [stream.plans[1].row(each[2]) for each in (created, deleted)] == [{}, None]

@@ -10,7 +10,6 @@ from walferry.records.transforms.drafts import Drafts
 from walferry.records.transforms.parts import Path
 
 _ENVELOPE_START = [("before",), ("after",), ("source", "version")]  # by which the kernel knows an envelope
-
 _WITH_A_ROW = (Variant.CREATE, Variant.READ, Variant.UPDATE, Variant.UPDATE_WITH_BEFORE)
 
 
@@ -26,12 +25,15 @@ class RowReader:
             raise ValueError("the record holds no row")
         if self._delete_mark and look_up(found, self._delete_mark[0], self._target) == self._delete_mark[1]:
             return None
-        row = {
+        if self._delete_gaps and all(
+            look_up(found, path, self._target) is None for path in self._delete_gaps
+        ):
+            return None
+        return {
             name: UNAVAILABLE if cell == placeholder else cell
             for name, path, placeholder in self._read_back
             if (cell := look_up(found, path, self._target)) is not None
         }
-        return row if row or not self._deletes_by_absence else None
 
     def hasher(self) -> RowHasher | None:
         """None unless the row's fields are the value's own, or are still in an envelope's `after`."""
@@ -41,7 +43,7 @@ class RowReader:
         places = {path[:-1] for path in self._markers}
         if places == {("after",)} and self._is_envelope:
             return self._target.hasher(columns, flat=False, delete_mark=None)
-        if places != {()} or self._deletes_by_absence:
+        if places != {()} or self._delete_gaps:
             return None
         match self._delete_mark:
             case None:
@@ -61,9 +63,12 @@ class RowReader:
         return list(dict.fromkeys(paths))[:3] == _ENVELOPE_START
 
     @cached_property
-    def _deletes_by_absence(self) -> bool:
-        """Whether a delete shows only in having nothing where the new row belongs."""
-        return not (self._delete_mark or self._deleted.value is None or self._shares_paths)
+    def _delete_gaps(self) -> list[Path]:
+        """Where a delete has a null in place of the new row, if nothing else shows that it is one."""
+        if self._delete_mark or self._deleted.value is None or self._shares_paths:
+            return []
+        holders = {path[:length] for path in self._markers for length in range(len(path) + 1)}
+        return [path for path, _ in self._deleted.leaves() if path in holders]
 
     @cached_property
     def _delete_mark(self) -> tuple[Path, str] | None:
