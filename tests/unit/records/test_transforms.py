@@ -126,6 +126,22 @@ def test_a_value_that_cannot_be_cast_blocks_without_being_shown():
     assert "hunter2" not in f"{caught.value} {caught.value.__context__}"
 
 
+@pytest.mark.parametrize("document", ['{"a": true}', "[1]", "12", '"12"', "null", "true"])
+@pytest.mark.parametrize(
+    "steps",
+    [*(f"cast v={kind}" for kind in ("string", "int32", "float64", "boolean")), "topic from v; drop v"],
+)
+def test_steps_read_embedded_json_as_its_text(steps, document):
+    def outcome(json_mode):
+        stream = encoder(table(id="int4", v="jsonb"), transforms=steps, envelope="flat", json_mode=json_mode)
+        try:
+            return run(stream, insert(1, document))
+        except UnpublishableError as error:
+            return str(error)
+
+    assert outcome("embedded") == outcome("string")
+
+
 CHAINS = [
     "key extract id",
     "key extract id; key cast string; cast id=int64, age=string; rename name=n",

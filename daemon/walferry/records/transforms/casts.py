@@ -57,6 +57,7 @@ def cast(part: Part, type_name: str, *, keeps_name: bool = False) -> Part:
 
 
 def _cast_cell(cell: Cell, source: Schema, schema: Schema, convert: Conversion) -> Cell:
+    cell = replace(cell, mapping=cell.mapping.unembedded())
     widens = source.type in BITS and BITS.get(schema.type, 0) >= BITS[source.type]
     is_same = widens or source.type == schema.type
     changed = derived(cell, schema, convert)

@@ -165,7 +165,7 @@ class PlainKey(Key):
 
 def text_writer(cell: Cell, table: Table) -> Callable[[bytes], bytes]:
     """A function from PostgreSQL's text of a string or an integer to its published text, without quotes."""
-    mapping = cell.mapping
+    mapping = cell.mapping.unembedded()
     if mapping.kind in (Kind.TEXT, Kind.INTEGER) and not mapping.specials:
         return mapping.prepare or bytes
     as_json = mapping.converter(f"{table}.{cell.column.name}", Format(), "-")

@@ -45,6 +45,11 @@ class TypeMapping:
     def or_null(self) -> "TypeMapping":
         return self.described(self.schema.or_null())
 
+    def unembedded(self) -> "TypeMapping":
+        """This mapping, except that JSON which it would embed is written as a string."""
+        is_embedded = self.kind == Kind.VERBATIM and not (self.parse or self.prepare)
+        return replace(self, kind=Kind.TEXT) if is_embedded else self
+
     @property
     def stand_in(self) -> object:
         """What is written where the schema requires a value and there is none."""
