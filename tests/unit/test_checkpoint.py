@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from walferry.errors import SetupError
-from walferry.kafka.checkpoint import Checkpoint
-from walferry.kafka.table_state import Position
-from walferry.pipeline.tables import transitions
 from walferry.replication.copying import TIDS_IN_A_PAGE
+from walferry.state import transitions
+from walferry.state.checkpoint import Checkpoint
+from walferry.state.table_state import Position
 
 FORMAT_1 = json.loads((Path(__file__).parent / "data" / "state-format-1.json").read_text())
 OID = 16390

@@ -3,7 +3,7 @@
 import pytest
 from psycopg import OperationalError, errors
 
-from walferry.source.failures import explain
+from walferry.postgres.failures import explain
 
 
 @pytest.mark.parametrize(

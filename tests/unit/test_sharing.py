@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from walferry.postgres.traces import ColumnTrace
 from walferry.sharing import StampedColumns, shared_mapping
-from walferry.source.traces import ColumnTrace
 
 COLUMNS = {
     "b": ColumnTrace("text", "7:1"),

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from walferry.errors import GapError
-from walferry.kafka.table_state import Position
-from walferry.pipeline.streaming.position import NOT_BEGUN, StreamPosition
+from walferry.pipeline.stream.position import NOT_BEGUN, StreamPosition
+from walferry.state.table_state import Position
 
 START = 100
 

@@ -2,9 +2,9 @@ import psycopg
 import pytest
 
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError
+from walferry.postgres.checks import has_logical_wal, standby_names
 from walferry.protocol import ProtocolError
 from walferry.service import triage
-from walferry.source.checks import has_logical_wal, standby_names
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,14 @@ from walferry.cli.terminal import say
 from walferry.cli.waiting import waiting
 from walferry.errors import SetupError
 from walferry.kafka.requests import Request, send_request
-from walferry.kafka.state import CheckpointReader
-from walferry.kafka.table_state import TableState
 from walferry.pipeline.commands.status import is_busy, requests_waiting
 from walferry.pipeline.planning import carried_tables
 from walferry.pipeline.request_checks import check_request
+from walferry.pipeline.requests import check_beside_copies
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables.requests import check_beside_copies
-from walferry.pipeline.tables.transitions import CANCELLED
+from walferry.state.reader import CheckpointReader
+from walferry.state.table_state import TableState
+from walferry.state.transitions import CANCELLED
 
 
 def snapshot(

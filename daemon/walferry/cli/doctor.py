@@ -10,10 +10,10 @@ from walferry.cli.terminal import describe, say, show_table
 from walferry.errors import SetupError
 from walferry.kafka.failures import ACL_FIX
 from walferry.kafka.tools import acl_commands, topic_commands
-from walferry.pipeline.starting.intent import has_nothing_to_carry
-from walferry.pipeline.starting.preflight import Preflight
+from walferry.pipeline.startup.intent import has_nothing_to_carry
+from walferry.pipeline.startup.preflight import Preflight
+from walferry.postgres.inventory import Inventory
 from walferry.settings import Settings
-from walferry.source.inventory import Inventory
 
 _TABLES_SHOWN = 30
 

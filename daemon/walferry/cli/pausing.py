@@ -9,11 +9,11 @@ from walferry.cli.session import open_servers
 from walferry.cli.terminal import say
 from walferry.cli.waiting import waiting
 from walferry.kafka.requests import Request, send_request
-from walferry.kafka.state import CheckpointReader
-from walferry.kafka.table_state import TableState
 from walferry.pipeline.commands.status import is_busy, requests_waiting
-from walferry.pipeline.tables.describing import command
-from walferry.pipeline.tables.requests import tables_to_pause
+from walferry.pipeline.requests import tables_to_pause
+from walferry.state.reader import CheckpointReader
+from walferry.state.status import command
+from walferry.state.table_state import TableState
 
 TableNames = Annotated[list[str], typer.Argument(metavar="TABLE...", help="Each as schema.table.")]
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection
 
 from walferry.cli.waiting import Wait
 from walferry.errors import SetupError
-from walferry.kafka.checkpoint import Checkpoint
-from walferry.kafka.state import CheckpointReader
-from walferry.kafka.table_state import TableState
 from walferry.pipeline.commands.status import existing
 from walferry.pipeline.continuity import check_origin, origin_of
+from walferry.pipeline.diagnostics import blocker
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables.describing import error_of, status_of
-from walferry.pipeline.troubles import blocker
+from walferry.state.checkpoint import Checkpoint
+from walferry.state.reader import CheckpointReader
+from walferry.state.status import error_of, status_of
+from walferry.state.table_state import TableState
 
 _POLL_SECONDS = 0.1
 _NO_DAEMON = "waiting for a daemon, since none is streaming"

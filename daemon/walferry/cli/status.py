@@ -11,13 +11,13 @@ from walferry.cli.session import open_servers
 from walferry.cli.terminal import say, show_error, show_table, size
 from walferry.cli.waiting import waiting
 from walferry.errors import WalferryError
-from walferry.kafka.state import CheckpointReader
 from walferry.pipeline.commands import status as pipeline
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables.describing import status_of
+from walferry.postgres import server
+from walferry.postgres.visibility import current_snapshot
 from walferry.protocol import LSN
-from walferry.source import server
-from walferry.source.visibility import current_snapshot
+from walferry.state.reader import CheckpointReader
+from walferry.state.status import status_of
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -15,10 +15,10 @@ from walferry.cli.status import AsJson
 from walferry.cli.terminal import progress_bar, say, show_table
 from walferry.errors import SetupError
 from walferry.kafka.requests import Request
-from walferry.kafka.state import read_checkpoint
 from walferry.pipeline.commands.verification import Report, verify_table
 from walferry.pipeline.planning import carried_tables, named_oids
 from walferry.pipeline.servers import Servers
+from walferry.state.reader import read_checkpoint
 
 
 def verify(

@@ -11,10 +11,10 @@ from walferry.kafka.clients import Clients
 from walferry.kafka.partitions import Compaction, PartitionReader, compaction
 from walferry.kafka.reading import TopicReader
 from walferry.kafka.registry import Registry
-from walferry.kafka.state import CheckpointReader
 from walferry.kafka.topics import Layout, Topics
 from walferry.records.formats import formats
 from walferry.settings import Settings
+from walferry.state.reader import CheckpointReader
 from walferry.watchdog import Watchdog
 
 _SCHEMA_WAIT_MS = 50

@@ -18,7 +18,7 @@ from walferry.consumer.structs import pairs, struct_text
 from walferry.consumer.tables import VECTORS
 from walferry.consumer.values import PgText, vector_text
 from walferry.records.schema_records import TypeRecord
-from walferry.records.values import literals
+from walferry.records.types import literals
 
 Convert = Callable[[Any], Any]
 

@@ -6,9 +6,9 @@ The pipeline's *standing* is the part of its checkpoint that a consumer needs.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from walferry.kafka.checkpoint import Checkpoint
-from walferry.kafka.table_state import TableState
 from walferry.kafka.topics import Layout
+from walferry.state.checkpoint import Checkpoint
+from walferry.state.table_state import TableState
 
 _PASSING_PAUSES = ("resumed", "lock", "copy")
 

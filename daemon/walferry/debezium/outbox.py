@@ -3,7 +3,8 @@
 import re
 from dataclasses import replace
 
-from walferry.debezium import patterns, strays
+from walferry.debezium import patterns
+from walferry.debezium import unknown_options as strays
 from walferry.debezium.chain import Chain
 from walferry.debezium.predicates import Predicate
 from walferry.debezium.sheet import Options

@@ -5,7 +5,7 @@ Each is ignored as harmless, refused because walferry lacks the feature, or pass
 
 from fnmatch import fnmatchcase
 
-from walferry.debezium import strays
+from walferry.debezium import unknown_options as strays
 from walferry.debezium.sheet import Options
 
 # Options that walferry lacks. Each has the reason for refusing it, then the values that are harmless.

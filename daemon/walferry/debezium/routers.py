@@ -1,6 +1,7 @@
 """Translates RegexRouter and ByLogicalTableRouter: to TOPIC_ROUTES where that is enough, else to steps."""
 
-from walferry.debezium import patterns, strays
+from walferry.debezium import patterns
+from walferry.debezium import unknown_options as strays
 from walferry.debezium.chain import Chain, RouteRule
 from walferry.debezium.predicates import Predicate
 from walferry.debezium.sheet import Options, Sheet

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from walferry.debezium import strays
+from walferry.debezium import unknown_options as strays
 from walferry.debezium.sheet import Options
 from walferry.settings.steps import Argument, Step
 

@@ -7,7 +7,8 @@ Filters and the *unwrap* transform, ExtractNewRecordState, are translated here. 
 import re
 from dataclasses import replace
 
-from walferry.debezium import outbox, patterns, routers, steps, strays
+from walferry.debezium import outbox, patterns, routers, steps
+from walferry.debezium import unknown_options as strays
 from walferry.debezium.chain import Chain
 from walferry.debezium.predicates import Predicate, Predicates
 from walferry.debezium.sheet import Options

@@ -11,34 +11,34 @@ import structlog
 from walferry.errors import OutageError, WalferryError, of_table
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.reading import TopicReader
-from walferry.kafka.state import read_checkpoint
-from walferry.kafka.table_state import Position
 from walferry.metrics import Metrics
 from walferry.pipeline import watchers
-from walferry.pipeline.assembly import SourceReads, assemble
-from walferry.pipeline.catalog_jobs import CatalogJobs
+from walferry.pipeline.backfill.barriers import ActivityReads
+from walferry.pipeline.backfill.first_copy import FirstCopy
+from walferry.pipeline.backfill.reads import TableReads
+from walferry.pipeline.backfill.sweep_reads import SweepReads
 from walferry.pipeline.continuity import slot_position
-from walferry.pipeline.copying.barriers import ActivityReads
-from walferry.pipeline.copying.first_copy import FirstCopy
-from walferry.pipeline.copying.reads import TableReads
-from walferry.pipeline.copying.sweep_reads import SweepReads
+from walferry.pipeline.faults import Retries
 from walferry.pipeline.loop import Loop
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.request_queue import RequestQueue
 from walferry.pipeline.restart import Restart
+from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.starting import leadership
-from walferry.pipeline.starting.opening import Opening
-from walferry.pipeline.starting.preflight import Preflight
-from walferry.pipeline.streaming.lookups import Lookups
-from walferry.pipeline.streaming.slots import SlotReader
-from walferry.pipeline.tables.faults import Retries
+from walferry.pipeline.startup import leadership
+from walferry.pipeline.startup.opening import Opening
+from walferry.pipeline.startup.preflight import Preflight
+from walferry.pipeline.stream.lookups import Lookups
+from walferry.pipeline.stream.slots import SlotReader
+from walferry.pipeline.wiring import SourceReads, assemble
 from walferry.pipeline.workers import ConnectionPool, Workers
+from walferry.postgres import server
+from walferry.postgres.timeline import TimelineCheck
 from walferry.protocol import LSN
 from walferry.replication import pgoutput_options
 from walferry.settings import Settings
-from walferry.source import server
-from walferry.source.timeline import TimelineCheck
+from walferry.state.reader import read_checkpoint
+from walferry.state.table_state import Position
 from walferry.watchdog import Stopping, Watchdog
 
 log = structlog.get_logger()

@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from walferry.kafka.checkpoint import Head
 from walferry.kafka.publisher import Publisher
 from walferry.records import Record
+from walferry.state.checkpoint import Head
 
 _BACKLOG_SECONDS = 0.5  # how long a batch grows while more is waiting
 _SECONDS_FOR_EACH_TOPIC = 0.005  # or longer, since each topic in a transaction costs the broker a millisecond

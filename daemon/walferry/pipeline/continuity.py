@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 
 from walferry.errors import GapError, OutageError
-from walferry.kafka.checkpoint import Checkpoint, Head, SourceIdentity
 from walferry.kafka.topics import Layout, Topics
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.tables.transitions import forked
+from walferry.postgres.catalog import publication_oids
+from walferry.postgres.failures import RESET
 from walferry.protocol import LSN
 from walferry.replication import Slot, SystemIdentity
-from walferry.source.catalog import publication_oids
-from walferry.source.failures import RESET
+from walferry.state.checkpoint import Checkpoint, Head, SourceIdentity
+from walferry.state.transitions import forked
 from walferry.watchdog import Watchdog
 
 _LOST = "Changes since the checkpoint can no longer be read."

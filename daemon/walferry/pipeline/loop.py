@@ -8,17 +8,17 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from walferry.kafka.checkpoint import Checkpoint
 from walferry.kafka.publisher import Publisher
+from walferry.pipeline.backfill.work import TopicWork
 from walferry.pipeline.batch import Batch
-from walferry.pipeline.catalog_jobs import CatalogJobs
-from walferry.pipeline.copying.work import TopicWork
+from walferry.pipeline.faults import TableFaults
 from walferry.pipeline.reporting import Reporter
 from walferry.pipeline.request_queue import RequestQueue
-from walferry.pipeline.streaming.streams import Streams
-from walferry.pipeline.tables.faults import TableFaults
-from walferry.pipeline.tables.following import CatalogFollower
+from walferry.pipeline.schema.catalog_follower import CatalogFollower
+from walferry.pipeline.schema.catalog_jobs import CatalogJobs
+from walferry.pipeline.stream.streams import Streams
 from walferry.settings import Settings
+from walferry.state.checkpoint import Checkpoint
 from walferry.watchdog import Watchdog
 
 _BUSY_SECONDS = 0.02

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from walferry.errors import Advice, SetupError
-from walferry.kafka.checkpoint import Checkpoint, SourceIdentity
-from walferry.kafka.state import read_checkpoint
 from walferry.kafka.topics import Purpose
-from walferry.pipeline.catalog.hidden import HiddenColumns
-from walferry.pipeline.catalog.known_tables import Remembered
 from walferry.pipeline.servers import Servers
+from walferry.postgres.catalog import Catalog, SourceTable, load_catalog
+from walferry.privacy.hidden_columns import HiddenColumns
+from walferry.privacy.known_tables import Remembered
 from walferry.records import Plan, Planner, Table
 from walferry.records.plans.topics import legal_topic
 from walferry.settings import Settings
-from walferry.source.catalog import Catalog, SourceTable, load_catalog
+from walferry.state.checkpoint import Checkpoint, SourceIdentity
+from walferry.state.reader import read_checkpoint
 
 
 def plan_tables(planner: Planner, tables: Iterable[SourceTable]) -> tuple[dict[int, Plan], list[SetupError]]:

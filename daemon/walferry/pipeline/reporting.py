@@ -5,15 +5,15 @@ import time
 import structlog
 
 from walferry.errors import WalferryError
-from walferry.kafka.checkpoint import Head
-from walferry.kafka.table_state import Fault, TableState
 from walferry.metrics import Metrics, State
 from walferry.pipeline.batch import Batch
-from walferry.pipeline.streaming.stream import ChangeStream
-from walferry.pipeline.tables.describing import error_of, is_shown, status_of
-from walferry.pipeline.tables.faults import TableFaults
-from walferry.pipeline.tables.store import TableStore
+from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.stream.stream import ChangeStream
+from walferry.pipeline.table_store import TableStore
 from walferry.protocol import LSN
+from walferry.state.checkpoint import Head
+from walferry.state.status import error_of, is_shown, status_of
+from walferry.state.table_state import Fault, TableState
 
 log = structlog.get_logger()
 

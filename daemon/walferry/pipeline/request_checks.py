@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
+from walferry.compare.comparison import why_incomparable
 from walferry.errors import SetupError
 from walferry.kafka.requests import Request
-from walferry.pipeline.comparing.comparison import why_incomparable
 from walferry.pipeline.planning import named_oids
-from walferry.pipeline.tables.describing import command
+from walferry.postgres.catalog import SourceTable
+from walferry.postgres.checks import check_readable
+from walferry.postgres.conditions import check_condition
+from walferry.postgres.connections import Connection
 from walferry.records import Plan
-from walferry.source.catalog import SourceTable
-from walferry.source.checks import check_readable
-from walferry.source.conditions import check_condition
-from walferry.source.connections import Connection
+from walferry.state.status import command
 
 _LONGEST_CONDITION = 100_000
 

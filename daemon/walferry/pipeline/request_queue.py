@@ -8,16 +8,16 @@ import structlog
 from pydantic import ValidationError
 
 from walferry.errors import SetupError, WalferryError
-from walferry.kafka.checkpoint import Head
 from walferry.kafka.requests import Request
-from walferry.kafka.table_state import Position
-from walferry.pipeline.catalog_jobs import CatalogJobs
-from walferry.pipeline.catalog_worker import CatalogAnswer
+from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.requests import PAUSING, check_beside_copies, obey, tables_to_pause
 from walferry.pipeline.restart import Restart
-from walferry.pipeline.tables.faults import TableFaults
-from walferry.pipeline.tables.following import CatalogFollower
-from walferry.pipeline.tables.requests import PAUSING, check_beside_copies, obey, tables_to_pause
-from walferry.pipeline.tables.store import TableStore
+from walferry.pipeline.schema.catalog_follower import CatalogFollower
+from walferry.pipeline.schema.catalog_jobs import CatalogJobs
+from walferry.pipeline.schema.catalog_worker import CatalogAnswer
+from walferry.pipeline.table_store import TableStore
+from walferry.state.checkpoint import Head
+from walferry.state.table_state import Position
 
 log = structlog.get_logger()
 

@@ -6,11 +6,11 @@ from typing import Self
 from walferry.kafka.clients import Clients
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Topics
+from walferry.postgres import server
+from walferry.postgres.connections import Connection, Connections
 from walferry.records import Planner
 from walferry.replication import ReplicationConnection, Slot, pgoutput_options
 from walferry.settings import Settings
-from walferry.source import server
-from walferry.source.connections import Connection, Connections
 from walferry.watchdog import Watchdog
 
 

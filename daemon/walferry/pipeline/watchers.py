@@ -11,8 +11,8 @@ from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout, Topics
 from walferry.pipeline.continuity import changed_topics
 from walferry.pipeline.restart import Restart
-from walferry.source.checks import check_not_synchronous
-from walferry.source.connections import Connections
+from walferry.postgres.checks import check_not_synchronous
+from walferry.postgres.connections import Connections
 from walferry.watchdog import Watchdog
 
 log = structlog.get_logger()

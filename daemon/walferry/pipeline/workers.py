@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from psycopg.pq import TransactionStatus
 
-from walferry.source.connections import Connection, Connections
+from walferry.postgres.connections import Connection, Connections
 from walferry.watchdog import Watchdog
 
 Result = TypeVar("Result")

@@ -15,16 +15,16 @@ from dataclasses import replace
 import structlog
 
 from walferry.errors import OutageError, WalferryError
-from walferry.kafka.table_state import Position
 from walferry.metrics import Metrics
 from walferry.pipeline.attempt import Attempt
+from walferry.pipeline.faults import Retries
 from walferry.pipeline.restart import Restart
-from walferry.pipeline.tables.faults import Retries
+from walferry.postgres.encoding import located
 from walferry.service import triage
 from walferry.service.http import Routes, serve
 from walferry.service.monitor import Monitor
 from walferry.settings import Settings
-from walferry.source.encoding import located
+from walferry.state.table_state import Position
 from walferry.watchdog import Stopping
 
 log = structlog.get_logger()

@@ -9,12 +9,12 @@ import structlog
 
 from walferry.errors import WalferryError
 from walferry.metrics import Metrics
+from walferry.postgres import server
+from walferry.postgres.connections import Connection, Connections
 from walferry.replication import Slot
 from walferry.service.history import SAMPLE_SECONDS, History
 from walferry.service.lag import LagClock
 from walferry.settings import Settings
-from walferry.source import server
-from walferry.source.connections import Connection, Connections
 from walferry.table_status import TableStatus
 
 log = structlog.get_logger()

@@ -7,8 +7,8 @@ import psycopg
 
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError, WalferryError, of_table
 from walferry.kafka import failures as kafka
+from walferry.postgres import failures as postgres
 from walferry.protocol import LSN, ProtocolError
-from walferry.source import failures as postgres
 
 Action = Literal["retry", "block", "exit"]
 

@@ -4,12 +4,12 @@ import json
 from collections import defaultdict
 
 from tests.integration.keys.tables import settings
-from walferry.kafka.table_definition import DEFINITION_JSON
-from walferry.pipeline.catalog.reader import CatalogReader
+from walferry.pipeline.schema.catalog_reader import CatalogReader
 from walferry.protocol import Begin, Insert, Relation, Type
 from walferry.records import Encoder, Planner
 from walferry.replication import SqlSlots, pgoutput_options
 from walferry.replication.copying import copy_lines, select_rows
+from walferry.state.table_definition import DEFINITION_JSON
 
 
 class Follower:

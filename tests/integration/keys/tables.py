@@ -2,9 +2,9 @@
 
 import re
 
+from walferry.postgres.catalog import source_tables
 from walferry.replication.publications import copy_plan
 from walferry.settings import Settings
-from walferry.source.catalog import source_tables
 
 LONG = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 320) n)"
 """Ten kilobytes that do not compress, and so are stored out of line."""

@@ -4,7 +4,7 @@ import pytest
 
 from tests.integration.keys.tables import LONG, source
 from walferry.errors import SetupError
-from walferry.source.lookup import check_look_ups, look_up
+from walferry.postgres.lookup import check_look_ups, look_up
 
 
 def found(connection, table, *keys):

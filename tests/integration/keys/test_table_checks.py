@@ -5,9 +5,9 @@ import pytest
 from tests.integration.keys.tables import printed_sql, settings, source
 from tests.support.postgres import MAJOR
 from walferry.errors import SetupError
+from walferry.postgres.table_checks import left_out
 from walferry.records import Planner
 from walferry.replication.publications import copy_plan
-from walferry.source.table_checks import left_out
 
 VIA_ROOT = "WITH (publish_via_partition_root)"
 

@@ -7,12 +7,12 @@ import pytest
 
 from tests.integration.migrations.scenarios import CHANGING, HARMLESS, SCENARIOS, run
 from tests.support.postgres import MAJOR
-from walferry.pipeline.catalog import reader as reader_module
-from walferry.pipeline.catalog.changes import remedy_for
-from walferry.pipeline.catalog.reader import CatalogReader
+from walferry.pipeline.schema import catalog_reader as reader_module
+from walferry.pipeline.schema.catalog_reader import CatalogReader
+from walferry.pipeline.schema.remedies import remedy_for
+from walferry.postgres.connections import Connections
 from walferry.records import Planner
 from walferry.settings import load
-from walferry.source.connections import Connections
 
 pytestmark = pytest.mark.versions
 ONLY_THE_STREAM_SHOWS = {"column_came_and_went"}

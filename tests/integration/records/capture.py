@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from psycopg import sql
 
 from walferry import settings
+from walferry.postgres.catalog import load_catalog
+from walferry.postgres.connections import Connections
+from walferry.postgres.definitions import describe_past
 from walferry.protocol import LSN, Begin, Commit, Decoder, Message, Relation, Truncate, Type
 from walferry.records import Encoder, Table
-from walferry.source.catalog import load_catalog
-from walferry.source.connections import Connections
-from walferry.source.definitions import describe_past
 
 _CHANGES = """
     SELECT lsn::text, data FROM pg_logical_slot_get_binary_changes(

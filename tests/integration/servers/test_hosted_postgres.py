@@ -13,7 +13,7 @@ from tests.integration.test_doctor import outcome
 from tests.shipping.test_role import psql
 from tests.support.secured import Authority, secured_postgres
 from tests.support.waiting import wait_until
-from walferry.source.failures import explain
+from walferry.postgres.failures import explain
 
 
 def test_a_proxy_that_carries_replication_serves_the_daemon_and_its_commands(pipeline, cleanup):

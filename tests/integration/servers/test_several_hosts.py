@@ -7,8 +7,8 @@ import pytest
 
 from tests.integration.continuity.steps import publish_t, succeed
 from walferry.errors import OutageError
+from walferry.postgres.connections import Connections
 from walferry.settings import load
-from walferry.source.connections import Connections
 
 
 def connections_to(url):

@@ -3,16 +3,17 @@
 import itertools
 from dataclasses import dataclass, replace
 
-from walferry.kafka.table_definition import DEFINITION_JSON
-from walferry.pipeline.catalog.changes import remedy_for, remedy_for_past
-from walferry.pipeline.catalog.tables import CarriedTable, define
+from walferry.pipeline.schema.definitions import define
+from walferry.pipeline.schema.remedies import remedy_for, remedy_for_past
+from walferry.pipeline.table_store import CarriedTable
+from walferry.postgres.catalog import SourceTable
+from walferry.postgres.definitions import Attribute, Definition
+from walferry.postgres.traces import ColumnTrace, Traces, UserType
 from walferry.records import Column, PgType, Planner, Table
 from walferry.records.formats.store import SchemaStore
 from walferry.replication.publications import Leaf, PlannedTable
 from walferry.settings import load
-from walferry.source.catalog import SourceTable
-from walferry.source.definitions import Attribute, Definition
-from walferry.source.traces import ColumnTrace, Traces, UserType
+from walferry.state.table_definition import DEFINITION_JSON
 
 OID, ENUM, COMPOSITE = 20000, 20100, 20200
 ALL_OPERATIONS = frozenset({"insert", "update", "delete", "truncate"})

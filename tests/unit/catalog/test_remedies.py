@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from tests.unit.catalog.model import ALL_OPERATIONS, OID, Model, work
-from walferry.kafka.table_definition import DEFINITION_JSON, LeafState
-from walferry.pipeline.catalog.changes import Remedy, remedy_for
+from walferry.pipeline.schema.remedies import remedy_for
 from walferry.replication.publications import Leaf
 from walferry.settings.records import REGISTRY_FORMATS
+from walferry.state.table_definition import DEFINITION_JSON, LeafState
+from walferry.state.transitions import Remedy
 
 COLUMNS = {"price": "numeric(8,2)", "at": "timestamp", "net": "cidr", "p": "pair"}
 COMPARE = "compare and sweep"

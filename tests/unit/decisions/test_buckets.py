@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from walferry.pipeline.comparing.buckets import TABLE, TOPIC, Buckets
+from walferry.compare.buckets import TABLE, TOPIC, Buckets
 
 
 @pytest.mark.parametrize("memory_bytes", [100, 300, 20_000, 10_000_000])

@@ -2,9 +2,9 @@
 
 import pytest
 
-from walferry.kafka.checkpoint import CatalogMark
 from walferry.pipeline.commands.status import has_seen
-from walferry.source.visibility import XidSnapshot
+from walferry.postgres.visibility import XidSnapshot
+from walferry.state.checkpoint import CatalogMark
 
 LAST_XID = (1 << 32) - 1
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from walferry.pipeline.copying.allowance import Allowance
+from walferry.pipeline.backfill.allowance import Allowance
+from walferry.postgres.ranges import UNKNOWN_END, ChunkSizer, first_gap, merged
 from walferry.replication.copying import TIDS_IN_A_PAGE as PAGE
-from walferry.source.ranges import UNKNOWN_END, ChunkSizer, first_gap, merged
 
 MEGABYTE = 1 << 20
 

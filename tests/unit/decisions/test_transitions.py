@@ -3,10 +3,10 @@
 import pytest
 
 from walferry.errors import GapError, UnpublishableError
-from walferry.kafka.table_definition import LeafState, TableDefinition
-from walferry.kafka.table_state import Fault, Overlap, Pause, Position, TableState
-from walferry.pipeline.streaming.catch_up import ready_together
-from walferry.pipeline.tables import transitions as to
+from walferry.pipeline.stream.catch_up import ready_together
+from walferry.state import transitions as to
+from walferry.state.table_definition import LeafState, TableDefinition
+from walferry.state.table_state import Fault, Overlap, Pause, Position, TableState
 
 LEAF = LeafState(filenode=1, memberships=frozenset())
 STREAMING = TableState(

@@ -9,7 +9,7 @@ from walferry.errors import Advice, SetupError
 from walferry.records.table import Hiding
 from walferry.records.transforms.hiding import step_hiding
 from walferry.records.transforms.unused import unused_steps
-from walferry.records.values.privacy import BY_STEP, NOT_KEPT, strictest
+from walferry.records.types.privacy import BY_STEP, NOT_KEPT, strictest
 
 USERS = table("public.users", full=True, id="text", ssn="text", city="text")
 ROW = ("<id>", "<ssn>", "<city>")

@@ -3,16 +3,17 @@
 from functools import cache
 
 from walferry.errors import SetupError
-from walferry.kafka.checkpoint import CatalogMark
-from walferry.pipeline.catalog.tables import CarriedTable, define
-from walferry.pipeline.catalog_worker import CatalogAnswer
-from walferry.pipeline.tables.following import CatalogReport
+from walferry.pipeline.schema.catalog_follower import CatalogReport
+from walferry.pipeline.schema.catalog_worker import CatalogAnswer
+from walferry.pipeline.schema.definitions import define
+from walferry.pipeline.table_store import CarriedTable
+from walferry.postgres.catalog import SourceTable
+from walferry.postgres.definitions import Attribute, Definition
+from walferry.postgres.traces import ColumnTrace, Traces
 from walferry.records import Column, PgType, Planner, Table
 from walferry.replication.publications import Leaf, PlannedTable
 from walferry.settings import load
-from walferry.source.catalog import SourceTable
-from walferry.source.definitions import Attribute, Definition
-from walferry.source.traces import ColumnTrace, Traces
+from walferry.state.checkpoint import CatalogMark
 
 _TYPES = {"id": PgType(23, "int4"), "n": PgType(23, "int4"), "big": PgType(25, "text")}
 _OPERATIONS = frozenset({"insert", "update", "delete", "truncate"})

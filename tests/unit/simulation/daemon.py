@@ -9,19 +9,19 @@ from tests.unit.simulation.reads import Activities, Chunks, Comparisons, Lookups
 from tests.unit.simulation.slot import Slots
 from tests.unit.simulation.workers import Lane, Lanes
 from walferry.errors import WalferryError, of_table
-from walferry.kafka.checkpoint import Checkpoint, Head, SourceIdentity
-from walferry.kafka.table_state import Position
-from walferry.pipeline.assembly import SourceReads, assemble
+from walferry.pipeline.backfill.first_copy import FirstCopy
 from walferry.pipeline.batch import Batch
-from walferry.pipeline.catalog_jobs import CatalogJobs, look_order
-from walferry.pipeline.copying.first_copy import FirstCopy
+from walferry.pipeline.faults import TableFaults
 from walferry.pipeline.request_queue import RequestQueue
 from walferry.pipeline.restart import Restart
-from walferry.pipeline.tables import transitions
-from walferry.pipeline.tables.faults import TableFaults
-from walferry.pipeline.tables.following import CatalogFollower
-from walferry.pipeline.tables.schema_topic import SchemaTopic
-from walferry.pipeline.tables.store import TableStore
+from walferry.pipeline.schema.catalog_follower import CatalogFollower
+from walferry.pipeline.schema.catalog_jobs import CatalogJobs, look_order
+from walferry.pipeline.schema.schema_topic import SchemaTopic
+from walferry.pipeline.table_store import TableStore
+from walferry.pipeline.wiring import SourceReads, assemble
+from walferry.state import transitions
+from walferry.state.checkpoint import Checkpoint, Head, SourceIdentity
+from walferry.state.table_state import Position
 from walferry.watchdog import Watchdog
 
 _ORIGIN = SourceIdentity(system_id=1, database_oid=1, database="db", timeline=1, slot="slot")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from tests.unit.simulation.promises import require
 from walferry.errors import SetupError
-from walferry.kafka.checkpoint import Checkpoint
-from walferry.kafka.table_state import STATE_JSON
+from walferry.state.checkpoint import Checkpoint
+from walferry.state.table_state import STATE_JSON
 
 ROOMY = 1 << 20
 

@@ -6,8 +6,8 @@ Every row is (id, n, big). No two versions share an `n`, and `big` is the value 
 import itertools
 from dataclasses import dataclass, field
 
+from walferry.postgres.visibility import XidSnapshot
 from walferry.replication.copying import TIDS_IN_A_PAGE
-from walferry.source.visibility import XidSnapshot
 
 KEYS = range(12)
 PAGES = 14

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from tests.unit.simulation.catalog import denied
 from tests.unit.simulation.kafka import partition_of
-from walferry.pipeline.comparing.differences import Differences
-from walferry.pipeline.copying.barriers import Activity
-from walferry.pipeline.copying.reads import HeldSnapshot, Moment, converted
-from walferry.pipeline.streaming.lookups import LookupResult
+from walferry.compare.differences import Differences
+from walferry.pipeline.backfill.barriers import Activity
+from walferry.pipeline.backfill.reads import HeldSnapshot, Moment, converted
+from walferry.pipeline.stream.lookups import LookupResult
+from walferry.postgres.scanning import Chunk, TableUnavailable
 from walferry.records import PRESENT
 from walferry.replication.copying import TIDS_IN_A_PAGE
-from walferry.source.scanning import Chunk, TableUnavailable
 
 
 def _lines(versions):

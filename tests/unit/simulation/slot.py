@@ -4,8 +4,8 @@ import struct
 from collections import deque
 
 from tests.unit.records import wire
-from walferry.pipeline.streaming.position import StreamPosition
-from walferry.pipeline.streaming.slots import OpenSlot, SlotReader
+from walferry.pipeline.stream.position import StreamPosition
+from walferry.pipeline.stream.slots import OpenSlot, SlotReader
 from walferry.watchdog import Watchdog
 
 

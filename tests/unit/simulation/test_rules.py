@@ -7,13 +7,13 @@ import pytest
 from tests.unit.simulation.promises import Violation
 from tests.unit.simulation.world import ORDINARY, World, simulated_time
 from walferry.errors import GapError
-from walferry.kafka.table_state import Position
-from walferry.pipeline.copying import backfill, sweeps
-from walferry.pipeline.streaming import streams
-from walferry.pipeline.streaming.roles import MainRole
-from walferry.pipeline.streaming.slots import SlotReader
-from walferry.pipeline.streaming.stream import ChangeStream
-from walferry.pipeline.tables.faults import TableFaults
+from walferry.pipeline.backfill import backfill, sweeps
+from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.stream import streams
+from walferry.pipeline.stream.roles import MainRole
+from walferry.pipeline.stream.slots import SlotReader
+from walferry.pipeline.stream.stream import ChangeStream
+from walferry.state.table_state import Position
 
 LANDING = "as the table has it where it lands"
 FOLD = "called whole only if it is|ends equal to its table"

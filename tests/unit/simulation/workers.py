@@ -4,7 +4,7 @@ from collections import defaultdict
 from concurrent.futures import Future
 
 from walferry.errors import WalferryError
-from walferry.source.scanning import TableUnavailable
+from walferry.postgres.scanning import TableUnavailable
 
 
 class Clock:

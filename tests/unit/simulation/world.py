@@ -18,7 +18,7 @@ from tests.unit.simulation.workers import Clock
 from walferry.errors import GapError, WalferryError
 from walferry.kafka.requests import Request
 from walferry.metrics import Metrics
-from walferry.pipeline.copying import copies
+from walferry.pipeline.backfill import copies
 from walferry.pipeline.restart import Restart
 
 _CLOCK = Clock()

@@ -6,18 +6,18 @@ from contextlib import closing, suppress
 from functools import partial
 
 from walferry.errors import SetupError
-from walferry.kafka.checkpoint import Checkpoint
 from walferry.kafka.publisher import Publisher
-from walferry.kafka.state import CheckpointReader, UnreadableState
 from walferry.pipeline.continuity import changed_topics, check_origin, origin_of
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.starting import leadership
-from walferry.pipeline.starting.opening import Opening
-from walferry.pipeline.starting.preflight import Preflight
-from walferry.pipeline.tables.transitions import has_lost_its_topic, relocation_requested
+from walferry.pipeline.startup import leadership
+from walferry.pipeline.startup.opening import Opening
+from walferry.pipeline.startup.preflight import Preflight
+from walferry.postgres import server
 from walferry.protocol import LSN
-from walferry.source import server
+from walferry.state.checkpoint import Checkpoint
+from walferry.state.reader import CheckpointReader, UnreadableState
+from walferry.state.transitions import has_lost_its_topic, relocation_requested
 
 _LEAD_SECONDS = 5  # a blocked daemon takes the lead for a moment at each check
 _SMALL_BATCH_BYTES = 512  # fits any topic, and only the checkpoint is written

@@ -6,17 +6,17 @@ from typing import cast
 import structlog
 
 from walferry.errors import OutageError, SetupError
-from walferry.kafka.state import read_checkpoint
-from walferry.pipeline.catalog.hidden import HiddenColumns
 from walferry.pipeline.continuity import slot_position
 from walferry.pipeline.planning import plan_for_command, remembered_tables
 from walferry.pipeline.servers import Servers
+from walferry.postgres.definitions import describe_past
+from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.protocol import Begin, Commit, Delete, Insert, Message, Origin, Relation, Truncate, Type, Update
 from walferry.records import Encoder, Incomplete, Planner, Record
-from walferry.records.values.privacy import hides_any
+from walferry.records.types.privacy import hides_any
 from walferry.replication import Change, SqlSlots
 from walferry.settings.records import REGISTRY_FORMATS
-from walferry.source.definitions import describe_past
+from walferry.state.reader import read_checkpoint
 
 _BINARY_FORMATS = (*REGISTRY_FORMATS, "integer", "long")
 NO_KAFKA = "unused"

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from walferry.errors import GapError, OutageError, SetupError, WalferryError
-from walferry.kafka.checkpoint import CatalogMark, Checkpoint, Head
-from walferry.kafka.table_state import TableState
-from walferry.pipeline import troubles
+from walferry.pipeline import diagnostics as troubles
 from walferry.pipeline.continuity import check_continuity
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.starting.leadership import bystander
-from walferry.pipeline.starting.preflight import Preflight
-from walferry.pipeline.tables.describing import error_of, status_of
+from walferry.pipeline.startup.leadership import bystander
+from walferry.pipeline.startup.preflight import Preflight
+from walferry.postgres import server
+from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import LSN
 from walferry.replication import Slot
-from walferry.source import server
-from walferry.source.visibility import XidSnapshot
+from walferry.state.checkpoint import CatalogMark, Checkpoint, Head
+from walferry.state.status import error_of, status_of
+from walferry.state.table_state import TableState
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from typing import get_args
 
 from psycopg import sql
 
-from walferry.kafka.checkpoint import Checkpoint
-from walferry.kafka.state import CheckpointReader
+from walferry.compare.comparison import Comparison, Progress, why_incomparable
+from walferry.compare.differences import Kind
 from walferry.kafka.topics import Topic
-from walferry.pipeline.comparing.comparison import Comparison, Progress, why_incomparable
-from walferry.pipeline.comparing.differences import Kind
 from walferry.pipeline.servers import Servers
+from walferry.postgres.catalog import SourceTable
+from walferry.postgres.scanning import TableUnavailable
 from walferry.records import Plan
 from walferry.replication.copying import select_rows
-from walferry.source.catalog import SourceTable
-from walferry.source.scanning import TableUnavailable
+from walferry.state.checkpoint import Checkpoint
+from walferry.state.reader import CheckpointReader
 
 _EXAMPLES = 5
 _KEYS_LOOKED_INTO = 100

@@ -11,11 +11,11 @@ from walferry.protocol import ProtocolError
 from walferry.records.formats.framing import Format
 from walferry.records.plans.keys import KeyVerdict, set_identity
 from walferry.records.table import Column, Table
-from walferry.records.values import privacy
-from walferry.records.values.mapping import TypeMapping
-from walferry.records.values.privacy import Treatment
-from walferry.records.values.secrets import looks_secret
-from walferry.records.values.types import CHARACTER_TYPES, TypeTable, precision_and_scale, type_name
+from walferry.records.types import privacy
+from walferry.records.types.mapping import TypeMapping
+from walferry.records.types.privacy import Treatment
+from walferry.records.types.secrets import looks_secret
+from walferry.records.types.types import CHARACTER_TYPES, TypeTable, precision_and_scale, type_name
 from walferry.settings.records import RecordSettings
 from walferry.settings.values import matches_any
 from walferry.sharing import shared

@@ -12,9 +12,9 @@ from walferry.records.formats.serializing import TemplateField, serialize
 from walferry.records.plans import envelope
 from walferry.records.plans.plan import Context, Record
 from walferry.records.plans.topics import legal_topic
-from walferry.records.values import literals
-from walferry.records.values.mapping import TypeMapping
-from walferry.records.values.types import TEXT
+from walferry.records.types import literals
+from walferry.records.types.mapping import TypeMapping
+from walferry.records.types.types import TEXT
 
 _COUNT = Schema(
     "struct", "event.collection", 1, True, fields={"data_collection": STRING, "event_count": INT64}

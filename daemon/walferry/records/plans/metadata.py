@@ -13,8 +13,8 @@ from walferry.records.plans.table_plan import TablePlan
 from walferry.records.plans.topics import legal_topic
 from walferry.records.schema_records import ColumnRecord, Encoding, SchemaRecord, TableRecord, TypeRecord
 from walferry.records.table import PgType
-from walferry.records.values.mapping import TypeMapping
-from walferry.records.values.types import TEXT, TypeTable, type_name
+from walferry.records.types.mapping import TypeMapping
+from walferry.records.types.types import TEXT, TypeTable, type_name
 from walferry.settings.records import RecordSettings
 
 _TEXT = PgType(25, "text")

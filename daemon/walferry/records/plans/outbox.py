@@ -18,9 +18,9 @@ from walferry.records.plans.plan import Context, Plan, Record, TimedHeader
 from walferry.records.plans.topics import event_topic_fault
 from walferry.records.table import Table
 from walferry.records.transforms.chain import rerouter
-from walferry.records.values import literals
-from walferry.records.values.mapping import TypeMapping
-from walferry.records.values.types import type_name
+from walferry.records.types import literals
+from walferry.records.types.mapping import TypeMapping
+from walferry.records.types.types import type_name
 
 Text = bytes | EllipsisType | None
 """PostgreSQL's text of a cell, or `...` if that is unavailable, or NULL."""

@@ -10,7 +10,7 @@ from walferry.records.formats.framing import Format
 from walferry.records.plans.columns import Published
 from walferry.records.plans.topics import Route
 from walferry.records.table import Table
-from walferry.records.values.types import TypeTable
+from walferry.records.types.types import TypeTable
 from walferry.settings.records import RecordSettings
 
 Record = tuple[str, bytes | None, bytes | None, list[tuple[str, bytes]] | None]

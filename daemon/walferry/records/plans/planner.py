@@ -13,7 +13,7 @@ from walferry.records.plans.outbox import OutboxPlan
 from walferry.records.plans.plan import Context, Plan
 from walferry.records.table import Table
 from walferry.records.transforms.planning import plan_with_steps
-from walferry.records.values.types import TypeTable
+from walferry.records.types.types import TypeTable
 from walferry.settings.records import RecordSettings
 from walferry.settings.values import Pattern, matches_any
 

@@ -11,7 +11,7 @@ from walferry.records.formats.schemas import Schema
 from walferry.records.formats.serializing import TemplateField, serialize
 from walferry.records.table import Table
 from walferry.records.transforms.parts import Cell, Part, Path
-from walferry.records.values.mapping import TypeMapping
+from walferry.records.types.mapping import TypeMapping
 from walferry.settings.records import RecordSettings
 
 _NAMELESS = "io.confluent.connect.avro.ConnectDefault"  # as Confluent's converter calls such a struct

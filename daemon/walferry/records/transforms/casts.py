@@ -19,8 +19,8 @@ from walferry.records.formats.framing import Format
 from walferry.records.formats.schemas import Schema
 from walferry.records.formats.serializing import TemplateField
 from walferry.records.transforms.parts import Cell, Conversion, Part, Unfit
-from walferry.records.values import literals
-from walferry.records.values.mapping import REFUSED, TypeMapping
+from walferry.records.types import literals
+from walferry.records.types.mapping import REFUSED, TypeMapping
 
 BITS = {"int8": 8, "int16": 16, "int32": 32, "int64": 64}
 DECIMAL = "org.apache.kafka.connect.data.Decimal"

@@ -12,7 +12,7 @@ from walferry.records.plans import topics
 from walferry.records.table import Column, Table
 from walferry.records.transforms import chain, reshaping
 from walferry.records.transforms.parts import Path
-from walferry.records.values.privacy import BY_STEP, NOT_KEPT, unmarked
+from walferry.records.types.privacy import BY_STEP, NOT_KEPT, unmarked
 from walferry.settings.records import RecordSettings
 from walferry.settings.steps import HIDING_VERBS, Step
 from walferry.settings.values import matches_any

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from walferry.records._kernel import Field
 from walferry.records.formats.schemas import Schema
 from walferry.records.plans.columns import Published
-from walferry.records.values.mapping import TypeMapping
+from walferry.records.types.mapping import TypeMapping
 
 Path = tuple[str, ...]
 Conversion = Callable[[Any], object]

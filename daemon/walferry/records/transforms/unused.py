@@ -6,7 +6,7 @@ from walferry.errors import Advice, SetupError
 from walferry.records.plans.plan import Plan
 from walferry.records.transforms import reshaping
 from walferry.records.transforms.hiding import former_fields
-from walferry.records.values.privacy import is_by_steps
+from walferry.records.types.privacy import is_by_steps
 from walferry.settings.records import RecordSettings
 from walferry.settings.steps import HIDING_VERBS, Step
 

@@ -1,0 +1,242 @@
+"""Comparing a topic with its table while both are being written to. Sweeps and `verify` share it.
+
+The order makes it sound. The topic is folded first. Then the table's open writers are waited out, so that
+the scan sees at least all that was folded. What then disagrees is either wrong or has changed since, and
+in that case the topic's later records say so, once the stream has passed the scan.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Self, TypeVar
+
+import structlog
+
+from walferry.compare.differences import Differences
+from walferry.kafka.clients import Clients
+from walferry.kafka.reading import Message, TopicReader
+from walferry.kafka.registry import Registry
+from walferry.kafka.topics import Layout, partitions_of
+from walferry.postgres import server
+from walferry.postgres.catalog import SourceTable, load_table
+from walferry.postgres.connections import Connection
+from walferry.postgres.ranges import UNKNOWN_END, ChunkSizer
+from walferry.postgres.scanning import Scanner, TableUnavailable, reading_table
+from walferry.postgres.visibility import current_snapshot, open_writers
+from walferry.records import PRESENT, UNREADABLE, Plan, Record
+from walferry.replication.copying import TIDS_IN_A_PAGE
+
+log = structlog.get_logger()
+
+Progress = Callable[[str, float], None]
+"""Told what is being read, and how much of it is done."""
+
+_CHUNK_BYTES = 2 << 20
+_LINES_AT_ONCE = 1000
+
+_Entries = tuple[list[bytes], list[int | None]]
+"""Keys, and the digest of each."""
+_Read = TypeVar("_Read")
+_Hashed = TypeVar("_Hashed")
+
+
+def why_incomparable(source: SourceTable, plan: Plan) -> str:
+    """Why the topic is not meant to equal the table, or nothing."""
+    omitted = sorted({"insert", "update", "delete"} - source.published.operations)
+    return plan.incomparable or (f"its publication sends no {' or '.join(omitted)}" if omitted else "")
+
+
+def _beside(reads: Iterable[_Read], hashing: Callable[[_Read], _Hashed]) -> Iterator[_Hashed]:
+    """Like `map`, but another thread hashes each read during the next. The kernel needs no GIL for that."""
+    with ThreadPoolExecutor(1, "hashing") as thread:
+        earlier: Future[_Hashed] | None = None
+        for read in reads:
+            later = thread.submit(hashing, read)
+            if earlier:
+                yield earlier.result()
+            earlier = later
+        if earlier:
+            yield earlier.result()
+
+
+class Comparison:
+    def __init__(
+        self,
+        connection: Connection,
+        clients: Clients,
+        registry: Registry | None,
+        source: SourceTable,
+        plan: Plan,
+        layout: Layout,
+        *,
+        values: bool,
+        rate: int = 0,
+        progress: Progress = lambda _phase, _ratio: None,
+    ) -> None:
+        """`rate` limits the rows that it reads from the table each second."""
+        self.differences = Differences(clients.settings.scratch_bytes)
+        self.scanned_lsn = 0
+        """The topic's later records are all there once the stream has passed this."""
+        self.rows = self.unreadable = self.truncates = 0
+        self._connection, self._clients, self._registry = connection, clients, registry
+        self._watchdog, self._source, self._plan, self._layout = clients.watchdog, source, plan, layout
+        self._values, self._rate, self._progress = values, rate, progress
+        self._reader = TopicReader(clients, plan.topic or "", layout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._reader.__exit__(*exception)
+        self.differences.close()
+
+    def read_topic(self) -> None:
+        if self._registry:
+            self._registry.register(self._plan)
+        total, read = sum(self._reader.ends().values()) or 1, 0
+        for keys, digests in self._next_records():
+            self.differences.add_records(keys, digests)
+            read += len(keys)
+            self._progress("reading the topic", read / total)
+
+    def compare(self, writers_seconds: float | None = None) -> None:
+        """Raises TableUnavailable if the table is altered meanwhile."""
+        self.read_topic()
+        self._scan_digests(self.differences.add_rows, writers_seconds)
+        self._progress("comparing", 1)
+        self.differences.compare()
+
+    def read_later_records(self) -> None:
+        for keys, digests in self._next_records():
+            self.differences.add_later_records(keys, digests)
+
+    def look_again(self, writers_seconds: float | None) -> None:
+        """Scans for the keys that changed without ever matching the last scan."""
+        self.differences.start_second_look()
+        self._scan_digests(self.differences.add_second_rows, writers_seconds)
+        self.differences.end_second_look()
+
+    def differing_columns(self, keys: Collection[bytes], writers_seconds: float | None) -> list[str]:
+        """Reads both sides once more, since a digest does not say in which columns these keys differ."""
+        held: dict[bytes | None, bytes | None] = {}
+        actual: dict[bytes | None, bytes | None] = {}
+        with TopicReader(self._clients, self._plan.topic or "", self._layout) as reader:
+            for messages in reader.to_end():
+                held.update((each.key(), each.value()) for each in messages if each.key() in keys)
+        with self._scan(writers_seconds) as chunks:
+            for rows in chain.from_iterable(map(self._converted, chunks)):
+                actual.update((key, value) for _, key, value, _ in rows if key in keys)
+        names: set[str] = set()
+        for key in held.keys() & actual.keys():
+            with suppress(ValueError):  # a record in another format, which the report counts by itself
+                was, now = (self._plan.row(side[key]) or {} for side in (held, actual))
+                names.update(name for name in was.keys() | now.keys() if was.get(name) != now.get(name))
+        return sorted(names)
+
+    def _next_records(self) -> Iterator[_Entries]:
+        for messages, digests in _beside(map(self._own, self._reader.to_end()), self._with_digests):
+            yield self._placed(messages, digests)
+
+    def _own(self, messages: list[Message]) -> list[Message]:
+        """Without the truncate records, and those of other tables that share the topic."""
+        if self._registry:
+            self._registry.fetch_schemas(messages)
+        truncates = list(map(Message.key, messages)).count(None)
+        self.truncates += truncates
+        if not (truncates or self._plan.shares_topic):
+            return messages
+        return [each for each in messages if (key := each.key()) is not None and self._plan.owns(key)]
+
+    def _with_digests(self, messages: list[Message]) -> tuple[list[Message], list[int | None]]:
+        return messages, self._plan.digests(map(Message.value, messages))
+
+    def _placed(self, messages: list[Message], digests: list[int | None]) -> _Entries:
+        """A record outside its key's partition has no order against the others, and is kept apart."""
+        keys = [key or b"" for key in map(Message.key, messages)]
+        self.unreadable += digests.count(UNREADABLE)
+        if not self._values:
+            digests = [None if digest is None else PRESENT for digest in digests]
+
+        found, chosen = list(map(Message.partition, messages)), partitions_of(keys, self._layout.partitions)
+        if found == chosen:
+            return keys, digests
+        placed: _Entries = [], []
+        for key, digest, partition, own_partition in zip(keys, digests, found, chosen, strict=True):
+            if partition == own_partition:
+                placed[0].append(key)
+                placed[1].append(digest)
+            else:
+                self.differences.add_misplaced(partition or 0, key, has_row=digest is not None)
+        return placed
+
+    def _scan_digests(
+        self, take: Callable[[list[bytes], list[int | None]], None], writers_seconds: float | None
+    ) -> None:
+        with self._scan(writers_seconds) as chunks:
+            for keys, digests in _beside(chunks, self._hashed):
+                take(keys, digests)
+
+    def _hashed(self, lines: list[memoryview]) -> _Entries:
+        keys: list[bytes] = []
+        digests: list[int | None] = []
+        for rows in self._converted(lines):
+            keys += [row[1] or b"" for row in rows]
+            digests += self._plan.digests([row[2] for row in rows]) if self._values else [PRESENT] * len(rows)
+        return keys, digests
+
+    def _converted(self, lines: list[memoryview]) -> Iterator[list[Record]]:
+        for start in range(0, len(lines), _LINES_AT_ONCE):
+            yield self._plan.copied(lines[start : start + _LINES_AT_ONCE], 0, limited=False)
+
+    @contextmanager
+    def _scan(self, writers_seconds: float | None) -> Iterator[Iterator[list[memoryview]]]:
+        """The lines of each chunk of the table, all under one snapshot."""
+        self._await_writers(writers_seconds)
+        scanner, self.rows = Scanner(self._connection, self._watchdog), 0
+        scanner.begin(patient=True)
+        try:
+            self._source = self._source_now()
+            self.scanned_lsn = server.wal_mark(self._connection)
+            yield self._chunks(scanner)
+        finally:
+            scanner.end()
+        server.hasten_flush(self._connection, self.scanned_lsn)
+
+    def _source_now(self) -> SourceTable:
+        with reading_table():
+            source = load_table(self._connection, self._clients.settings, self._plan.table.oid)
+        if source is None or source.table != self._source.table:
+            raise TableUnavailable("it was altered")
+        return source
+
+    def _chunks(self, scanner: Scanner) -> Iterator[list[memoryview]]:
+        leaves = self._source.published.leaves
+        for number, leaf in enumerate(leaves):
+            sizer, unread = ChunkSizer(_CHUNK_BYTES, self._rate or None), range(UNKNOWN_END)
+            while unread:
+                started = time.monotonic()
+                chunk = scanner.read(self._source, leaf, sizer.limits(unread))
+                sizer.learn(chunk.tids, rows := len(chunk.lines), chunk.size, chunk.seconds)
+                unread = range(chunk.tids.stop, min(unread.stop, chunk.pages * TIDS_IN_A_PAGE))
+                self.rows += rows
+                yield chunk.lines
+                self._watchdog.sleep(self._rate and started + rows / self._rate - time.monotonic())
+                ratio = unread.start / max(unread.start, unread.stop, 1)
+                self._progress("reading the table", (number + ratio) / len(leaves))
+
+    def _await_writers(self, seconds: float | None) -> None:
+        sql, table = self._connection, self._plan.table
+        leaves = [leaf.oid for leaf in self._source.published.leaves]
+        writers = open_writers(sql, {table.oid: leaves})[table.oid]
+        started, named = time.monotonic(), False
+        while running := current_snapshot(sql).unseen(writers):
+            waited = time.monotonic() - started
+            if waited > 1 and not named:
+                named = True
+                names = sorted({writers[xid] for xid in running})
+                log.warning("comparing waits for open transactions", table=str(table), transactions=names)
+            if seconds is not None and waited > seconds:
+                return
+            self._watchdog.sleep(0.02)

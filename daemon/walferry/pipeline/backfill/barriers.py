@@ -1,0 +1,145 @@
+"""What a table's copy or sweep must wait for before it begins.
+
+The stream must pass the moment at which the work was noted. It may still hold older changes to rows
+that have since changed unseen, outside the publication, and those would land on top of the copy.
+
+The transactions that were then writing to the table must end. One may have written before the table was
+published, so that the stream lacks its rows. Another may be published already and not yet visible.
+Both kinds still hold their locks. A standby cannot see those, so there a copy waits for every transaction
+that was open on the primary.
+"""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+import structlog
+
+from walferry.pipeline.table_store import TableStore
+from walferry.pipeline.workers import ConnectionPool, Workers
+from walferry.postgres import server
+from walferry.postgres.visibility import (
+    Writers,
+    XidSnapshot,
+    current_snapshot,
+    next_xid,
+    oldest_running_xid,
+    open_writers,
+)
+
+log = structlog.get_logger()
+
+_POLL_SECONDS = 0.02
+_QUIET_SECONDS = 1  # most writers end sooner, and are not worth a line in the log
+_REMINDER_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What the server's transactions are doing."""
+
+    writers: Mapping[int, Writers]
+    """Of the tables that were asked about."""
+    lsn: int
+    snapshot: XidSnapshot
+    next_xid: int = 0
+    oldest_xid: int = 0
+    """These two are given only by a standby."""
+
+
+class ActivityReads:
+    def __init__(self, worker: Workers, pool: ConnectionPool, *, on_standby: bool) -> None:
+        self._worker, self._pool, self._on_standby = worker, pool, on_standby
+
+    def read(self, leaves: Mapping[int, Collection[int]]) -> Future[Activity]:
+        return self._worker.submit("looking at open transactions", partial(self._read, leaves))
+
+    def _read(self, leaves: Mapping[int, Collection[int]]) -> Activity:
+        with self._pool.connection() as connection:
+            writers = open_writers(connection, leaves) if leaves else {}
+            lsn = server.reachable_mark(connection) if leaves else 0
+            xids = (next_xid(connection), oldest_running_xid(connection)) if self._on_standby else (0, 0)
+            return Activity(writers, lsn, current_snapshot(connection), *xids)
+
+
+@dataclass
+class _Barrier:
+    generation: int
+    lsn: int
+    writers: Writers
+    horizon: int
+    """On a standby, the transactions below this id must end."""
+    log_at: float
+
+
+class Barriers:
+    def __init__(self, store: TableStore, reads: ActivityReads, has_settled: Callable[[int], bool]) -> None:
+        self._store, self._reads, self._has_settled = store, reads, has_settled
+        self._changed = store.watch()
+        self._generations: dict[int, int] = {}  # of each table with work, in whichever stage
+        self._new: set[int] = set()
+        self._closed: dict[int, _Barrier] = {}
+        self._awaited: dict[int, _Barrier] = {}  # only the stream is left to wait for
+        self._job: tuple[dict[int, int], Future[Activity]] | None = None
+        self._ask_at = 0.0
+
+    def step(self, has_reached: Callable[[int], bool]) -> list[int]:
+        """Gives the tables whose work may now begin."""
+        self._follow_tables()
+        if self._job and self._job[1].done():
+            self._take(self._job[0], self._job[1].result())
+            self._job = None
+        if self._job is None and (self._new or self._closed) and time.monotonic() >= self._ask_at:
+            self._ask()
+        passed = [oid for oid, barrier in self._awaited.items() if has_reached(barrier.lsn)]
+        for oid in passed:
+            del self._awaited[oid]
+        return passed
+
+    def _follow_tables(self) -> None:
+        for oid in self._changed:
+            state = self._store.states.get(oid)
+            generation = state.generation if state and state.has_work else None
+            if generation != self._generations.get(oid):
+                for stage in (self._generations, self._closed, self._awaited):
+                    stage.pop(oid, None)
+                self._new.discard(oid)
+                if generation is not None:
+                    self._generations[oid] = generation
+                    self._new.add(oid)
+        self._changed.clear()
+
+    def _ask(self) -> None:
+        self._ask_at = time.monotonic() + _POLL_SECONDS
+        asked = {oid: self._generations[oid] for oid in self._new if self._may_start(oid)}
+        if asked or self._closed:
+            self._new -= asked.keys()
+            self._job = (
+                asked,
+                self._reads.read({oid: self._store.states[oid].definition.leaves for oid in asked}),
+            )
+
+    def _may_start(self, oid: int) -> bool:
+        """A paused table's waiting changes to the same topic would later land on top of this one's rows."""
+        topic = self._store.states[oid].definition.topic
+        holders = self._store.topic_holders(topic) if topic else []
+        return all(holder == oid for holder in holders) and self._has_settled(oid)
+
+    def _take(self, asked: dict[int, int], activity: Activity) -> None:
+        log_at = time.monotonic() + _QUIET_SECONDS
+        for oid, generation in sorted(asked.items()):
+            if self._generations.get(oid) == generation:
+                horizon = activity.next_xid if oid in self._store.copying else 0
+                self._closed[oid] = _Barrier(generation, activity.lsn, activity.writers[oid], horizon, log_at)
+        for oid, barrier in list(self._closed.items()):
+            names = sorted({barrier.writers[xid] for xid in activity.snapshot.unseen(barrier.writers)})
+            if activity.oldest_xid < barrier.horizon:
+                names.append(f"transaction {activity.oldest_xid} on the primary")
+            if not names:
+                self._awaited[oid] = self._closed.pop(oid)
+            elif time.monotonic() >= barrier.log_at:
+                barrier.log_at = time.monotonic() + _REMINDER_SECONDS
+                table = self._store.states[oid].name
+                log.warning("copying waits for open transactions", table=table, transactions=names)

@@ -1,0 +1,119 @@
+"""A worker's side of a sweep: one table's comparison with its topic, and then its findings piece by piece."""
+
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import cached_property
+
+from walferry.compare.comparison import Comparison
+from walferry.kafka.clients import Clients
+from walferry.kafka.registry import Registry
+from walferry.kafka.topics import Topics
+from walferry.pipeline.table_store import CarriedTable
+from walferry.pipeline.workers import Workers
+from walferry.postgres.connections import Connections
+from walferry.postgres.scanning import TableUnavailable
+from walferry.settings import Settings
+from walferry.watchdog import Stopping, Watchdog
+
+_KEYS_AT_ONCE = 4000
+
+
+class SweepRead:
+    """Its jobs run one after another. It can be stopped without ending the attempt."""
+
+    def __init__(self, reads: "SweepReads", table: CarriedTable, *, values: bool) -> None:
+        self._reads, self._table, self._values = reads, table, values
+        self._watchdog = Watchdog(reads.settings.stall_seconds)
+        self._resources = ExitStack()
+        self._last_key: bytes | None = None
+        self._last_misplaced = 0
+        reads.attempt.on_abort(self._stop)
+
+    def compare(self) -> Future[tuple[int, bool]]:
+        """Gives the position that the stream must pass before its findings hold, and whether it has any."""
+
+        def compare() -> tuple[int, bool]:
+            self._comparison.compare()
+            return self._comparison.scanned_lsn, self._comparison.differences.count() > 0
+
+        return self._reads.worker.submit(None, compare)
+
+    def extra_keys(self) -> Future[list[bytes]]:
+        """The next keys that the table lacked, and of which the topic has had no record since."""
+
+        def read() -> list[bytes]:
+            self._comparison.read_later_records()
+            keys = self._comparison.differences.keys("extra", _KEYS_AT_ONCE, self._last_key)
+            self._last_key = keys[-1] if keys else self._last_key
+            return keys
+
+        return self._reads.worker.submit(None, read)
+
+    def needs_rows(self) -> Future[bool]:
+        return self._reads.worker.submit(
+            None, lambda: self._comparison.differences.count("missing", "stale", "changing") > 0
+        )
+
+    def wanted(self, lines: list[memoryview]) -> list[memoryview]:
+        """The lines of the rows to republish. Any worker may call it, once the comparison is over."""
+        records, differences = self._table.plan.copied(lines, 0, limited=False), self._comparison.differences
+        return [line for line, record in zip(lines, records, strict=True) if differences.needs_row(record[1])]
+
+    def misplaced_keys(self) -> Future[list[tuple[int, bytes]]]:
+        """The next keys that have a row in another partition than their own, each with that partition."""
+
+        def read() -> list[tuple[int, bytes]]:
+            if not self._last_misplaced:
+                self._comparison.read_topic()
+            self._last_misplaced, found = self._comparison.differences.misplaced(
+                _KEYS_AT_ONCE, self._last_misplaced
+            )
+            return found
+
+        return self._reads.worker.submit(None, read)
+
+    def close(self) -> None:
+        self._reads.attempt.forget(self._stop)
+        self._stop()
+        self._reads.worker.finally_run(self._resources.close)
+
+    def _stop(self) -> None:
+        self._watchdog.abort(Stopping())
+
+    @cached_property
+    def _comparison(self) -> Comparison:
+        reads, topic = self._reads, self._table.plan.topic or ""
+        clients, connection = Clients(reads.settings, self._watchdog), reads.connections.sql()
+        self._resources.callback(clients.close)
+        self._resources.callback(reads.connections.close, connection)
+        if (layout := Topics(clients).layouts([topic]).get(topic)) is None:
+            raise TableUnavailable("its topic is missing")
+        rate = reads.settings.snapshot_rows_per_second
+        comparison = Comparison(
+            connection,
+            clients,
+            reads.registry,
+            self._table.source,
+            self._table.plan,
+            layout,
+            values=self._values,
+            rate=rate,
+        )
+        self._watchdog.on_abort(comparison.differences.interrupt)
+        return self._resources.enter_context(comparison)
+
+
+class SweepReads:
+    def __init__(
+        self,
+        settings: Settings,
+        worker: Workers,
+        connections: Connections,
+        registry: Registry | None,
+        attempt: Watchdog,
+    ) -> None:
+        self.settings, self.worker, self.connections = settings, worker, connections
+        self.registry, self.attempt = registry, attempt
+
+    def open(self, table: CarriedTable, *, values: bool) -> SweepRead:
+        return SweepRead(self, table, values=values)

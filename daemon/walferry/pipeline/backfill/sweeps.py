@@ -1,0 +1,194 @@
+"""Sweeps and repairs, one table at a time: a worker compares, and the loop lands what puts the topic right.
+
+A key that the table lacked gets its delete only if the topic has no record of it since it was folded.
+The worker reads what Kafka has, and the loop collects the keys that it publishes meanwhile. Whatever
+brings a key back has then either been seen by one of them, or follows the delete.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+import structlog
+
+from walferry.pipeline.backfill.backfill import surviving
+from walferry.pipeline.backfill.copies import Copies
+from walferry.pipeline.backfill.sweep_reads import SweepRead, SweepReads
+from walferry.pipeline.batch import Batch
+from walferry.pipeline.faults import MAYBE_OF_A_TABLE, TableFaults, table_error
+from walferry.pipeline.schema.remedies import publishes
+from walferry.pipeline.stream.stream import ChangeStream
+from walferry.pipeline.table_store import CarriedTable, TableStore
+from walferry.postgres.scanning import TableUnavailable
+from walferry.records import Record
+from walferry.settings import Settings
+from walferry.state import transitions
+
+log = structlog.get_logger()
+
+Result = TypeVar("Result")
+Steps = Generator[Callable[[], bool], None, Result]
+"""Each step yields what it waits for, and goes on at a turn of the loop when that holds."""
+
+_RETRY_SECONDS = 1
+
+
+@dataclass
+class _Sweep:
+    oid: int
+    table: CarriedTable
+    read: SweepRead
+    relocates: bool
+    steps: Steps[None]
+    awaited: Callable[[], bool] = lambda: True
+    started_at: float = 0
+
+
+class Sweeps:
+    def __init__(
+        self,
+        settings: Settings,
+        store: TableStore,
+        faults: TableFaults,
+        main: ChangeStream,
+        batch: Batch,
+        copies: Copies,
+        reads: SweepReads,
+    ) -> None:
+        self._settings, self._store, self._faults = settings, store, faults
+        self._main, self._batch, self._copies, self._reads = main, batch, copies, reads
+        self._queue: dict[int, int] = {}  # the generation with which each table passed its barrier
+        self._current: _Sweep | None = None
+        self._not_before = 0.0
+
+    def begin(self, oid: int) -> None:
+        """The table has passed its barrier. It goes last, so one that is truncated often starves no other."""
+        self._queue.pop(oid, None)
+        if oid in self._store.sweeping:
+            self._queue[oid] = self._store.states[oid].generation
+
+    def step(self) -> bool:
+        """Whether it got anywhere."""
+        if self._current and not self._is_wanted(self._current):
+            self.close()
+        if (sweep := self._current or self._start()) is None or not sweep.awaited():
+            return False
+        try:
+            sweep.awaited = next(sweep.steps)
+            return True
+        except StopIteration:
+            pass
+        except TableUnavailable as why:
+            log.info("a sweep starts again later", table=sweep.table.definition.name, why=str(why))
+            self._not_before = time.monotonic() + _RETRY_SECONDS
+            self._store.apply(sweep.oid, transitions.work_postponed)
+        except MAYBE_OF_A_TABLE as failure:
+            error = table_error(failure, sweep.table.definition.name)
+            self._faults.work_failed(sweep.oid, error, time.monotonic() - sweep.started_at)
+        self.close()
+        return True
+
+    def close(self) -> None:
+        if self._current:
+            self._current.steps.close()
+            self._current.read.close()
+            self._current = None
+
+    def _is_due(self, oid: int) -> bool:
+        """No table is swept while it is copied."""
+        state = self._store.states.get(oid)
+        if (
+            state is None
+            or oid not in self._store.carried
+            or (state.pause and not self._copies.is_repairing(oid))
+        ):
+            return False
+        return state.relocating or bool(state.sweep and not state.copying)
+
+    def _is_wanted(self, sweep: _Sweep) -> bool:
+        if self._is_due(sweep.oid) and self._store.states[sweep.oid].relocating == sweep.relocates:
+            if self._store.carried[sweep.oid].plan is sweep.table.plan:
+                return True
+            self._store.apply(sweep.oid, transitions.work_postponed)
+        return False
+
+    def _start(self) -> _Sweep | None:
+        if self._copies.holds_stream or time.monotonic() < self._not_before:
+            return None
+        for oid, generation in list(self._queue.items()):
+            if oid not in self._store.sweeping or self._store.states[oid].generation != generation:
+                del self._queue[oid]
+            elif self._is_due(oid) and self._faults.may_try(oid):
+                del self._queue[oid]
+                state, table = self._store.states[oid], self._store.carried[oid]
+                read = self._reads.open(table, values=state.sweep == "values" and not state.relocating)
+                steps = (
+                    self._relocate(oid, table, read) if state.relocating else self._sweep(oid, table, read)
+                )
+                self._current = _Sweep(oid, table, read, state.relocating, steps, started_at=time.monotonic())
+                return self._current
+        return None
+
+    def _sweep(self, oid: int, table: CarriedTable, read: SweepRead) -> Steps[None]:
+        state, deleted = self._store.states[oid], 0
+        log.info("looking for rows that differ" if state.keeps_keys else "sweeping a table", table=state.name)
+        # A key that the worker does not find in Kafka is never swept, so all up to the barrier must be there.
+        yield lambda: not self._batch.has_records_for(table.plan.topic or "")
+        scanned_lsn, differs = yield from _result(read.compare())
+        # Before that position the table is not whole even so: a truncated key may have come back only later.
+        yield lambda: self._main.cursor.has_reached(scanned_lsn)
+        if differs:
+            yield lambda: self._main.cursor.stored.lsn >= scanned_lsn
+            self._batch.note_read(scanned_lsn)
+            if not state.keeps_keys and publishes(table, "delete", self._settings):
+                deleted = yield from self._delete_extra_keys(table, read)
+        log.info("swept a table", table=state.name, deleted=deleted)
+        self._store.apply(oid, transitions.work_recovered)
+        if differs and state.sweep == "values" and (yield from _result(read.needs_rows())):
+            if self._store.states[oid].generation == state.generation:
+                self._copies.begin(oid, wanted=read.wanted)
+                yield lambda: not self._copies.is_repairing(oid)
+        else:
+            self._store.apply(oid, transitions.sweep_finished, state.generation)
+
+    def _delete_extra_keys(self, table: CarriedTable, read: SweepRead) -> Steps[int]:
+        topic, deleted = table.plan.topic or "", 0
+        while True:
+            yield lambda: not self._batch.has_records_for(topic)  # so that the worker finds them all in Kafka
+            collected = self._batch.collect_keys(topic)
+            try:
+                if not (keys := (yield from _result(read.extra_keys()))):
+                    return deleted
+                yield lambda: self._main.is_between_transactions
+                self._batch.add(surviving(self._deletes(table, keys), collected))
+                count = sum(key not in collected for key in keys)
+            finally:
+                self._batch.release(topic, collected)
+            self._batch.counts[table.definition.name, "d"] += count
+            deleted += count
+
+    def _relocate(self, oid: int, table: CarriedTable, read: SweepRead) -> Steps[None]:
+        """It comes before the copy, so that a consumer which is reading along ends with the row."""
+        deleted = 0
+        while misplaced := (yield from _result(read.misplaced_keys())):
+            yield lambda: self._main.is_between_transactions
+            by_partition = defaultdict(list)
+            for partition, key in misplaced:
+                by_partition[partition].append(key)
+            for partition, keys in by_partition.items():
+                self._batch.add(self._deletes(table, keys), partition)
+            deleted += len(misplaced)
+        log.info("deleted keys from their former partitions", table=table.definition.name, deleted=deleted)
+        self._store.apply(oid, transitions.relocated)
+
+    def _deletes(self, table: CarriedTable, keys: list[bytes]) -> list[Record]:
+        self._batch.note_landing(lsn := self._main.cursor.lsn)
+        return [record for key in keys for record in table.plan.deleted(key, lsn)]
+
+
+def _result(future: Future[Result]) -> Steps[Result]:
+    yield future.done
+    return future.result()

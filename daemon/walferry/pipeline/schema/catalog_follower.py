@@ -1,0 +1,329 @@
+"""Updates the tables' states after each look at the catalog.
+
+A look is one read of PostgreSQL's catalog, which a worker makes every CHECK_SECONDS. It finds the tables
+that are new, changed or gone. This module notes their definitions, and asks for the copies and sweeps that
+they need.
+"""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import structlog
+
+from walferry.errors import GapError, WalferryError
+from walferry.kafka.topics import Layout
+from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.schema.definitions import only_learns_key_id
+from walferry.pipeline.schema.doubted_keys import after_deletes, after_relation
+from walferry.pipeline.schema.remedies import publishes, remedy_for
+from walferry.pipeline.schema.schema_topic import SchemaTopic
+from walferry.pipeline.table_store import CarriedTable, TableStore
+from walferry.protocol import Relation
+from walferry.records import Plan
+from walferry.settings import Settings
+from walferry.state import transitions
+from walferry.state.checkpoint import CatalogMark, Checkpoint
+from walferry.state.status import command
+from walferry.state.table_state import Position
+from walferry.state.transitions import Remedy
+
+log = structlog.get_logger()
+
+_SETTLING_SECONDS = 1  # how long to wait, beyond one look, for a migration's next statement
+_LONGEST_SETTLING_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class CatalogReport:
+    """What changed since the last look, with the topics of those tables ready for their records."""
+
+    publications: dict[str, int]
+    mark: CatalogMark
+    lsn: int
+    """A position after every commit that the look saw."""
+    complete: bool
+    tables: dict[int, CarriedTable]
+    gone: frozenset[int]
+    faults: dict[int, WalferryError]
+    """Every fault that exists now, and not only the new ones. Each error names its table."""
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    used_topics: frozenset[str] = frozenset()
+    """The topics of new tables that have records already, and so need a sweep."""
+    reconfigured: frozenset[int] = frozenset()
+    """Tables with a fault whose topic's settings have changed."""
+    event_limits: dict[str, int] = field(default_factory=dict)
+    """The new size limits of the topics that outboxes write to."""
+    unpublished_hidden: dict[int, dict[int, str]] = field(default_factory=dict)
+
+    def followed_by(self, later: "CatalogReport") -> "CatalogReport":
+        earlier = {
+            oid: table for oid, table in self.tables.items() if oid not in {*later.gone, *later.faults}
+        }
+        return replace(
+            later,
+            tables=earlier | later.tables,
+            gone=self.gone.difference(later.tables, later.faults) | later.gone,
+            reconfigured=self.reconfigured | later.reconfigured,
+            event_limits=self.event_limits | later.event_limits,
+            layouts=self.layouts | later.layouts,
+            used_topics=self.used_topics | later.used_topics,
+        )
+
+
+class CatalogFollower:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        store: TableStore,
+        faults: TableFaults,
+        schema_topic: SchemaTopic,
+    ) -> None:
+        self.has_new_mark = False
+        """The catalog has been read at a later moment than the stored checkpoint says."""
+        self._schema_topic = schema_topic
+        self._loosely_keyed: set[int] = set()
+        self.copies_new_tables = settings.snapshot == "initial"
+        self._settings, self._checkpoint, self._store, self._faults = settings, checkpoint, store, faults
+        self._settling: dict[
+            int, tuple[float, float]
+        ] = {}  # for each table, the times of the first and the latest of a run of migrations
+
+    def take(self, report: CatalogReport, position: Position) -> None:
+        """Applies a report. A table with a new fault is paused at `position`, the main stream's."""
+        store, head = self._store, self._checkpoint.head
+        span = (head.catalog.lsn if head.catalog else 0, max(report.lsn, position.lsn))
+        head.publications, head.unpublished_hidden = report.publications, report.unpublished_hidden
+        if report.complete and report.mark != head.catalog:
+            head.catalog, self.has_new_mark = report.mark, True
+        left = {
+            store.states[oid].definition.topic
+            for oid in (*report.tables, *report.gone)
+            if oid in store.states
+        }
+        for oid, table in report.tables.items():
+            self._follow(oid, table, table.plan.topic in report.used_topics, span)
+        for oid in report.gone:
+            self._retire(oid, span[1])
+        for oid, error in report.faults.items():
+            if oid not in store.states:
+                store.put(oid, transitions.unplanned(error.table))
+            elif store.states[oid].gone_at:
+                store.apply(oid, transitions.returned_unplanned)
+        self._faults.take_catalog_faults(report.faults, position)
+        for oid in report.reconfigured:
+            self._faults.cause_changed(oid)
+        self.remember_topics(report.layouts)
+        if taken := {table.plan.topic for table in report.tables.values() if table.plan.topic}:
+            for oid in [oid for oid, state in store.states.items() if state.former_topic in taken]:
+                store.apply(oid, transitions.former_topic_taken)
+        if left := left - {table.plan.topic for table in report.tables.values()}:
+            self.forget_topics(
+                left - {state.definition.topic for state in store.states.values() if not state.gone_at}
+            )
+
+    def remedy(self, oid: int, remedy: Remedy) -> None:
+        if oid not in self._store.carried or self._is_discarded(oid):
+            return
+        name = self._store.states[oid].name
+        if remedy.stale:
+            fix = f"run `{command('snapshot', name)}`"
+            log.warning(
+                "the topic may differ from its table, which is stale", table=name, why=remedy.why, fix=fix
+            )
+        elif remedy.copy or remedy.compare:
+            doing = "copying a table again" if remedy.copy else "comparing a table with its topic"
+            log.info(doing, table=name, why=remedy.why)
+            self._settling.setdefault(oid, (time.monotonic(), time.monotonic()))
+        elif not remedy.sweep:
+            log.warning("a table changed, and its topic stays as it is", table=name, why=remedy.why)
+        self._store.apply(oid, transitions.remedied, remedy)
+
+    def remedy_past(self, oid: int, remedy: Remedy) -> None:
+        """Applies a remedy for streamed changes that were written under an earlier definition.
+
+        If a copy of the whole table is pending, it lands after those changes and mends them. The table
+        then needs no comparison, and is not stale.
+        """
+        if oid in self._store.carried and transitions.is_copied_whole(self._store.states[oid]):
+            self._store.apply(oid, transitions.remedied, Remedy(remedy.why, remedy.copy, remedy.sweep))
+        else:
+            self.remedy(oid, remedy)
+
+    def note_relation(self, previous_oid: int, relation: Relation) -> None:
+        """Before a partition's changes, the stream describes their root, and then the partition."""
+        if (root := self._store.carried.get(previous_oid)) and (
+            remedy := after_relation(root, relation, self._settings)
+        ):
+            self.remedy(previous_oid, remedy)
+
+    def note_past_plan(self, plan: Plan, commit_lsn: int) -> None:
+        self._schema_topic.define(plan, commit_lsn, past=True)
+
+    def before_commit(self, lsn: int, counts: Mapping[tuple[str, str], int]) -> None:
+        """`counts` are the commit's records, by table and operation."""
+        for oid in self._loosely_keyed:
+            table = self._store.carried[oid]
+            if (table.definition.name, "d") in counts and (remedy := after_deletes(table, self._settings)):
+                self._store.apply(oid, transitions.remedied, remedy)
+        self._store.judge(lsn)
+        self.has_new_mark = False
+
+    def note_past(self, oid: int, name: str, lsn: int, topic: str | None) -> None:
+        """Gives a state to a table that only the stream has named, so that it too can be paused."""
+        if oid not in self._store.states:
+            self._schema_topic.drop(oid, lsn)
+            self._store.put(oid, transitions.retired(transitions.unplanned(name, topic), lsn))
+
+    def note_truncate(self, oid: int, commit_lsn: int) -> None:
+        if oid in self._store.carried:
+            self._store.apply(oid, transitions.truncated, commit_lsn)
+            if self._settings.on_truncate == "delete":
+                self.request_sweep(oid)
+
+    def pass_position(self, lsn: int) -> None:
+        """Called when the main stream has reached `lsn`, and is between two transactions."""
+        store = self._store
+        for oid in store.suspected - store.paused.keys():
+            state = store.states[oid]
+            if state.suspicion and state.suspicion.until <= lsn:
+                store.apply(oid, transitions.suspicion_settled)
+                if state.truncated_at < max(state.suspicion.since, 1):
+                    self.remedy(oid, Remedy(state.suspicion.why, stale=True))
+        store.pass_position(lsn)
+
+    def has_settled(self, oid: int) -> bool:
+        """Whether the table's copy may start. It waits, so that migrations in a row share one copy."""
+        if oid in self._settling:
+            (began, last), now = self._settling[oid], time.monotonic()
+            quiet = now - last >= _SETTLING_SECONDS + self._settings.check_seconds
+            if not quiet and now - began < _LONGEST_SETTLING_SECONDS:
+                return False
+            del self._settling[oid]
+        return True
+
+    def request_copy(self, oid: int, *, sweep: bool, where: str | None = None) -> None:
+        self._store.apply(oid, transitions.copy_requested, None, where)
+        if sweep:
+            self.request_sweep(oid)
+
+    def request_sweep(self, oid: int) -> None:
+        """Asks for a sweep, unless the table has no key or its deletes are not published.
+
+        A topic that gets no deletes is meant to keep its keys. A table with a fault has no plan for now, so
+        its sweep is noted in any case, and checks for that when it runs.
+        """
+        table, shape = self._store.carried.get(oid), self._store.states[oid].definition.shape
+        key = table.plan.key if table else shape and shape.key
+        if key and (table is None or publishes(table, "delete", self._settings)):
+            self._store.apply(oid, transitions.sweep_requested)
+
+    def lose_topics(
+        self, lost: Mapping[str, str], report: CatalogReport, position: Position, others: Collection[str]
+    ) -> None:
+        """Pauses the tables whose topics have changed. Call it before the first report is taken.
+
+        `lost` says what became of each such topic. `others` are the topics that belong to no table. Those
+        are simply made anew, since nothing could refill them.
+        """
+        states = self._store.states
+        table_topics = {state.definition.topic for state in states.values()}
+        for topic, what in lost.items():
+            if topic in others:
+                log.warning("records that were published are gone or have moved", why=what)
+                continue
+            owner = topic if topic in table_topics else None
+            for oid in [oid for oid, state in states.items() if state.definition.topic == owner]:
+                has_left = oid in report.gone or (
+                    oid in report.tables and report.tables[oid].plan.topic != owner
+                )
+                if not has_left and not transitions.is_new(states[oid]):
+                    self._faults.topic_lost(oid, lost_topic_error(what, states[oid].name), position)
+        self.forget_topics(set(lost))
+
+    def remember_topics(self, layouts: Mapping[str, Layout]) -> None:
+        """Stores these topics' ids and numbers of partitions, so that a later change is noticed."""
+        if not layouts.keys() <= self._checkpoint.topics.keys():
+            self._checkpoint.topics = {**layouts, **self._checkpoint.topics}
+
+    def forget_topics(self, names: set[str | None]) -> None:
+        topics = self._checkpoint.topics
+        if not names.isdisjoint(topics):
+            self._checkpoint.topics = {name: layout for name, layout in topics.items() if name not in names}
+
+    def _follow(self, oid: int, table: CarriedTable, topic_is_used: bool, span: tuple[int, int]) -> None:
+        """Takes in a new or changed table. `span` is the range of WAL between the last look and this one."""
+        store, earlier, plan = self._store, self._store.states.get(oid), table.plan
+        if (
+            earlier
+            and oid in store.carried
+            and only_learns_key_id(earlier.definition, store.carried[oid], table)
+        ):
+            store.apply(oid, transitions.key_identified, table.definition)
+            return
+        if oid not in store.carried or store.carried[oid].plan is not plan:
+            self._schema_topic.define(plan, span[1])
+            for warning in plan.warnings:
+                log.warning(warning)
+        if oid in store.carried:
+            self._faults.cause_changed(oid)
+        (self._loosely_keyed.add if plan.key_may_repeat else self._loosely_keyed.discard)(oid)
+        store.carry(oid, table)
+        if earlier is None or transitions.is_new(earlier):
+            log.info("carrying a table", table=table.definition.name, topic=plan.topic, key=list(plan.key))
+            store.put(oid, transitions.admitted(earlier, table.definition))
+            if self.copies_new_tables and not plan.outbox and not self._is_discarded(oid):
+                self.request_copy(oid, sweep=topic_is_used)
+        elif earlier.definition != table.definition:
+            store.apply(oid, transitions.redefined, table.definition)
+            self._warn_of_new_topic(oid, earlier.definition.topic)
+            remedy = remedy_for(earlier.definition, table, self._settings)
+            if remedy and remedy.unless_truncated:
+                store.apply(oid, transitions.suspected, remedy.why, *span)
+                self._mend(oid, remedy)
+            elif remedy:
+                self.remedy(oid, remedy)
+            if oid in self._settling:
+                self._settling[oid] = (self._settling[oid][0], time.monotonic())
+
+    def _mend(self, oid: int, remedy: Remedy) -> None:
+        """Does the work that the remedy asks for, but does not mark the table stale."""
+        if remedy.copy or remedy.sweep or remedy.compare:
+            self.remedy(oid, replace(remedy, stale=False))
+
+    def _warn_of_new_topic(self, oid: int, former: str | None) -> None:
+        definition = self._store.states[oid].definition
+        if former and definition.topic not in (former, None):
+            log.warning(
+                "a table's records move to another topic",
+                table=definition.name,
+                topic=definition.topic,
+                former_topic=former,
+                fix="to keep the former topic, if no other table takes it, "
+                f"set WALFERRY_TOPIC_ROUTES={definition.name}={former}",
+            )
+
+    def _retire(self, oid: int, lsn: int) -> None:
+        self._store.carry(oid, None)
+        self._settling.pop(oid, None)
+        self._loosely_keyed.discard(oid)
+        self._faults.cause_changed(oid)
+        if (state := self._store.states.get(oid)) and not state.gone_at:
+            log.warning("a table is no longer published; its topic stays as it is", table=state.name)
+            self._schema_topic.drop(oid, lsn)
+            self._store.apply(oid, transitions.retired, lsn)
+
+    def _is_discarded(self, oid: int) -> bool:
+        return oid in self._store.paused and self._store.paused[oid].discarded
+
+
+def lost_topic_error(what: str, table: str) -> GapError:
+    return GapError(
+        what,
+        why=f"It no longer holds each row of {table} in the partition where its changes would go.",
+        fix=f"run `{command('pause --discard', table)}`, make the topic as you want it,"
+        f" and run `{command('resume', table)}`, which copies the table into it",
+        reason="topic_changed",
+        table=table,
+    )

@@ -1,0 +1,177 @@
+"""The loop's side of following the catalog: it gives the worker jobs, and takes the answers in order."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakSet
+
+from walferry.errors import UnpublishableError, shown
+from walferry.kafka.requests import Request
+from walferry.pipeline.schema.catalog_follower import CatalogFollower
+from walferry.pipeline.schema.catalog_worker import CatalogAnswer, CatalogWorker, LookOrder
+from walferry.pipeline.schema.remedies import full_copy
+from walferry.pipeline.table_store import TableStore
+from walferry.pipeline.workers import Workers
+from walferry.postgres.lookup import readable_columns
+from walferry.postgres.visibility import XidSnapshot
+from walferry.protocol import Relation, Type
+from walferry.records import Plan, Record
+from walferry.records.plans.oversize import oversize_fix
+from walferry.settings import Settings
+from walferry.state import transitions
+from walferry.state.checkpoint import Head
+from walferry.state.table_state import Position
+
+_REST_FOR_EACH_SECOND = 20  # with thousands of tables a look takes long, so looks grow rarer
+_LONGEST_REST_SECONDS = 30
+_MANY_TABLES = 100
+
+
+@dataclass(frozen=True)
+class PlanJob:
+    oid: int
+    publishes: bool
+    future: Future[CatalogAnswer]
+
+
+def look_order(head: Head, store: TableStore, lost_topics: Collection[str] = ()) -> LookOrder:
+    states = store.states
+    unwanted = [
+        oid
+        for oid, pause in store.paused.items()
+        if pause.discarded or transitions.has_lost_its_topic(states[oid])
+    ]
+    unwanted += [oid for oid in states if states[oid].definition.topic in lost_topics] if lost_topics else []
+    topics = frozenset((oid, states[oid].definition.topic) for oid in unwanted)
+    return LookOrder(head.publications, topics, frozenset(store.faulty))
+
+
+class CatalogJobs:
+    def __init__(
+        self,
+        settings: Settings,
+        head: Head,
+        store: TableStore,
+        follower: CatalogFollower,
+        catalog: CatalogWorker,
+        worker: Workers,
+    ) -> None:
+        self._settings, self._head, self._store, self._follower = settings, head, store, follower
+        self._catalog, self._worker = catalog, worker
+        self._jobs: deque[Future[CatalogAnswer]] = deque()
+        self._look_at = time.monotonic() + settings.check_seconds
+        self._look_began_at: float | None = None
+        self._event_limits: dict[str, int] = {}
+        self._opening: tuple[set[str], Future[CatalogAnswer]] | None = None
+        self._corrected: WeakSet[Plan] = WeakSet()
+
+    def step(self, position: Callable[[], Position]) -> XidSnapshot | None:
+        """Takes the answers that are in, and gives the snapshot of the last look among them."""
+        snapshot = None
+        while self._jobs and self._jobs[0].done():
+            answer = self._jobs.popleft().result()
+            self._take(answer, position())
+            if answer.report:
+                snapshot = XidSnapshot(answer.report.mark.xmax, answer.report.mark.running)
+        if not self._jobs:
+            self._look_when_due()
+        return snapshot
+
+    def look_soon(self) -> None:
+        self._look_at = 0
+
+    def has_taken(self, job: PlanJob | Future[CatalogAnswer]) -> bool:
+        return (job.future if isinstance(job, PlanJob) else job) not in self._jobs
+
+    def plan(
+        self,
+        relation: Relation,
+        types: Mapping[int, Type],
+        xid: int,
+        partition: int | None,
+        *,
+        publishes: bool,
+    ) -> PlanJob:
+        job = partial(self._catalog.plan, self._order(), relation, types, xid, partition, publishes)
+        return PlanJob(relation.oid, publishes, self._submit(job))
+
+    def check(self, request: Request) -> Future[CatalogAnswer]:
+        return self._submit(partial(self._catalog.check, self._order(), request))
+
+    def admits_events(self, records: list[Record]) -> bool:
+        """False until a worker has opened their topics. Raises if one of those cannot take its event."""
+        if missing := {record[0] for record in records} - self._event_limits.keys():
+            if self._opening and self.has_taken(self._opening[1]):
+                (names, future), self._opening = self._opening, None
+                if (error := future.result().error) and names & missing:
+                    raise UnpublishableError(error.what, why=error.why, fix=error.fix, reason="rejected")
+            if self._opening is None:
+                self._opening = missing, self._submit(partial(self._catalog.open_event_topics, missing))
+            return False
+        for record in records:
+            _check_event_size(record, self._event_limits[record[0]])
+        return True
+
+    def check_rereadable(self, wanted: Iterable[tuple[Plan, tuple[str, ...]]]) -> None:
+        """A column that cannot be read again gets the placeholder. A copy mends that, if it is needed."""
+        for plan, columns in wanted:
+            table = self._store.carried.get(plan.table.oid)
+            if table is None or table.plan is plan or plan in self._corrected:
+                continue
+            if len(readable_columns(table.source, plan.table, columns)) < len(columns):
+                self._corrected.add(plan)
+                then, now = (
+                    {(c.name, c.type.oid) for c in each.table.columns} for each in (plan, table.plan)
+                )
+                why = "a column was altered before its values were read again"
+                if now - then and (remedy := full_copy(table, self._settings, why)):
+                    self._follower.remedy_past(plan.table.oid, remedy)
+
+    def _look_when_due(self) -> None:
+        now = time.monotonic()
+        if self._look_began_at is not None:
+            earned = min((now - self._look_began_at) * _REST_FOR_EACH_SECOND, _LONGEST_REST_SECONDS)
+            if len(self._store.states) > _MANY_TABLES and self._look_at:
+                self._look_at = max(self._look_at, now + earned)
+            self._look_began_at = None
+        if now >= self._look_at:
+            self._look_began_at, self._look_at = now, now + self._settings.check_seconds
+            order = self._order()
+            self._submit(lambda: CatalogAnswer(self._catalog.look(order)))
+
+    def _submit(self, job: Callable[[], CatalogAnswer]) -> Future[CatalogAnswer]:
+        self._jobs.append(self._worker.submit("reading the catalog", job))
+        return self._jobs[-1]
+
+    def _order(self) -> LookOrder:
+        return look_order(self._head, self._store)
+
+    def _take(self, answer: CatalogAnswer, position: Position) -> None:
+        if answer.report:
+            self._follower.take(answer.report, position)
+            self._event_limits |= answer.report.event_limits
+        if answer.past:
+            self._follower.note_past(*answer.past, answer.plan.topic if answer.plan else None)
+        for oid, remedy in answer.remedies.items():
+            self._follower.remedy_past(oid, remedy)
+        self._follower.remember_topics(answer.layouts)
+        self._event_limits |= answer.event_limits
+
+
+def _check_event_size(record: Record, limit: int) -> None:
+    topic, key, value, headers = record
+    size = (
+        len(key or b"")
+        + len(value or b"")
+        + sum(len(name) + len(text or b"") for name, text in headers or ())
+    )
+    if size > limit:
+        named = f"key {shown(key.decode(errors='backslashreplace'))}" if isinstance(key, bytes) else "no key"
+        raise UnpublishableError(
+            f"the event with {named} has {size} bytes, and topic {topic} takes {limit}",
+            fix=oversize_fix(size),
+            reason="oversize",
+        )

@@ -1,0 +1,302 @@
+"""Following the catalog: each look loads and plans only the tables that changed since the one before."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import structlog
+from psycopg.errors import LockNotAvailable
+
+from walferry.errors import SetupError
+from walferry.kafka.registry import Registry
+from walferry.pipeline.schema.definitions import define
+from walferry.pipeline.schema.remedies import full_copy, remedy_for_past
+from walferry.pipeline.table_store import CarriedTable
+from walferry.postgres import server
+from walferry.postgres.catalog import SourceTable, load_tables, publication_oids
+from walferry.postgres.checks import unreadable
+from walferry.postgres.connections import Connection
+from walferry.postgres.definitions import describe_past
+from walferry.postgres.table_checks import left_out
+from walferry.postgres.traces import type_versions
+from walferry.postgres.versions import Versions, locked_filters, read_versions
+from walferry.postgres.visibility import XidSnapshot, current_snapshot
+from walferry.privacy.hidden_columns import HiddenColumns
+from walferry.privacy.known_tables import Remembered
+from walferry.protocol import Relation, Type
+from walferry.records import Plan, Planner
+from walferry.records.plans.topics import clash_name
+from walferry.settings import Settings
+from walferry.state.table_definition import TableDefinition
+from walferry.state.transitions import Remedy
+
+log = structlog.get_logger()
+
+_TRIES_BESIDE_LOCKS = 3
+
+
+@dataclass(frozen=True)
+class TableFault:
+    """Why one table cannot be carried now."""
+
+    name: str
+    error: SetupError
+
+
+@dataclass(frozen=True)
+class CatalogUpdate:
+    publications: dict[str, int]
+    """The oid of each of the pipeline's publications that exists."""
+    tables: dict[int, CarriedTable]
+    """The tables that are new, changed, or rid of their fault."""
+    faults: dict[int, TableFault]
+    """Every fault that exists now, and not only the new ones."""
+    gone: frozenset[int]
+    snapshot: XidSnapshot
+    """The catalog that was read is no older than this."""
+    complete: bool
+    """False if a lock hid a table. The next look tries it again."""
+    unpublished_hidden: dict[int, dict[int, str]]
+    """The hidden columns of tables that are no longer published, for the checkpoint to keep."""
+
+
+@dataclass(frozen=True)
+class PastPlan:
+    plan: Plan | None
+    """None if the relation's changes are to be dropped."""
+    remedies: dict[int, Remedy]
+    """What today's tables need because of the relation's changes, by oid."""
+
+
+class CatalogReader:
+    """Only one thread at a time may use it. It never changes what it has handed out."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        planner: Planner,
+        stored: Mapping[int, TableDefinition],
+        registry: Registry | None = None,
+        remembered: Remembered | None = None,
+    ) -> None:
+        """`remembered` is what is known of hidden columns. That can be more than `stored` holds."""
+        self._hidden = HiddenColumns(settings, remembered or Remembered(stored))
+        self._settings, self._planner, self._registry = settings, planner, registry
+        self._definitions = dict(stored)
+        self._versions = Versions()
+        self._unread = set(stored)
+        self._carried: dict[int, CarriedTable] = {}
+        self._faulty: dict[int, SourceTable] = {}
+        self._without_key_id: set[int] = set()
+        # The last changes of a table that is gone still need its definition, until the slot is at this LSN.
+        self._leaving: dict[int, int] = {}
+        self._left_out: set[str] = set()
+
+    @property
+    def is_outdated(self) -> bool:
+        """`plan_past` found more to hide in today's tables. A look must follow before any is copied."""
+        return bool(self._hidden.outdated)
+
+    def look(self, connection: Connection) -> CatalogUpdate:
+        """The first look gives every table, and a later one what has changed."""
+        with connection.transaction():
+            snapshot = current_snapshot(connection)
+            publications = publication_oids(connection, self._settings.publications)
+            versions = read_versions(connection)
+            wanted = versions.changed_since(self._versions)
+            wanted |= set(map(versions.root, self._unread | self._with_altered_types(connection)))
+            wanted |= set(map(versions.root, self._hidden.take_outdated(connection)))
+            sources, roots = self._load(connection, list(publications), versions, wanted)
+            known = (self._definitions.keys() - self._leaving.keys()) | self._faulty.keys()
+            gone = frozenset(oid for oid in known - sources.keys() if versions.root(oid) in roots)
+            sources = {oid: each for oid, each in self._faulty.items() if oid not in gone} | sources
+            self._hidden.note_gone(gone)
+            sources = self._hidden.today(connection, sources)
+            problems = self._unreadable(connection, sources.values())
+            self._retire(connection, gone, sources.keys())
+            unpublished_hidden = self._hidden.unpublished(connection)
+            if roots:
+                self._warn_of_left_out(connection, publications)
+        self._versions, self._unread = versions, wanted - roots
+        tables = self._take(sources, problems)
+        tables |= self._with_key_ids(tables.keys())
+        faults = {oid: TableFault(str(sources[oid].table), error) for oid, error in problems.items()}
+        return CatalogUpdate(
+            publications, tables, faults, gone, snapshot, not self._unread, unpublished_hidden
+        )
+
+    def plan_past(self, connection: Connection, relation: Relation, types: Mapping[int, Type]) -> PastPlan:
+        """Plans the changes of a table that has been renamed, altered or dropped since they were made."""
+        oid, known = relation.oid, self._definitions.get(relation.oid)
+        table = describe_past(connection, relation, types, known.key if known else ())
+        plan = self._planner.plan(self._hidden.past(connection, table))
+        if known is None and oid not in self._faulty:
+            self._leaving[oid] = server.wal_mark(connection)  # it came and went unseen
+        found, today = {}, self._carried.get(oid)
+        if today:
+            found[oid] = remedy_for_past(plan, today, self._settings)
+        heir = next((each for each in self._carried.values() if _passes_for(plan, each.plan)), None)
+        if heir and heir is not today:
+            why = "another table had its topic for a while"
+            found[heir.source.table.oid] = full_copy(heir, self._settings, why)
+        remedies = {oid: remedy for oid, remedy in found.items() if remedy}
+        return PastPlan(None if self._is_dropped(plan, heir, remedies) else plan, remedies)
+
+    def _is_dropped(self, past: Plan, heir: CarriedTable | None, remedies: Mapping[int, Remedy]) -> bool:
+        """Whether these changes must be left out, because they have no key and their topic is compacted.
+
+        A topic that has had keyed rows is compacted. `heir` is the table that has the topic today.
+        """
+        if past.key or past.outbox:
+            return False
+        if heir:  # its copy brings what is left of these rows
+            remedy = remedies.get(heir.source.table.oid)
+            return bool(heir.plan.key and remedy and remedy.copy)
+        if any(each.topic == past.topic and each.key for each in self._definitions.values()):
+            log.warning(
+                "changes without a key are left out of a compacted topic, whose table is gone",
+                table=str(past.table),
+                topic=past.topic,
+            )
+            return True
+        return False
+
+    def _with_altered_types(self, connection: Connection) -> set[int]:
+        sources = (*(table.source for table in self._carried.values()), *self._faulty.values())
+        used = [(source.table.oid, each) for source in sources for each in source.traces.types.values()]
+        now = type_versions(connection, {each.oid for _, each in used})
+        return {oid for oid, each in used if now.get(each.oid) != each.version}
+
+    def _load(
+        self, connection: Connection, publications: list[str], versions: Versions, roots: set[int]
+    ) -> tuple[dict[int, SourceTable], set[int]]:
+        """The carried tables of these partition trees, and the roots of those that no lock hid."""
+        for _ in range(_TRIES_BESIDE_LOCKS):
+            if not roots:
+                break
+            try:
+                with connection.transaction():
+                    found = load_tables(connection, self._settings, publications, roots)
+            except LockNotAvailable:
+                roots = roots - set(map(versions.root, locked_filters(connection)))
+            else:
+                return {oid: source for oid, source in found.items() if versions.root(oid) in roots}, roots
+        return {}, set()
+
+    def _unreadable(self, connection: Connection, sources: Collection[SourceTable]) -> dict[int, SetupError]:
+        settings = self._settings
+        reads = settings.unchanged_toast == "reread" or settings.on_truncate == "delete"
+        if not sources or not (reads or settings.snapshot == "initial"):
+            return {}
+        problems = defaultdict(list)
+        for oid, problem in unreadable(connection, list(sources)):
+            problems[oid].append(problem)
+        return {oid: SetupError.of_all(each) for oid, each in problems.items()}
+
+    def _warn_of_left_out(self, connection: Connection, publications: Collection[str]) -> None:
+        found = {advice.what: advice for advice in left_out(connection, self._settings, publications)}
+        for what in sorted(found.keys() - self._left_out):
+            log.warning(what, **found[what].details)
+        self._left_out = set(found)
+
+    def _retire(self, connection: Connection, gone: Collection[int], present: Collection[int]) -> None:
+        self._leaving = {oid: lsn for oid, lsn in self._leaving.items() if oid not in present}
+        if self._leaving and (slot := server.slot(connection, self._settings.slot)):
+            passed = {oid for oid, lsn in self._leaving.items() if lsn <= (slot.confirmed_flush_lsn or 0)}
+            for oid in passed:
+                del self._leaving[oid]
+                self._definitions.pop(oid, None)
+            if passed:
+                self._planner.forget(passed)
+                self._hidden.forget(passed)
+        if gone:
+            self._leaving |= dict.fromkeys(gone, server.wal_mark(connection))
+        for oid in gone:
+            self._carried.pop(oid, None)
+
+    def _take(
+        self, sources: dict[int, SourceTable], problems: dict[int, SetupError]
+    ) -> dict[int, CarriedTable]:
+        """Plans the tables, and returns the new or changed ones. Any that fail are added to `problems`."""
+        changed = {}
+        for oid, source in sources.items():
+            before = self._carried.get(oid)
+            if oid not in problems and not (before and self._is_as_before(source, before)):
+                try:
+                    changed[oid] = self._carry(source, before)
+                except SetupError as problem:
+                    problems[oid] = problem
+        for oid in problems:
+            self._carried.pop(oid, None)
+        problems |= self._clashes(changed)
+        for oid in problems:
+            self._carried.pop(oid, None)
+            changed.pop(oid, None)
+        self._faulty = {oid: sources[oid] for oid in problems}
+        self._carried |= changed
+        self._definitions |= {oid: table.definition for oid, table in changed.items()}
+        return changed
+
+    def _is_as_before(self, source: SourceTable, before: CarriedTable) -> bool:
+        stored = (before.definition.hidden, before.definition.history)
+        is_hidden_alike = before.source.table.hiding == source.table.hiding
+        return (
+            before.source == source
+            and is_hidden_alike
+            and stored == self._hidden.remembered(source.table.oid)
+        )
+
+    def _carry(self, source: SourceTable, before: CarriedTable | None) -> CarriedTable:
+        table = source.table
+        keeps_plan = before and (before.plan.table, before.plan.table.hiding) == (table, table.hiding)
+        plan = before.plan if before and keeps_plan else self._planner.plan(table)
+        old, remembered = self._definitions.get(table.oid), self._hidden.remembered(table.oid)
+        new = define(source, plan, self._settings, old, *remembered)
+        return CarriedTable(source, plan, old if old and old == new else new)  # one copy in memory will do
+
+    def _with_key_ids(self, changed: Collection[int]) -> dict[int, CarriedTable]:
+        """The tables whose keys have a new schema id, which is known only once the schema is registered."""
+        found: dict[int, CarriedTable] = {}
+        if self._registry is None or self._settings.key_format in ("json", "json-with-schema"):
+            return found
+        waiting = (self._without_key_id | set(changed)) & self._carried.keys()
+        self._without_key_id = set()
+        for oid in waiting:
+            table = self._carried[oid]
+            if (key_id := self._registry.key_id(table.plan)) is None:
+                self._without_key_id |= {oid} if table.plan.key_schema else set()
+            elif key_id != table.definition.key_schema_id:
+                self._definitions[oid] = replace(table.definition, key_schema_id=key_id)
+                found[oid] = self._carried[oid] = replace(table, definition=self._definitions[oid])
+        return found
+
+    def _clashes(self, changed: dict[int, CarriedTable]) -> dict[int, SetupError]:
+        """Finds tables that cannot share their topic. The first to have it keeps it, and the others fail."""
+
+        def is_newcomer(oid: int) -> bool:
+            old = self._definitions.get(oid)
+            return old is None or old.topic != changed[oid].plan.topic
+
+        sharing: defaultdict[str, list[Plan]] = defaultdict(list)
+        settled = [table for oid, table in self._carried.items() if oid not in changed] if changed else []
+        for table in (*settled, *(changed[oid] for oid in sorted(changed, key=is_newcomer))):
+            if table.plan.topic:
+                sharing[clash_name(table.plan.topic)].append(table.plan)
+        problems = {}
+        for group in sharing.values():
+            if not any(plan.table.oid in changed for plan in group) or not self._planner.check(group):
+                continue
+            accepted: list[Plan] = []
+            for plan in group:
+                if plan.table.oid in changed and (found := self._planner.check([*accepted, plan])):
+                    problems[plan.table.oid] = SetupError.of_all(found)
+                else:
+                    accepted.append(plan)
+        return problems
+
+
+def _passes_for(past: Plan, today: Plan) -> bool:
+    """Whether a consumer cannot tell their records apart. Keyless tables may share a topic on purpose."""
+    if not past.route or not today.route or (today.route.routed and not today.key):
+        return False
+    return (past.route.topic, past.route.tag) == (today.route.topic, today.route.tag)

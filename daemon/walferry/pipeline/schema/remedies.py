@@ -1,0 +1,127 @@
+"""Chooses the remedy for a change to a table or to its publication. No I/O.
+
+`differences.py` says what has changed. This module applies the settings, which may forbid a remedy.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import reduce
+
+from walferry.pipeline.schema.differences import Difference, Effect, differences, past_differences
+from walferry.pipeline.table_store import CarriedTable
+from walferry.records import Plan
+from walferry.records.types.types import TypeTable
+from walferry.settings import Settings
+from walferry.state.table_definition import TableDefinition
+from walferry.state.transitions import Remedy
+
+_MOST_REASONS = 3
+
+
+def publishes(table: CarriedTable, operation: str, settings: Settings) -> bool:
+    return operation in table.source.published.operations and operation not in settings.skip_operations
+
+
+def remedy_for(old: TableDefinition, new: CarriedTable, settings: Settings) -> Remedy | None:
+    """The remedy for a change to a known table, of which the stream says nothing."""
+    found = list(differences(old, new, TypeTable(settings)))
+    return _merged(
+        new, [*(_remedy(each, new, settings) for each in found), *_follow_leaves(old, new, settings)]
+    )
+
+
+def remedy_for_past(past: Plan, today: CarriedTable, settings: Settings) -> Remedy | None:
+    """The remedy for the records that the stream is about to write by an earlier plan of the same table."""
+    if past.topic != today.plan.topic:
+        return full_copy(today, settings, f"rows were written while it had the name {past.table}")
+    found = past_differences(past, today.plan, TypeTable(settings))
+    return _merged(today, [_remedy(each, today, settings) for each in found])
+
+
+def full_copy(table: CarriedTable, settings: Settings, why: str) -> Remedy | None:
+    """The remedy that copies and sweeps the whole table, as far as the settings allow."""
+    return _copy(table, settings, why, table.definition.leaves, sweep=True)
+
+
+def after_losing_partition(table: CarriedTable, settings: Settings) -> Remedy | None:
+    if settings.on_truncate == "skip":
+        return None
+    return _after_losing_rows(table, settings, "a partition was detached or dropped")
+
+
+def _remedy(difference: Difference, table: CarriedTable, settings: Settings) -> Remedy | None:
+    effect, why, moves_keys = difference
+    backfills, leaves = settings.on_schema_change == "backfill", frozenset(table.definition.leaves)
+    if table.plan.outbox:
+        return None  # its events stay as they were sent
+    if effect is Effect.KEYS and backfills:
+        return Remedy(why, copy=leaves, sweep=_can_sweep(table, settings))
+    if effect in (Effect.SELECTION, Effect.KEYS):
+        # This is copied even under `report`, since a later delete would miss the row's old key.
+        return full_copy(table, settings, why)
+    if backfills and table.plan.key:
+        if effect is Effect.EVERY_ROW:
+            return Remedy(why, copy=leaves)
+        # A comparison would bring back the changes that are left out on purpose.
+        if publishes(table, "insert", settings) and publishes(table, "update", settings):
+            # A sweep would also delete the keys that earlier truncates were meant to leave alone.
+            keeps_keys = settings.on_truncate != "delete" or not publishes(table, "truncate", settings)
+            return Remedy(
+                why, compare=True, sweep=_can_sweep(table, settings) and (moves_keys or not keeps_keys)
+            )
+    if effect is Effect.UNLIKELY:
+        return None
+    return Remedy(why, stale=True, unless_truncated=effect is Effect.NEW_FILE)
+
+
+def _merged(table: CarriedTable, found: Iterable[Remedy | None]) -> Remedy | None:
+    remedies = [remedy for remedy in found if remedy]
+    if not remedies:
+        return None
+    merged = reduce(Remedy.__or__, remedies)
+    if merged.copy and merged.copy == table.definition.leaves.keys():
+        # Every row is published again, so only the reasons for that are worth telling.
+        merged = replace(merged, compare=False, stale=False, unless_truncated=False)
+        remedies = [remedy for remedy in remedies if remedy.copy]
+    whys = list(dict.fromkeys(remedy.why for remedy in remedies))
+    more = [f"and {len(whys) - _MOST_REASONS} more"] * (len(whys) > _MOST_REASONS)
+    return replace(merged, why="; ".join([*whys[:_MOST_REASONS], *more]))
+
+
+def _follow_leaves(old: TableDefinition, table: CarriedTable, settings: Settings) -> Iterator[Remedy | None]:
+    was, now = old.leaves, table.definition.leaves
+    kept = {leaf for leaf in was.keys() & now.keys() if was[leaf].memberships & now[leaf].memberships}
+    if arrived := now.keys() - kept:
+        returned = not arrived.isdisjoint(was)
+        why = "it was not published for a time" if returned else "a partition was added"
+        if settings.snapshot == "never" and not returned:  # like a new table, it is carried from now on
+            yield Remedy(f"{why}, and any rows that it came with are not copied")
+        else:
+            yield _copy(
+                table, settings, why, now if returned and not table.plan.key else arrived, sweep=returned
+            )
+    if was.keys() - now.keys():
+        yield after_losing_partition(table, settings)
+    # Under publish_via_partition_root, PostgreSQL sends nothing when a single partition is truncated.
+    rewritten = any(now[leaf].filenode != was[leaf].filenode for leaf in kept - {table.source.table.oid})
+    if rewritten and settings.on_truncate == "delete" and publishes(table, "truncate", settings):
+        yield _after_losing_rows(table, settings, "a partition was truncated or rewritten")
+
+
+def _copy(table: CarriedTable, settings: Settings, why: str, leaves: Iterable[int], *, sweep: bool) -> Remedy:
+    if table.plan.outbox:
+        return Remedy(f"{why}, and an outbox is not copied again")
+    if settings.snapshot == "never":
+        return Remedy(why, stale=True)
+    return Remedy(why, copy=frozenset(leaves), sweep=sweep and _can_sweep(table, settings))
+
+
+def _after_losing_rows(table: CarriedTable, settings: Settings, why: str) -> Remedy | None:
+    if table.plan.key or table.plan.outbox:
+        return Remedy(why, sweep=True) if _can_sweep(table, settings) else None
+    return full_copy(table, settings, why)
+
+
+def _can_sweep(table: CarriedTable, settings: Settings) -> bool:
+    """A topic that gets no deletes is meant to keep its keys."""
+    return bool(table.plan.key) and not table.plan.outbox and publishes(table, "delete", settings)

@@ -1,0 +1,28 @@
+"""Publishing each table's definition for consumers, if CONSUMER_METADATA asks for that."""
+
+from walferry.pipeline.batch import Batch
+from walferry.records import Plan
+from walferry.records.plans.metadata import ConsumerMetadata
+from walferry.state.checkpoint import Head
+
+
+class SchemaTopic:
+    """A definition joins the batch before the first record that uses it."""
+
+    def __init__(self, metadata: ConsumerMetadata | None, head: Head, batch: Batch) -> None:
+        self._metadata, self._batch = metadata, batch
+        if metadata:
+            metadata.epoch.number = head.epoch
+        if not head.schema_topic:
+            # The part of a transaction that is published already has no headers.
+            position = head.position
+            head.headers_from = position.commit_lsn + 1 if position.done else position.lsn
+        head.schema_topic = metadata.topic if metadata else None
+
+    def define(self, plan: Plan, lsn: int, *, past: bool = False) -> None:
+        if self._metadata:
+            self._batch.add(self._metadata.definition(plan, lsn, past=past))
+
+    def drop(self, oid: int, lsn: int) -> None:
+        if self._metadata:
+            self._batch.add(self._metadata.dropped(oid, lsn))

@@ -1,0 +1,157 @@
+"""Bringing the checkpoint, the slot and today's catalog together, before the first change is read."""
+
+from collections.abc import Collection
+from functools import partial
+
+import structlog
+
+from walferry.errors import SetupError, WalferryError
+from walferry.kafka.publisher import Publisher
+from walferry.pipeline.backfill.first_copy import FirstCopy
+from walferry.pipeline.batch import Batch
+from walferry.pipeline.continuity import changed_topics, check_continuity, slot_position
+from walferry.pipeline.destinations import Destinations
+from walferry.pipeline.faults import Retries, TableFaults
+from walferry.pipeline.planning import data_topics, own_topics, remembered_tables
+from walferry.pipeline.schema.catalog_follower import CatalogFollower, CatalogReport
+from walferry.pipeline.schema.catalog_jobs import look_order
+from walferry.pipeline.schema.catalog_reader import CatalogReader
+from walferry.pipeline.schema.catalog_worker import CatalogWorker
+from walferry.pipeline.schema.schema_topic import SchemaTopic
+from walferry.pipeline.servers import Servers
+from walferry.pipeline.startup import leadership
+from walferry.pipeline.table_store import TableStore
+from walferry.postgres.scanning import Scanner
+from walferry.state import transitions
+from walferry.state.checkpoint import Checkpoint
+from walferry.state.table_state import Position
+
+log = structlog.get_logger()
+
+
+class Opening:
+    """Only the leader may make one, after it has fenced the previous producer."""
+
+    def __init__(
+        self,
+        servers: Servers,
+        publisher: Publisher,
+        stored: Checkpoint | None,
+        retries: Retries,
+        superseded: Checkpoint | None = None,
+    ) -> None:
+        """`superseded` is the checkpoint that a reset replaces."""
+        if stored:
+            check_continuity(servers, stored, is_latest=True)
+        self._servers, self._is_new = servers, stored is None
+        checkpoint = self.checkpoint = stored or leadership.blank_checkpoint(servers)
+        if superseded:
+            checkpoint.head.epoch = superseded.head.epoch
+            checkpoint.head.begin_epoch()
+        self.store = TableStore(checkpoint)
+        self.settings = settings = servers.settings
+        known = checkpoint.head.publications
+        if self.store.lowest_paused_lsn() is not None and not known.keys() >= set(settings.publications):
+            # Before PostgreSQL 18, a replay fails on a publication that is newer than its changes.
+            log.warning("new publications are streamed only once no table is paused")
+            self.settings = settings = settings.model_copy(update={"publications": tuple(known)})
+        self.witnessed = known.keys() == set(settings.publications)
+        leadership.create_publications(servers)
+        self.destinations = Destinations(servers.topics, publisher.batch_bytes, publisher.largest_record)
+        self.destinations.require(own_topics(settings))
+        self.faults = TableFaults(settings, self.store, checkpoint.head, retries)
+        registry, head = servers.registry, checkpoint.head
+        head.patterns = servers.planner.patterns()
+        self.batch = Batch(publisher, head, registry.complete if registry else lambda records: records)
+        schema_topic = SchemaTopic(servers.planner.metadata, head, self.batch)
+        self.follower = CatalogFollower(settings, checkpoint, self.store, self.faults, schema_topic)
+        definitions = {oid: state.definition for oid, state in checkpoint.tables.items()}
+        remembered = remembered_tables(superseded or checkpoint, head.origin)
+        reader = CatalogReader(settings, servers.planner, definitions, registry, remembered)
+        self.catalog = CatalogWorker(
+            settings, servers.sql, reader, self.destinations, servers.registry, servers.watchdog
+        )
+
+    def take_over(self, rejection: tuple[str, WalferryError] | None) -> FirstCopy | None:
+        """Goes on from the checkpoint, or begins a new pipeline and returns its first copy, if it has one.
+
+        `rejection` has the topic and the error, if Kafka refused a record in the previous attempt.
+        """
+        if self._is_new:
+            return self._begin_history()
+        servers, position = self._servers, self.checkpoint.head.position
+        for oid in list(self.store.paused):
+            self.store.apply(oid, transitions.catch_up_ended)
+            if not self.witnessed:
+                self.store.apply(oid, transitions.unwitnessed)
+        lost = changed_topics(servers.topics, self.checkpoint.topics, servers.watchdog)
+        report = self._look(lost=lost)
+        self.follower.lose_topics(lost, report, position, data_topics(self.settings, servers.planner, []))
+        self._take(report)
+        if rejection:
+            self.faults.note_rejection(*rejection, position)
+        return None
+
+    def replace_slot(self, *, copy: bool) -> None:
+        """Replaces the slot for `reset`, and stores the tables as they are when the new slot starts."""
+        report = self._look(strict=True)
+        if self._servers.slot():
+            self._servers.replication.drop_slot(self.settings.slot)
+        self._start_at(leadership.create_slot(self._servers, "nothing").consistent_point)
+        self.follower.copies_new_tables = copy
+        self._take(report.followed_by(self._look()))
+
+    def _begin_history(self) -> FirstCopy | None:
+        """Makes or adopts the slot. The topics come first, so that a problem with one leaves no slot."""
+        servers, settings, report = self._servers, self.settings, self._look(strict=True)
+        if slot := servers.slot():
+            self._start_at(slot_position(slot, settings.slot))
+            log.info("adopted a slot that has no checkpoint", slot=settings.slot)
+            if outboxes := [table.definition.name for table in report.tables.values() if table.plan.outbox]:
+                log.warning("events from before the slot's position are not published", tables=outboxes)
+            self._take(report)
+            return None
+        created = leadership.create_slot(servers, "export" if settings.snapshot == "initial" else "nothing")
+        self._start_at(created.consistent_point)
+        if created.snapshot_name is None:
+            self._take(report.followed_by(self._look()))
+            return None
+        # The slot's snapshot ends at the next command on its connection, so another connection keeps it open.
+        keeper = Scanner(servers.connections.sql(), servers.watchdog)
+        seen = keeper.begin(created.snapshot_name)
+        [(name,)] = keeper.connection.execute("SELECT pg_export_snapshot()")
+        self._take(
+            report.followed_by(
+                self.catalog.look(look_order(self.checkpoint.head, self.store), keeper.connection)
+            )
+        )
+        outboxes_first = sorted(self.store.carried, key=lambda oid: not self.store.carried[oid].plan.outbox)
+        for oid in outboxes_first:
+            if self.store.carried[oid].plan.outbox:  # the stream has the events from after the slot
+                self.follower.request_copy(oid, sweep=False, where=seen.row_condition())
+        release = partial(servers.connections.close, keeper.connection)
+        return FirstCopy(
+            name,
+            [oid for oid in outboxes_first if oid not in self.store.paused],
+            settings.snapshot_hold_seconds,
+            release,
+        )
+
+    def _start_at(self, lsn: int) -> None:
+        self.checkpoint.head.position = Position(lsn=int(lsn))
+        self.checkpoint.head.headers_from = int(lsn)
+
+    def _look(self, *, strict: bool = False, lost: Collection[str] = ()) -> CatalogReport:
+        """Reads the catalog. `strict` raises a table's fault, so that no pipeline begins with one."""
+        report = self.catalog.look(look_order(self.checkpoint.head, self.store, lost))
+        if strict and report.faults:
+            raise SetupError.of_all(
+                [error for error in report.faults.values() if isinstance(error, SetupError)]
+            )
+        return report
+
+    def _take(self, report: CatalogReport) -> None:
+        events = data_topics(self.settings, self._servers.planner, [])
+        self.destinations.require(events)
+        self.follower.remember_topics(self.destinations.layouts(events))
+        self.follower.take(report, self.checkpoint.head.position)

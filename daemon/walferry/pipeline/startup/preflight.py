@@ -1,0 +1,194 @@
+"""Every check that can be made without changing anything. `doctor` prints them, and `run` obeys them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import psycopg
+from psycopg.sql import Identifier
+
+from walferry.errors import Advice, GapError, SetupError, WalferryError
+from walferry.kafka import checks as kafka_checks
+from walferry.kafka.topics import Purpose, missing_topic
+from walferry.pipeline.continuity import check_continuity, origin_of, slot_position
+from walferry.pipeline.diagnostics import lasting_troubles
+from walferry.pipeline.planning import (
+    data_topics,
+    own_topics,
+    plan_tables,
+    remembered_tables,
+    unmatched_patterns,
+)
+from walferry.pipeline.servers import Servers
+from walferry.pipeline.startup import intent
+from walferry.pipeline.startup.other_writers import check_sample, check_sole_writer
+from walferry.postgres import checks
+from walferry.postgres.catalog import Catalog, SourceTable, load_catalog, source_tables
+from walferry.postgres.creation import NewPublication
+from walferry.postgres.failures import explain
+from walferry.postgres.lookup import check_look_ups
+from walferry.postgres.money import check_money
+from walferry.postgres.table_checks import left_out
+from walferry.privacy.hidden_columns import HiddenColumns
+from walferry.records import Plan
+from walferry.records.transforms.unused import unused_steps
+from walferry.state.checkpoint import Checkpoint
+from walferry.state.reader import UnreadableState, read_checkpoint
+
+_SAMPLED_TABLES = 20
+
+
+class Preflight:
+    def __init__(self, servers: Servers, *, history: bool = True, thorough: bool = False) -> None:
+        """`history=False` skips the check for gaps. `thorough` adds what `run` would find out by trying."""
+        self.findings: list[WalferryError] = []
+        self.purposes: dict[str, Purpose] = own_topics(servers.settings)
+        self.catalog: Catalog | None = None
+        self.tables: dict[int, SourceTable] = {}  # with those of a publication that is yet to be created
+        self.plans: dict[int, Plan] = {}
+        self.existing_topics: set[str] = set()
+        self.checkpoint: Checkpoint | None = None
+        self._servers, self._settings, self._thorough = servers, servers.settings, thorough
+        self._reached: set[str] = set()
+
+        with self._step("checking PostgreSQL", "sql"):
+            self.findings += checks.check_server(servers.sql, self._settings)
+        with self._step("checking Kafka", "kafka"):
+            self.findings += kafka_checks.check_cluster(servers.clients)
+        if "sql" in self._reached:
+            with self._step("opening a replication connection", "replication"):
+                servers.replication.identify_system()
+        if thorough and "replication" in self._reached:
+            with self._step("trying the output plugin"):
+                checks.try_plugin(servers.sql)
+        if "kafka" in self._reached:
+            with self._step("reading the checkpoint", "checkpoint"):
+                kafka_checks.check_rights(servers.clients, own_topics(self._settings))
+                with suppress(*() if history else [UnreadableState]):  # `reset` is the way out of that
+                    self.checkpoint = read_checkpoint(servers.clients)
+        if history and self._reached >= {"replication", "checkpoint"}:
+            with self._step("checking for gaps"):
+                self._check_history()
+        if "sql" in self._reached:
+            with self._step("checking the tables"):
+                self._check_tables(history)
+        if registry := servers.registry:
+            with self._step("checking the schema registry"):
+                registry.check()
+        if "kafka" in self._reached:
+            with self._step("checking the topics"):
+                self._check_topics()
+        is_refused = any(finding.reason in ("sign_in", "kafka_setup") for finding in self.findings)
+        self.findings[:0] = intent.judged(self._settings.doubts, is_new=self._is_new or is_refused)
+        self.findings = list({finding.what: finding for finding in self.findings}.values())
+
+    @property
+    def advice(self) -> list[WalferryError]:
+        return [finding for finding in self.findings if isinstance(finding, Advice)]
+
+    @property
+    def _is_new(self) -> bool:
+        return "checkpoint" in self._reached and self.checkpoint is None
+
+    def verdict(self) -> WalferryError | None:
+        """The error to stop with: a gap, or else all the set-up problems in one, or else any other error."""
+        gaps = [finding for finding in self.findings if isinstance(finding, GapError)]
+        problems = [finding for finding in self.findings if isinstance(finding, SetupError)]
+        others = [finding for finding in self.findings if not isinstance(finding, Advice)]
+        return next(iter(gaps or (problems and [SetupError.of_all(problems)]) or others), None)
+
+    @contextmanager
+    def _step(self, activity: str, reaches: str = "") -> Iterator[None]:
+        self._servers.watchdog.beat(activity)
+        try:
+            yield
+        except psycopg.Error as error:
+            finding = explain(error)
+            if "sql" in self._reached:
+                role = Identifier(self._servers.sql.info.user).as_string()
+                finding.fix = finding.fix.replace("<the role>", role)
+            self.findings.append(finding)
+        except WalferryError as error:
+            self.findings.append(error)
+        else:
+            self._reached.add(reaches)
+
+    def _add_table_faults(self, faults: Iterable[WalferryError]) -> None:
+        """Only `doctor` and a new pipeline report these here. An older one pauses those tables later."""
+        if self._thorough or self.checkpoint is None:
+            self.findings += faults
+
+    def _check_history(self) -> None:
+        slot = self._servers.slot()
+        if self.checkpoint:
+            idle = slot is not None and slot.active_pid is None
+            check_continuity(self._servers, self.checkpoint, is_latest=self._thorough and idle)
+            if self._thorough:
+                self.findings += lasting_troubles(self._servers, self.checkpoint)
+        elif slot:
+            slot_position(slot, self._settings.slot)
+
+    def _check_tables(self, history: bool) -> None:
+        settings, sql = self._settings, self._servers.sql
+        self.catalog = load_catalog(sql, settings)
+        published = list(self.catalog.tables.values())
+        self.findings += checks.check_identities(sql, published)
+        tables = dict(self.catalog.tables)
+        known = self.checkpoint.head.publications if self.checkpoint and history else {}
+        for name in settings.publications:
+            if name not in self.catalog.publications and name not in known:
+                tables = self._tables_to_publish(name) | tables
+        self.tables, described = tables, [source.table for source in tables.values()]
+        self.findings += intent.judged(intent.idle_patterns(sql, settings, described), is_new=self._is_new)
+        self.findings += [*intent.advise(sql, settings, described), *check_money(sql, settings, tables)]
+        reads = settings.unchanged_toast == "reread" or settings.on_truncate == "delete"
+        if reads or settings.snapshot == "initial":
+            self._add_table_faults(checks.check_readable(sql, list(tables.values())))
+        if self._thorough:
+            self.findings += left_out(sql, settings, self.catalog.publications)
+            if settings.unchanged_toast == "reread":
+                self.findings += check_look_ups(sql, list(tables.values()))
+        origin = origin_of(self._servers) if self.checkpoint and "replication" in self._reached else None
+        tables = HiddenColumns(settings, remembered_tables(self.checkpoint, origin)).all_today(sql, tables)
+        self.plans, problems = plan_tables(self._servers.planner, tables.values())
+        self._add_table_faults(problems)
+        self.findings += unmatched_patterns(self._servers.planner, described, self.checkpoint)
+        self.findings += [] if problems else unused_steps(settings, self.plans.values())
+        self.findings += [Advice(warning) for plan in self.plans.values() for warning in plan.warnings]
+        self.purposes |= data_topics(settings, self._servers.planner, self.plans.values())
+
+    def _tables_to_publish(self, name: str) -> dict[int, SourceTable]:
+        if not self._settings.tables:
+            raise SetupError(
+                f"publication {name} does not exist",
+                fix="set WALFERRY_TABLES to have it created, or run: CREATE PUBLICATION ... FOR TABLE ...;",
+                reason="publication",
+            )
+        publication = NewPublication(self._servers.sql, self._settings, name)
+        self.findings += publication.problems()
+        return source_tables(self._servers.sql, publication.tables())
+
+    def _check_topics(self) -> None:
+        servers = self._servers
+        kafka_checks.check_rights(servers.clients, self.purposes)
+        topics = servers.topics.describe(self.purposes)
+        self.existing_topics, of_tables = set(topics), {plan.topic for plan in self.plans.values()}
+        for name, topic in topics.items():
+            add = self._add_table_faults if name in of_tables else self.findings.extend
+            add(kafka_checks.check_topic(name, topic, self.purposes[name]))
+        self.findings += kafka_checks.advise(topics, self.purposes)
+        missing = {name: purpose for name, purpose in self.purposes.items() if name not in topics}
+        if missing and not self._settings.create_topics:
+            self._add_table_faults(map(missing_topic, missing))
+        elif missing and self._thorough:
+            self.findings += servers.topics.rehearse_creation(dict(list(missing.items())[:_SAMPLED_TABLES]))
+        if self.catalog is None or "checkpoint" not in self._reached:
+            return
+        self.findings += check_sole_writer(servers, self.catalog, self.plans)
+        if self.checkpoint is None and not any(isinstance(each, SetupError) for each in self.findings):
+            layouts = {name: topic.layout for name, topic in topics.items()}
+            written = servers.topics.ever_written(layouts)
+            plans = [plan for oid, plan in self.plans.items() if oid in self.catalog.tables]
+            for plan in [plan for plan in plans if plan.key and plan.topic in written][:_SAMPLED_TABLES]:
+                servers.watchdog.beat("comparing a sample of existing records")
+                source = self.catalog.tables[plan.table.oid]
+                self.findings += check_sample(servers, source, plan, layouts[plan.topic or ""])

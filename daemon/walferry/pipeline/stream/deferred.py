@@ -1,0 +1,171 @@
+"""The changes of one stream that wait for something before they become records.
+
+A change waits if its unchanged TOAST values must be read again, if it is an outbox's event, or if it
+could not be converted. Every later change then waits behind it. Each knows the position just before it,
+so the stream can be committed, or one table paused, exactly where the queue stands.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from walferry.errors import UnpublishableError, WalferryError
+from walferry.pipeline.batch import Batch
+from walferry.pipeline.faults import table_error
+from walferry.pipeline.schema.catalog_jobs import CatalogJobs
+from walferry.pipeline.stream.lookups import MOST_BYTES, LookupResult, Lookups
+from walferry.pipeline.table_store import TableStore
+from walferry.postgres.lookup import Values
+from walferry.protocol import ProtocolError
+from walferry.records import Incomplete, Record
+from walferry.state.table_state import Position
+
+_WIDEST_WINDOW = 2000
+_LOCK_SECONDS = 1.5  # for how long one table's lock may keep the others waiting
+
+Transaction = tuple[int, int, float]
+"""The stream's position when it began, and its commit's LSN and time."""
+
+
+@dataclass(slots=True)
+class DeferredChange:
+    change: Incomplete
+    transaction: Transaction
+    opening: Record | None
+    """The BEGIN record that this change gave rise to, which must not be committed without it."""
+    values: Values | None
+    """None until they have been read."""
+
+    @property
+    def oid(self) -> int:
+        return self.change.plan.table.oid
+
+    @property
+    def position(self) -> Position:
+        lsn, commit_lsn, commit_time = self.transaction
+        return Position(lsn=lsn, commit_lsn=commit_lsn, commit_time=commit_time, done=self.change.progress)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a table's next change cannot be published. Without an error, the table is locked."""
+
+    oid: int
+    error: WalferryError | None = None
+
+
+class DeferredChanges:
+    def __init__(self, store: TableStore, batch: Batch, lookups: Lookups, catalog: CatalogJobs) -> None:
+        self._store, self._batch, self._lookups, self._catalog = store, batch, lookups, catalog
+        self._queue: deque[DeferredChange | Record] = deque()
+        self._lookup: tuple[list[DeferredChange], Future[LookupResult]] | None = None
+        self._unasked: deque[DeferredChange] = deque()  # those in the queue that lack values
+        self._window = 16  # changes for each look-up, fitted to the size of their values
+        self._locked_since: float | None = None
+        self._has_grown = False
+
+    def __bool__(self) -> bool:
+        return bool(self._queue)
+
+    @property
+    def position(self) -> Position | None:
+        """Just before the first change that waits."""
+        return next((each.position for each in self._queue if isinstance(each, DeferredChange)), None)
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether the worker would be idle after this look-up. The queue grows only once during each."""
+        return self._lookup is not None and not (self._unasked or self._has_grown)
+
+    def extend(self, items: Iterable[Record | Incomplete], transactions: dict[int, Transaction]) -> None:
+        self._has_grown = self._lookup is not None
+        for item in items:
+            if isinstance(item, Incomplete):
+                opening = self._queue.pop() if item.opens else None
+                assert not isinstance(opening, DeferredChange)
+                change = DeferredChange(item, transactions[item.xid], opening, None if item.columns else {})
+                self._queue.append(change)
+                if change.values is None:
+                    self._unasked.append(change)
+            else:
+                self._queue.append(item)
+
+    def drop(self, is_dropped: Callable[[int], bool]) -> set[int]:
+        """Takes out the changes of tables that have been paused, and gives those tables."""
+        items, self._queue, dropped = self._queue, deque(), set()
+        for item in items:
+            if isinstance(item, DeferredChange) and is_dropped(item.oid):
+                dropped.add(item.oid)
+                self._queue.extend([item.opening] if item.opening else [])
+            else:
+                self._queue.append(item)
+        if dropped:
+            self._lookup = self._locked_since = None
+            changes = (each for each in self._queue if isinstance(each, DeferredChange))
+            self._unasked = deque(each for each in changes if each.values is None)
+        return dropped
+
+    def publish(
+        self, send: Callable[[list[Record]], None], count: Callable[[Incomplete], None]
+    ) -> Obstacle | None:
+        """Hands on all that is ready, and asks a worker for what the next changes lack."""
+        records: list[Record] = []
+        obstacle = self._take_values()
+        while self._queue:
+            item = self._queue[0]
+            if not isinstance(item, DeferredChange):
+                records.append(item)
+            elif item.values is None:
+                if not obstacle:
+                    self._ask_for_values()
+                break
+            else:
+                try:
+                    completed = item.change.complete(item.values)
+                    if item.change.plan.outbox and not self._catalog.admits_events(completed):
+                        break
+                except (UnpublishableError, ProtocolError) as failure:
+                    obstacle = Obstacle(item.oid, table_error(failure, str(item.change.plan.table)))
+                    break
+                count(item.change)
+                records += [item.opening, *completed] if item.opening else completed
+            self._queue.popleft()
+        send(records)
+        return obstacle
+
+    def _ask_for_values(self) -> None:
+        if self._lookup or not self._unasked:
+            return
+        window = [self._unasked.popleft() for _ in range(min(self._window, len(self._unasked)))]
+        changes, carried = [each.change for each in window], self._store.carried
+        wanted = {(change.plan, change.columns) for change in changes}
+        sources = {oid: carried[oid].source for plan, _ in wanted if (oid := plan.table.oid) in carried}
+        self._catalog.check_rereadable(wanted)
+        self._lookup = window, self._lookups.read(changes, sources)
+
+    def _take_values(self) -> Obstacle | None:
+        if self._lookup is None or not self._lookup[1].done():
+            return None
+        (window, future), self._lookup = self._lookup, None
+        result = future.result()
+        if not result.values:
+            self._unasked.extendleft(reversed(window))
+        if result.failed_oid is not None:
+            self._catalog.look_soon()  # it may have been renamed, or lost its grant
+            self._locked_since = self._locked_since or time.monotonic()
+            if result.error or time.monotonic() - self._locked_since >= _LOCK_SECONDS:
+                self._locked_since = None
+                return Obstacle(result.failed_oid, result.error)
+            return None
+        fitting = len(window) * MOST_BYTES // 2 // max(result.size, 1)
+        self._window, self._locked_since = max(1, min(fitting, self._window * 4, _WIDEST_WINDOW)), None
+        self._batch.note_read(result.lsn)
+        for each, values in zip(window, result.values, strict=False):
+            each.values = values
+        if result.values:
+            self._has_grown = False
+            if self._queue[0] is window[0]:  # no earlier values are left, so the next may be read meanwhile
+                self._ask_for_values()
+        return None

@@ -1,0 +1,96 @@
+"""Which plan converts a relation's changes, at the moment in history where one stream stands."""
+
+from dataclasses import dataclass
+
+from walferry.errors import WalferryError
+from walferry.pipeline.schema.catalog_follower import CatalogFollower
+from walferry.pipeline.schema.catalog_jobs import CatalogJobs, PlanJob
+from walferry.pipeline.table_store import CarriedTable, TableStore
+from walferry.protocol import Decoder, Relation, Type
+from walferry.records import Plan
+from walferry.settings import Settings
+
+
+@dataclass(frozen=True)
+class Resolved:
+    plan: Plan | None = None
+    """None if the relation's changes give no records."""
+    error: WalferryError | None = None
+
+
+class Relations:
+    def __init__(
+        self, settings: Settings, store: TableStore, catalog: CatalogJobs, follower: CatalogFollower
+    ) -> None:
+        self._settings, self._store, self._catalog, self._follower = settings, store, catalog, follower
+        self._previous_oid = 0
+        self._unseen: tuple[int, int] | None = None  # a root, and a partition of it that no look has shown
+        # The server never says when it has done with a relation. As bytes, each takes very little room.
+        self._messages: dict[int, bytes] = {}
+        self._types: dict[int, Type] = {}
+        self._answers: dict[int, tuple[CarriedTable | None, Plan | None]] = {}
+        self._job: PlanJob | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._job is not None and not self._catalog.has_taken(self._job)
+
+    def note_type(self, message: Type) -> None:
+        self._types[message.oid] = message
+
+    def note_relation(self, relation: Relation, message: bytes) -> list[int]:
+        """Gives the relations to resolve again.
+
+        Before a partition's changes, the stream describes their root, and then the partition.
+        """
+        root, self._previous_oid = self._previous_oid, relation.oid
+        self._follower.note_relation(root, relation)
+        self._unseen = (root, relation.oid) if self._may_be_unseen_partition(root, relation.oid) else None
+        outdated = [root] if self._unseen else []
+        if self._messages.get(relation.oid) != message:
+            self._messages[relation.oid] = message
+            self.forget(relation.oid)
+            outdated.append(relation.oid)
+        return outdated
+
+    def note_truncate(self) -> None:
+        """A TRUNCATE describes its tables one after another, and no partition of a root among them."""
+        self._previous_oid, self._unseen = 0, None
+
+    def forget(self, oid: int) -> None:
+        self._answers.pop(oid, None)
+
+    def resolve(self, oid: int, xid: int, commit_lsn: int, *, publishes: bool) -> Resolved | None:
+        """None while a worker finds out. Unless it `publishes`, the plan is only for counting changes."""
+        relation, today = Decoder().decode(self._messages[oid]), self._store.carried.get(oid)
+        assert isinstance(relation, Relation)
+        if self.is_waiting:
+            return None
+        job, self._job, self._previous_oid = self._job, None, 0
+        if job and job.oid == oid and job.publishes >= publishes:
+            answer, self._unseen = job.future.result(), None
+            if job.publishes and not answer.error:
+                self._answers[oid] = (today, answer.plan)
+                if answer.past and answer.plan:
+                    self._follower.note_past_plan(answer.plan, commit_lsn)
+            return Resolved(answer.plan, answer.error if publishes else None)
+        if not self._settings.selects(f"{relation.namespace}.{relation.name}"):
+            return Resolved()
+        partition = self._unseen[1] if self._unseen and self._unseen[0] == oid else None
+        if not partition and oid in self._answers and self._answers[oid][0] is today:
+            return Resolved(self._answers[oid][1])
+        needs_worker = partition or (publishes and self._settings.uses_registry)
+        if today and today.source.relation == relation and not needs_worker:
+            return Resolved(today.plan)
+        types = {
+            each.type_oid: self._types[each.type_oid]
+            for each in relation.columns
+            if each.type_oid in self._types
+        }
+        self._job = self._catalog.plan(relation, types, xid, partition, publishes=publishes)
+        return None
+
+    def _may_be_unseen_partition(self, root: int, oid: int) -> bool:
+        if table := self._store.carried.get(root):
+            return table.lacks_partition(oid)
+        return root not in (0, oid) and root not in self._answers  # the root may be new too

@@ -1,0 +1,321 @@
+"""Turning one stream's frames into records, and keeping its position in step with them.
+
+The main stream carries every table that is not paused, and the records that belong to no table. A second
+one carries the paused tables that are catching up. What a stream does not carry, it withholds.
+"""
+
+import time
+from typing import Protocol, cast
+
+from walferry.errors import WalferryError
+from walferry.pipeline.batch import Batch
+from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.schema.catalog_follower import CatalogFollower
+from walferry.pipeline.stream.deferred import DeferredChanges, Transaction
+from walferry.pipeline.stream.position import StreamPosition
+from walferry.pipeline.stream.receiver import WalReceiver
+from walferry.pipeline.stream.relations import Relations
+from walferry.pipeline.table_store import TableStore
+from walferry.postgres.visibility import XidSnapshot
+from walferry.protocol import (
+    Decoder,
+    Message,
+    Origin,
+    PrimaryKeepalive,
+    ProtocolError,
+    Relation,
+    Truncate,
+    Type,
+    XLogData,
+    parse_frame,
+)
+from walferry.protocol.boundaries import PAYLOAD, parse_begin, parse_commit
+from walferry.records import Encoder, Incomplete, Plan, Record
+from walferry.settings import Settings
+from walferry.state import transitions
+from walferry.state.table_state import OUTBOX_TOPICS, Position
+
+_BEGIN, _COMMIT = b"BC"
+_ROW_KINDS = frozenset(b"IUD")
+_LIVE_SECONDS = 0.25  # a commit that is older when it is sent is part of a backlog
+_NO_LIMIT = 1 << 64
+
+
+class Role(Protocol):
+    """What sets the main stream apart from one that catches up."""
+
+    @property
+    def floor(self) -> int:
+        """The position above which its changes are lifted, so that none seems older than a copied row."""
+
+    def carries(self, oid: int) -> bool:
+        """Whether this stream publishes the table's changes."""
+
+    def note_withheld(self, oid: int) -> None:
+        """A change of a table that it does not carry has gone by."""
+
+    def begin(self, xid: int, commit_lsn: int) -> None: ...
+
+    def commit(self, commit_time: float) -> None:
+        """A transaction with changes has ended."""
+
+    def send(self, records: list[Record]) -> None: ...
+
+    def note_position(self, position: Position) -> None:
+        """Called before any table is paused at this position."""
+
+
+class ChangeStream:
+    def __init__(
+        self,
+        settings: Settings,
+        role: Role,
+        receiver: WalReceiver,
+        position: StreamPosition,
+        encoder: Encoder,
+        relations: Relations,
+        deferred: DeferredChanges,
+        store: TableStore,
+        faults: TableFaults,
+        follower: CatalogFollower,
+        batch: Batch,
+    ) -> None:
+        self.receiver, self.cursor, self.encoder = receiver, position, encoder
+        self.behind_since: float | None = None
+        """When the source committed the latest transaction, while the stream is in a backlog."""
+        self._settings, self._role, self._relations, self._deferred = settings, role, relations, deferred
+        self._store, self._faults, self._follower, self._batch = store, faults, follower, batch
+        self._changed = store.watch()
+        self._frames: list[memoryview] = []
+        self._out: list[Record | Incomplete] = []
+        self._transactions: dict[int, Transaction] = {}
+        self._xid, self._had_changes = 0, False
+        self._sent_until, self._limit = 0, _NO_LIMIT
+        encoder.defers = True
+
+    @property
+    def position(self) -> Position:
+        """Every change before it has been handed to Kafka."""
+        return self._deferred.position or self.cursor.position(self.encoder.progress)
+
+    @property
+    def is_between_transactions(self) -> bool:
+        return not (self.cursor.in_transaction or self._deferred)
+
+    @property
+    def has_frames(self) -> bool:
+        return bool(self._frames) or self.receiver.has_frames
+
+    def close(self) -> None:
+        self._store.unwatch(self._changed)
+        self.receiver.finish()
+
+    def step(self, *, stop_at_commit: bool = False, limit: int = _NO_LIMIT) -> bool:
+        """Publishes some of what has arrived, but nothing that commits at `limit` or later.
+
+        It says whether it got anywhere. If not, it is waiting for the server or for a worker.
+        """
+        self._follow_tables()
+        if self._deferred and not self._may_read_ahead(stop_at_commit):
+            return self._publish_deferred()
+        if self._relations.is_waiting:
+            return False
+        self._limit, self.encoder.floor = limit, self._role.floor
+        self.encoder.is_deferring = bool(self._deferred)
+        self._transactions = {self._xid: self._transactions[self._xid]} if self._transactions else {}
+        frames = self._frames or self.receiver.take()
+        consumed = self._consume(frames, stop_at_commit)
+        self._frames = frames[consumed:]
+        self.cursor.advance(min(self._sent_until, limit))
+        self._publish()
+        return consumed > 0
+
+    def _may_read_ahead(self, stop_at_commit: bool) -> bool:
+        """Only where no commit would follow anyway, since that has to wait for an empty queue."""
+        goes_on = self.cursor.in_transaction or (self.behind_since is not None and not stop_at_commit)
+        return goes_on and self.has_frames and self._deferred.wants_more
+
+    def _consume(self, frames: list[memoryview], stop_at_commit: bool) -> int:
+        index = 0
+        while index < len(frames):
+            frame = frames[index]
+            kind = frame[PAYLOAD] if len(frame) > PAYLOAD else None
+            if kind in _ROW_KINDS:
+                if (end := self._rows(frames, index)) is None:
+                    break
+                index = end
+                continue
+            if kind == _COMMIT:
+                self._commit(*parse_commit(frame))
+            elif not (self._begin(*parse_begin(frame)) if kind == _BEGIN else self._other(frame)):
+                break
+            index += 1
+            if stop_at_commit and not self.cursor.in_transaction:
+                break
+        return index
+
+    def _publish(self) -> None:
+        out, self._out = self._out, []
+        if self.encoder.is_deferring:
+            self._deferred.extend(out, self._transactions)
+            self._publish_deferred()
+        else:
+            self._role.send(cast("list[Record]", out))
+
+    def _publish_deferred(self) -> bool:
+        """Whether it got anywhere. A pause moves the position on, so what waited behind it goes at once."""
+        has_paused = False
+        while obstacle := self._deferred.publish(self._role.send, self.encoder.count):
+            if not (has_paused := self._pause(obstacle.oid, obstacle.error)):
+                return False
+        return has_paused or not self._deferred
+
+    def _pause(self, oid: int, error: WalferryError | None) -> bool:
+        """Whether the table is now paused, which the settings may forbid."""
+        self._role.note_position(position := self.position)
+        faults = self._faults
+        is_paused = faults.stream_failed(oid, error, position) if error else faults.lock_lasts(oid, position)
+        self._follow_tables()
+        return is_paused
+
+    def _follow_tables(self) -> None:
+        if not self._changed:
+            return
+        for oid in self._changed:
+            self.encoder.plans.pop(oid, None)  # its next change looks at its state again
+            if oid not in self._store.states:
+                self._relations.forget(oid)
+        if self._deferred and not all(map(self._role.carries, self._changed)):
+            for oid in self._deferred.drop(lambda oid: not self._role.carries(oid)):
+                self._role.note_withheld(oid)
+        self._changed.clear()
+
+    def _rows(self, frames: list[memoryview], start: int) -> int | None:
+        """Gives the index of the next frame, or None if the stream must wait at this one."""
+        self._had_changes = True
+        if self.cursor.is_replay:
+            return start + 1
+        end = self.encoder.rows(frames, start, self._out)
+        if end == start and not self._resolve(int.from_bytes(frames[start][PAYLOAD + 1 : PAYLOAD + 5])):
+            return None
+        return end
+
+    def _resolve(self, oid: int) -> bool:
+        """Gives the encoder its plan, at a relation's first change. A root's partitions never have one."""
+        if self.encoder.is_deferring:  # the table might have to pause here, and so all before it goes first
+            return False
+        if not (carries := self._role.carries(oid)):
+            self._role.note_withheld(oid)
+            if not self._settings.transaction_records:  # or its changes would have to be counted
+                self.encoder.plans[oid] = None
+                return True
+        if (
+            found := self._relations.resolve(
+                oid, self._xid, self._transactions[self._xid][1], publishes=carries
+            )
+        ) is None:
+            return False
+        if found.error:
+            self._publish()
+            return self._pause(oid, found.error)
+        if found.plan and carries and self._must_wait_for_topic(oid, found.plan):
+            return True
+        if found.plan:
+            found.plan.reread = self._settings.unchanged_toast == "reread" or self._store.needs_whole_rows(
+                oid
+            )
+        self.encoder.plans[oid] = found.plan
+        return True
+
+    def _must_wait_for_topic(self, oid: int, plan: Plan) -> bool:
+        """A paused table's changes to a topic go first, even if another table has taken its name since."""
+        topic = plan.topic or OUTBOX_TOPICS
+        if all(map(self._role.carries, self._store.topic_holders(topic))):
+            return False
+        self._publish()
+        self._role.note_position(position := self.position)
+        self._faults.pause(oid, "topic", position)
+        self._store.apply(oid, transitions.topic_held, topic)
+        self._follow_tables()
+        return True
+
+    def _begin(self, commit_lsn: int, commit_micros: int, xid: int) -> bool:
+        self._sent_until = commit_lsn if commit_lsn >= self._limit else self._sent_until
+        if commit_lsn >= self._limit:
+            return False
+        self._xid, self._had_changes = xid, False
+        self._transactions[xid] = (self.cursor.lsn, commit_lsn, commit_micros / 1e6)
+        done = self.cursor.begin(commit_lsn, commit_micros / 1e6)
+        if not self.cursor.is_replay:
+            muted = self._already_copied(commit_lsn, xid) if self._store.overlaps else ()
+            self.encoder.begin(xid, commit_lsn, commit_micros, done=done, muted=muted)
+            self._role.begin(xid, commit_lsn)
+        return True
+
+    def _already_copied(self, commit_lsn: int, xid: int) -> set[int]:
+        """The keyless tables whose copy saw this transaction."""
+        return {
+            oid
+            for oid, overlap in self._store.overlaps.items()
+            if overlap.muted
+            and commit_lsn < overlap.until
+            and self._role.carries(oid)
+            and (overlap.snapshot is None or XidSnapshot(*overlap.snapshot).sees(xid))
+        }
+
+    def _commit(self, end_lsn: int, delay: float) -> None:
+        if not self.cursor.is_replay:
+            self._out += self.encoder.commit(end_lsn)
+            if self._had_changes:
+                self._role.commit(self._transactions[self._xid][2])
+        self.cursor.commit(end_lsn, had_changes=self._had_changes)
+        self.behind_since = time.time() - delay if delay > _LIVE_SECONDS else None
+
+    def _other(self, frame: memoryview) -> bool:
+        """False if the stream must wait at this frame."""
+        if not isinstance(parsed := parse_frame(frame), PrimaryKeepalive):
+            return self._message(parsed)
+        if not self.cursor.in_transaction:
+            self._sent_until, self.behind_since = int(parsed.wal_end), None
+        return True
+
+    def _message(self, frame: XLogData) -> bool:
+        message = Decoder().decode(frame.data)  # a lasting one would keep every relation
+        if isinstance(message, Truncate):
+            self._relations.note_truncate()
+        match message:
+            case Type():
+                self._relations.note_type(message)
+            case Relation():
+                for oid in self._relations.note_relation(message, bytes(frame.data)):
+                    self.encoder.plans.pop(oid, None)
+            case Message(transactional=False):
+                if message.lsn > self.cursor.lsn and self._settings.logical_messages:
+                    self._batch.note_read(int(message.lsn))  # no transaction marks it as published
+                    self._out += self.encoder.message(message)
+                self.cursor.advance(min(int(message.lsn), self._limit))
+            case Message() | Truncate() | Origin() if self.cursor.is_replay:
+                self._had_changes |= not isinstance(message, Origin)
+            case Message():
+                self._had_changes = True
+                self._out += self.encoder.message(message)
+            case Truncate():
+                return self._truncate(message, frame.wal_start)
+            case Origin():
+                self.encoder.origin(message)
+            case _:
+                raise ProtocolError(f"pgoutput sent a {type(message).__name__}, which was not asked for")
+        return True
+
+    def _truncate(self, truncate: Truncate, lsn: int) -> bool:
+        self._had_changes, oids = True, truncate.relation_oids
+        while oid := next((oid for oid in oids if oid not in self.encoder.plans), None):
+            if not self._resolve(oid):
+                return False
+        if self.encoder.is_deferring:  # its records could not be taken back if one of these tables paused
+            return False
+        self._out += self.encoder.truncate(truncate, lsn)
+        for oid in oids:
+            if oid not in self.encoder.withheld and not self.encoder.skipping:
+                self._follower.note_truncate(oid, self._transactions[self._xid][1])
+        return True

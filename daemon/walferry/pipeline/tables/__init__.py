@@ -1,1 +1,0 @@
-"""Each table's state, and the decisions that change it. No I/O."""

@@ -1,0 +1,248 @@
+"""Whether a server, and the tables that it publishes, are fit to stream from."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from psycopg import errors, sql
+
+from walferry.errors import Advice, SetupError
+from walferry.postgres import server
+from walferry.postgres.catalog import SourceTable
+from walferry.postgres.connections import Connection, Connections
+from walferry.postgres.failures import POOLER_FIX
+from walferry.postgres.releases import check_version
+from walferry.replication import Slot
+from walferry.settings import Settings
+
+Finding = SetupError | Advice
+
+_POOLER_TRIES = 3
+
+
+# The right to something that was dropped since the snapshot is null.
+_UNREADABLE = """
+    SELECT c.oid, format('%%I.%%I', nspname, relname), quote_ident(nspname), quote_ident(current_user),
+           has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
+           has_any_column_privilege(c.oid, 'SELECT') IS NOT FALSE AND NOT EXISTS (
+               SELECT FROM pg_attribute WHERE attrelid = c.oid AND columns::jsonb ? attname
+                                          AND NOT has_column_privilege(c.oid, attnum, 'SELECT')),
+           row_security_active(c.oid)
+    FROM unnest(%s::oid[], %s::text[]) AS wanted (oid, columns)
+    JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
+"""
+
+
+def setting(connection: Connection, name: str) -> str | None:
+    [(value,)] = connection.execute("SELECT current_setting(%s, true)", [name])
+    return None if value is None else str(value)
+
+
+def check_server(connection: Connection, settings: Settings) -> Iterator[Finding]:
+    yield from check_version(connection.info.server_version)
+    if _shares_sessions(connection, settings):
+        yield SetupError(
+            "a connection pooler stands between walferry and PostgreSQL",
+            why="Replication, locks and snapshots each need a server connection of their own.",
+            fix=POOLER_FIX,
+            reason="server",
+        )
+    level = setting(connection, "wal_level")
+    if not has_logical_wal(level, setting(connection, "effective_wal_level")):
+        yield SetupError(
+            f"wal_level is {level}",
+            why="Only a logical WAL holds the changes of rows.",
+            fix="run: ALTER SYSTEM SET wal_level = logical; and restart PostgreSQL"
+            " (on RDS set rds.logical_replication = 1, on Cloud SQL cloudsql.logical_decoding = on, on Azure"
+            " the server parameter wal_level; on Neon, enable logical replication for the project)",
+            reason="server",
+        )
+    yield from check_not_synchronous(connection)
+    yield from _check_slot(connection, settings)
+    yield from _check_standby(connection)
+    if (idle := setting(connection, "idle_replication_slot_timeout")) not in (None, "0"):
+        yield Advice(
+            f"idle_replication_slot_timeout is {idle}",
+            why="If walferry is down or blocked for that long, its slot is lost and a reset follows.",
+            fix="unless that is longer than any outage, run: "
+            "ALTER SYSTEM SET idle_replication_slot_timeout = 0; SELECT pg_reload_conf();",
+        )
+    if setting(connection, "max_slot_wal_keep_size") == "-1":
+        yield Advice(
+            "max_slot_wal_keep_size is unlimited",
+            why="While walferry is down or blocked, its slot can fill the server's disk.",
+            fix="run, with a size that the disk can spare: "
+            "ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf();",
+        )
+
+
+def _shares_sessions(connection: Connection, settings: Settings) -> bool:
+    """A proxy that gives each client a backend of its own does no harm. A pooler lends ours to others."""
+    ours = server.backend_pid(connection)
+    if ours == connection.info.backend_pid:
+        return False
+    with Connections(settings) as connections:
+        other = connections.sql()
+        for _ in range(_POOLER_TRIES):
+            with other.transaction():
+                if server.backend_pid(other) == ours or server.backend_pid(connection) != ours:
+                    return True
+    return False
+
+
+def try_plugin(connection: Connection) -> None:
+    """Raises if output_plugin_libraries forbids pgoutput, a setting that an ordinary role may not read.
+
+    The server loads the plugin before a new slot waits for anything, so a moment of a temporary one tells.
+    """
+    if setting(connection, "wal_level") != "logical":
+        return
+    name = f"walferry_trial_{secrets.token_hex(8)}"
+    # The other checks say if no slot is free, or if this server cannot decode.
+    expected = (errors.QueryCanceled, errors.LockNotAvailable, errors.ConfigurationLimitExceeded)
+    with suppress(*expected, errors.ObjectNotInPrerequisiteState, errors.FeatureNotSupported):
+        connection.execute(
+            sql.SQL(
+                "SET LOCAL statement_timeout = '500ms'; SELECT pg_drop_replication_slot(slot_name)"
+                " FROM pg_create_logical_replication_slot({}, 'pgoutput', true)"
+            ).format(name)
+        )
+
+
+def has_logical_wal(level: str | None, effective: str | None) -> bool:
+    """A server that has an effective level raises it from replica when the first logical slot is made."""
+    return level == "logical" or (level == "replica" and effective is not None)
+
+
+def check_not_synchronous(connection: Connection) -> Iterator[SetupError]:
+    [(listed, ours, in_recovery)] = connection.execute(
+        "SELECT current_setting('synchronous_standby_names'), current_setting('application_name'),"
+        " pg_is_in_recovery()"
+    )
+    if not in_recovery and {"*", ours.lower()} & standby_names(listed):
+        yield SetupError(
+            f"synchronous_standby_names ({listed}) matches walferry's connection ({ours})",
+            why="Commits would wait for Kafka, and count walferry as a copy of the database.",
+            fix="list the real standbys by name: ALTER SYSTEM SET synchronous_standby_names = 'standby1';",
+            reason="server",
+        )
+
+
+def standby_names(listed: str) -> set[str]:
+    names = re.findall(r'"((?:[^"]|"")*)"|([^\s,()"]+)', listed.lower())
+    return {quoted.replace('""', '"') or bare for quoted, bare in names}
+
+
+def _check_slot(connection: Connection, settings: Settings) -> Iterator[Finding]:
+    slot, database = server.slot(connection, settings.slot), server.database(connection)
+    [(slots, standbys)] = connection.execute(
+        "SELECT count(*), count(*) FILTER (WHERE slot_type = 'physical') FROM pg_replication_slots"
+        " WHERE plugin IS DISTINCT FROM 'pgrepack'"  # from PostgreSQL 19 on, REPACK has slots of its own
+    )
+    if slot is None and slots >= int(setting(connection, "max_replication_slots") or 0):
+        yield SetupError(
+            f"all {slots} replication slots are in use",
+            fix=f"drop an unused one with pg_drop_replication_slot, or run: "
+            f"ALTER SYSTEM SET max_replication_slots = {slots + 5}; and restart PostgreSQL",
+            reason="server",
+        )
+    if slot and (slot.plugin, slot.database) != ("pgoutput", database.name):
+        kind = f"a {slot.plugin} slot of database {slot.database}" if slot.plugin else "a physical slot"
+        yield SetupError(
+            f"slot {settings.slot} is {kind}",
+            why=f"walferry needs a pgoutput slot of database {database.name}.",
+            fix="set WALFERRY_NAME or WALFERRY_SLOT to another name",
+            reason="server",
+        )
+    if standbys and not database.in_recovery:
+        yield from _check_failover(connection, settings.slot, slot)
+
+
+def _check_failover(connection: Connection, name: str, slot: Slot | None) -> Iterator[Advice]:
+    if connection.info.server_version < 170000:
+        yield Advice(
+            "a promotion of this server's standby would lose the slot",
+            fix="upgrade to PostgreSQL 17 for failover slots; until then, run `walferry reset` after one",
+        )
+        return
+    if slot and not slot.failover:
+        yield Advice(
+            f"slot {name} is not synchronised to standbys",
+            fix=f"with walferry stopped, on a replication connection, run: "
+            f"ALTER_REPLICATION_SLOT {name} (FAILOVER);",
+        )
+    if not setting(connection, "synchronized_standby_slots"):
+        yield Advice(
+            "synchronized_standby_slots is empty",
+            why="walferry can publish a commit that the standby lacks, and a failover is then a gap.",
+            fix="run: ALTER SYSTEM SET synchronized_standby_slots = '<slot of the standby>';"
+            " and set sync_replication_slots = on and hot_standby_feedback = on on the standby",
+        )
+
+
+def _check_standby(connection: Connection) -> Iterator[Finding]:
+    if not server.database(connection).in_recovery:
+        return
+    if connection.info.server_version < 160000:
+        yield SetupError(
+            "this server is a standby, and only PostgreSQL 16 and later decode there",
+            fix="point WALFERRY_POSTGRES_URL at the primary",
+            reason="server",
+        )
+    elif setting(connection, "effective_wal_level") == "replica":
+        yield SetupError(
+            "this server is a standby, and its primary does not write a logical WAL",
+            why="Only a slot on the primary raises effective_wal_level by itself.",
+            fix="run, on the primary: ALTER SYSTEM SET wal_level = logical; and restart it",
+            reason="server",
+        )
+    elif setting(connection, "hot_standby_feedback") == "off":
+        yield Advice(
+            "hot_standby_feedback is off on this standby",
+            why="A vacuum on the primary can invalidate the slot.",
+            fix="run: ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf();",
+        )
+
+
+def check_readable(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[SetupError]:
+    return (problem for _, problem in unreadable(connection, tables))
+
+
+def unreadable(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[tuple[int, SetupError]]:
+    """By the table's oid. A copy reads the leaves. Reading a value again goes through the table itself."""
+    wanted = {
+        oid: each.published
+        for each in tables
+        for oid in (each.published.oid, *(leaf.oid for leaf in each.published.leaves))
+    }
+    for oid, table, schema, role, usable, readable, secured in connection.execute(
+        _UNREADABLE, [list(wanted), [json.dumps(each.columns) for each in wanted.values()]]
+    ):
+        grants = [f"GRANT USAGE ON SCHEMA {schema} TO {role};"] * (not usable)
+        grants += [f"GRANT SELECT ON {table} TO {role};"] * (not readable)
+        if grants:
+            problem = SetupError(
+                f"role {role} may not read {table}", fix=f"run: {' '.join(grants)}", reason="rights"
+            )
+            yield wanted[oid].oid, problem
+        if secured:
+            problem = SetupError(
+                f"row security hides rows of {table} from role {role}",
+                why="The stream sends every row, and a copy would silently lack some.",
+                fix=f"run: ALTER ROLE {role} BYPASSRLS;",
+                reason="rights",
+            )
+            yield wanted[oid].oid, problem
+
+
+def check_identities(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[Advice]:
+    for each in tables:
+        if not each.definition.identity and each.published.operations & {"update", "delete"}:
+            table = sql.Identifier(each.table.schema, each.table.name).as_string(connection)
+            yield Advice(
+                f"table {each.table} has no replica identity",
+                why="PostgreSQL rejects UPDATE and DELETE on it while it is published.",
+                fix=f"add a primary key, or run: ALTER TABLE {table} REPLICA IDENTITY FULL;",
+            )

@@ -1,0 +1,96 @@
+"""Questions to the server about itself: its identity, its WAL and our slot."""
+
+from dataclasses import dataclass
+
+from psycopg import sql
+
+from walferry.postgres.connections import Connection
+from walferry.replication import ReplicationConnection, Slot, SqlSlots
+from walferry.watchdog import Watchdog
+
+_WAL_END = """(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+                    ELSE pg_current_wal_flush_lsn() END - '0/0')::bigint"""
+
+
+@dataclass(frozen=True)
+class Database:
+    oid: int
+    name: str
+    in_recovery: bool
+
+
+def database(connection: Connection) -> Database:
+    [row] = connection.execute(
+        "SELECT oid, datname, pg_is_in_recovery() FROM pg_database WHERE datname = current_database()"
+    )
+    return Database(*row)
+
+
+def backend_pid(connection: Connection) -> int:
+    """Behind a proxy, the pid that libpq was given is the proxy's invention."""
+    [(pid,)] = connection.execute("SELECT pg_backend_pid()")
+    return int(pid)
+
+
+def slot(connection: Connection, name: str) -> Slot | None:
+    return next((each for each in SqlSlots(connection).list() if each.name == name), None)
+
+
+def try_lock(replication: ReplicationConnection, slot_name: str, idle_seconds: float) -> bool:
+    """Takes the lock that makes one process the leader. It lasts as long as the connection.
+
+    `wal_sender_timeout` evicts a frozen leader only once it streams. Until then `idle_seconds` does.
+    """
+    query = sql.SQL(
+        "SELECT CASE WHEN pg_try_advisory_lock(hashtextextended({}, 0)) THEN ("
+        " SELECT count(set_config(name, {}, false)) FROM pg_settings"
+        " WHERE name IN ('idle_session_timeout', 'idle_in_transaction_session_timeout')) END"
+    )
+    [(taken,)] = replication.connection.execute(query.format(f"walferry {slot_name}", f"{idle_seconds:.0f}s"))
+    return taken is not None
+
+
+def wal_end(connection: Connection) -> int:
+    """How far the stream could have come by now."""
+    [(lsn,)] = connection.execute(f"SELECT {_WAL_END}")
+    return int(lsn)
+
+
+def wal_mark(connection: Connection) -> int:
+    """A position past every commit that has been visible so far. It may not be flushed yet."""
+    [(lsn,)] = connection.execute(
+        "SELECT (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()"
+        " ELSE pg_current_wal_insert_lsn() END - '0/0')::bigint"
+    )
+    return int(lsn)
+
+
+def hasten_flush(connection: Connection, lsn: int) -> None:
+    """An open transaction's WAL can stay unflushed for long. An empty commit after it moves it along."""
+    if wal_end(connection) < lsn:
+        connection.execute("SELECT pg_current_xact_id()")
+
+
+def flush_at_commit(connection: Connection) -> None:
+    """Reading writes WAL too, when it prunes a page. A transaction flushes that only if it has an id.
+
+    Otherwise the next `wal_mark` on a quiet server would have to wait for the WAL writer's next round.
+    """
+    connection.execute(
+        "SELECT CASE WHEN pg_is_in_recovery() THEN NULL"
+        " WHEN pg_current_wal_insert_lsn() > pg_current_wal_flush_lsn() THEN pg_current_xact_id() END"
+    )
+
+
+def reachable_mark(connection: Connection) -> int:
+    """A `wal_mark` that the stream will soon be able to pass."""
+    lsn = wal_mark(connection)
+    hasten_flush(connection, lsn)
+    return lsn
+
+
+def await_flush(connection: Connection, lsn: int, watchdog: Watchdog) -> None:
+    watchdog.beat("waiting for PostgreSQL to flush its WAL")
+    hasten_flush(connection, lsn)
+    while wal_end(connection) < lsn:
+        watchdog.sleep(0.003)

@@ -1,0 +1,172 @@
+"""What DDL leaves in the catalog beyond a table's columns: the traces by which a migration is recognised.
+
+A stamp is the `xmin` of a catalog row and a digest of its contents, as "xmin:digest". A new `xmin` beside
+the same digest shows a change that was undone again.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from psycopg.rows import class_row
+
+from walferry.postgres.connections import Connection
+from walferry.replication.publications import PlannedTable
+from walferry.sharing import StampedColumns, shared
+
+_FIRST_USER_OID = 16384
+# These print the name of an object, with its schema unless that is in the search path.
+_NAMING_TYPES = {
+    *("regclass", "regtype", "regproc", "regprocedure", "regoper", "regoperator"),
+    *("regconfig", "regdictionary", "regcollation"),
+}
+
+_COLUMNS = """
+    SELECT attrelid, attnum, attname, attisdropped, atttypid, format_type(atttypid, atttypmod),
+           a.xmin || ':' || to_hex(hashtext(concat(a, adbin))), atthasdef OR attidentity <> ''
+    FROM pg_attribute a LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+    WHERE attrelid IN (SELECT unnest(%s::oid[])) AND attnum > 0
+"""
+# A partitioned table stores no rows, so only its leaves have this flag.
+_FILLED = """
+    SELECT attrelid, attname FROM pg_attribute WHERE attrelid IN (SELECT unnest(%s::oid[])) AND atthasmissing
+"""
+# REINDEX keeps an index's oid, REINDEX CONCURRENTLY its constraint's, and a wider type its file.
+_UNIQUE_INDEXES = """
+    SELECT indrelid, (indkey::int2[])[0:indnkeyatts - 1], ARRAY[indexrelid, relfilenode] || ARRAY(
+               SELECT oid FROM pg_constraint
+               WHERE conrelid = indrelid AND conindid = indexrelid AND contype IN ('p', 'u'))
+    FROM pg_index JOIN pg_class c ON c.oid = indexrelid
+    WHERE indrelid IN (SELECT unnest(%s::oid[]))
+      AND indisunique AND indimmediate AND indisvalid AND indexprs IS NULL AND indpred IS NULL
+    ORDER BY indexrelid
+"""
+_LISTINGS = "SELECT prrelid, oid::text FROM pg_publication_rel WHERE prrelid IN (SELECT unnest(%s::oid[]))"
+_PUBLICATIONS = """
+    SELECT oid, xmin || ':' || to_hex(hashtext(p::text)) FROM pg_publication p WHERE pubname = ANY(%s)
+"""
+_MEMBER_XMINS = """ARRAY(
+    SELECT xmin::text FROM pg_enum WHERE enumtypid = t.oid
+    UNION ALL SELECT xmin::text FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 ORDER BY 1)"""
+_TYPE_VERSION = f"t.xmin || ':' || hashtextextended({_MEMBER_XMINS}::text, 0)"
+_TYPES = f"""
+    SELECT oid, typname AS name, {_TYPE_VERSION} AS version,
+           t.xmin::text = ALL({_MEMBER_XMINS}) AS is_pristine,
+           (SELECT json_object_agg(oid, ARRAY[enumlabel::text, xmin::text])
+            FROM pg_enum WHERE enumtypid = t.oid) AS labels,
+           ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 ORDER BY attnum)
+               AS attributes,
+           ARRAY[typbasetype, typelem]
+               || ARRAY(SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid {{}})) AS inner_types
+    FROM pg_type t WHERE oid = ANY(%s::oid[])
+"""
+
+
+class UserType(NamedTuple):
+    oid: int
+    name: str
+    version: str
+    is_pristine: bool  # no label or attribute was added or altered after it was created
+    labels: dict[str, list[str]] | None  # an enum's: the label and the xmin of each, by its oid
+    attributes: list[int]  # a composite's: the type of each, or 0 for one that was dropped
+    inner_types: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnTrace:
+    declared: str  # its type, as SQL
+    stamp: str
+    has_default: bool = False  # or is an identity or generated column
+    is_filled: bool = False  # rows from before it was added hold the default that it had then
+    types: frozenset[int] = frozenset()  # the user-defined types in it, at any depth
+    names_objects: bool = False  # it holds regclass or a like type, at any depth
+
+
+@dataclass(frozen=True, slots=True)
+class Traces:
+    columns: Mapping[str, ColumnTrace] = field(default_factory=dict)
+    """The published columns."""
+    last_number: int = 0
+    """The highest number that a column of the table has had."""
+    dropped_numbers: frozenset[int] = frozenset()
+    unique_indexes: tuple[tuple[frozenset[int], tuple[int, ...]], ...] = ()
+    """The numbers of each one's columns, and the oids of which one stays for as long as it does."""
+    listings: frozenset[str] = frozenset()
+    """The memberships by which a publication lists this very table, so that it cannot become unlogged."""
+    publications: Mapping[int, str] = field(default_factory=dict)
+    """The stamp of each, by oid."""
+    types: Mapping[int, UserType] = field(default_factory=dict)
+
+
+def read_traces(
+    connection: Connection, tables: Sequence[PlannedTable], publications: Sequence[str]
+) -> dict[int, Traces]:
+    oids = [[table.oid for table in tables]]
+    attributes, indexes, listings, filled = (defaultdict(list) for _ in range(4))
+    for oid, *attribute in connection.execute(_COLUMNS, oids):
+        attributes[oid].append(attribute)
+    for oid, numbers, identities in connection.execute(_UNIQUE_INDEXES, oids):
+        indexes[oid].append((shared(frozenset(numbers)), tuple(sorted({*identities} - {0}))))
+    for oid, listing in connection.execute(_LISTINGS, oids):
+        listings[oid].append(listing)
+    table_of = {leaf.oid: table.oid for table in tables for leaf in table.leaves}
+    for leaf, name in connection.execute(_FILLED, [list(table_of)]):
+        filled[table_of[leaf]].append(name)
+    stamps: dict[int, str] = dict(connection.execute(_PUBLICATIONS, [list(publications)]).fetchall())
+    types = _types(connection, {each[3] for columns in attributes.values() for each in columns})
+
+    traces = {}
+    for table in tables:
+        columns, published = {}, set(table.columns)
+        for _number, name, _is_dropped, type_oid, declared, stamp, has_default in attributes[table.oid]:
+            if name in published:
+                inner = [types[oid] for oid in _within(types, type_oid)]
+                columns[shared(name)] = ColumnTrace(
+                    shared(declared),
+                    stamp,
+                    has_default,
+                    is_filled=name in filled[table.oid],
+                    types=shared(frozenset(each.oid for each in inner if each.oid >= _FIRST_USER_OID)),
+                    names_objects=any(each.name in _NAMING_TYPES for each in inner),
+                )
+        traces[table.oid] = Traces(
+            StampedColumns(columns),
+            last_number=max((number for number, *_ in attributes[table.oid]), default=0),
+            dropped_numbers=shared(
+                frozenset(number for number, _, dropped, *_ in attributes[table.oid] if dropped)
+            ),
+            unique_indexes=tuple(indexes[table.oid]),
+            listings=shared(frozenset(listings[table.oid])),
+            publications=stamps,
+            types={oid: types[oid] for column in columns.values() for oid in column.types},
+        )
+    return traces
+
+
+def type_versions(connection: Connection, oids: Collection[int]) -> dict[int, str]:
+    """What `UserType.version` would be now, for those that still exist."""
+    query = f"SELECT oid, {_TYPE_VERSION} FROM pg_type t WHERE oid = ANY(%s::oid[])"
+    return dict(connection.execute(query, [list(oids)]).fetchall()) if oids else {}
+
+
+def _types(connection: Connection, oids: set[int]) -> dict[int, UserType]:
+    """These types, and all that they are made of."""
+    query = _TYPES.format(", rngmultitypid" * (connection.info.server_version >= 140000))
+    found: dict[int, UserType] = {}
+    while oids:
+        level = connection.cursor(row_factory=class_row(UserType)).execute(query, [list(oids)]).fetchall()
+        found |= {each.oid: each for each in level}
+        oids = {oid for each in level for oid in _parts(each)} - found.keys()
+    return found
+
+
+def _parts(user_type: UserType) -> Iterable[int]:
+    return {*user_type.attributes, *user_type.inner_types} - {0}
+
+
+def _within(types: Mapping[int, UserType], oid: int) -> Iterator[int]:
+    """PostgreSQL lets no type contain itself."""
+    yield oid
+    for part in _parts(types[oid]):
+        yield from _within(types, part)

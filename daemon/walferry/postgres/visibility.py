@@ -1,0 +1,95 @@
+"""Which transactions a snapshot sees.
+
+A commit reaches the WAL, and so the stream, before other sessions can see it. Under synchronous
+replication that can last as long as the standby is away. Whatever reads a table beside the stream
+must therefore ask whether a transaction is visible, and not whether it has been streamed.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from walferry.postgres.connections import Connection
+from walferry.watchdog import Watchdog
+
+_XIDS = 1 << 32
+
+Writers = dict[int, str]
+"""Unfinished transactions: a name for the log, by id."""
+
+
+@dataclass(frozen=True)
+class XidSnapshot:
+    """Its transaction ids have 32 bits, as the stream's do, and compare on a circle."""
+
+    xmax: int
+    running: frozenset[int]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        _xmin, xmax, running = text.split(":")
+        return cls(int(xmax) % _XIDS, frozenset(int(xid) % _XIDS for xid in running.split(",") if xid))
+
+    def sees(self, xid: int) -> bool:
+        """Whether the transaction had ended."""
+        return 0 < (self.xmax - xid) % _XIDS < _XIDS // 2 and xid not in self.running
+
+    def unseen(self, xids: Iterable[int]) -> set[int]:
+        return {xid for xid in xids if not self.sees(xid)}
+
+    def row_condition(self) -> str:
+        """SQL for the rows that an exported snapshot saw, to be asked in a later one."""
+        running = ",".join(map(str, sorted(self.running)))
+        return f"age(xmin) > age('{self.xmax}'::xid) AND NOT xmin = ANY('{{{running}}}'::xid[])"
+
+
+def current_snapshot(connection: Connection) -> XidSnapshot:
+    [(text,)] = connection.execute("SELECT pg_current_snapshot()::text")
+    return XidSnapshot.parse(text)
+
+
+def await_visible(connection: Connection, xids: Iterable[int], watchdog: Watchdog) -> None:
+    """For streamed transactions only. On a standby it returns at once, as they have been replayed."""
+    delay = 0.001
+    while xids := current_snapshot(connection).unseen(xids):
+        watchdog.beat("waiting for a commit to become visible")
+        watchdog.sleep(delay := min(delay * 2, 0.1))
+
+
+def open_writers(connection: Connection, leaves: Mapping[int, Iterable[int]]) -> dict[int, Writers]:
+    """The transactions that may have written to each table, given its leaves. A standby has none."""
+    query = """
+        WITH locks AS (SELECT * FROM pg_locks WHERE granted AND NOT pg_is_in_recovery())
+        SELECT held.relation, own.transactionid::text::bigint,
+               coalesce('pid ' || own.pid, 'prepared transaction ' || prepared.gid, 'a prepared transaction')
+        FROM locks held
+        JOIN locks own USING (virtualtransaction)
+        LEFT JOIN pg_prepared_xacts prepared ON prepared.transaction = own.transactionid
+        WHERE held.locktype = 'relation' AND held.mode = ANY(%s)
+          AND held.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+          AND own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock'
+    """
+    table_of = {leaf: table for table, oids in leaves.items() for leaf in oids}
+    writers: dict[int, Writers] = {table: {} for table in leaves}
+    for relation, xid, name in connection.execute(query, [["RowExclusiveLock", "AccessExclusiveLock"]]):
+        if relation in table_of:
+            writers[table_of[relation]][xid] = name
+    return writers
+
+
+def next_xid(connection: Connection) -> int:
+    """Above that of every transaction that has written so far. A snapshot's xmax need not be."""
+    query = "SELECT xmax::text::bigint + age(xmax::xid) FROM pg_snapshot_xmax(pg_current_snapshot()) AS xmax"
+    [(xid,)] = connection.execute(query)
+    return int(xid)
+
+
+def oldest_running_xid(connection: Connection) -> int:
+    """Has 64 bits, like `next_xid`."""
+    [(xid,)] = connection.execute("SELECT pg_snapshot_xmin(pg_current_snapshot())::text::bigint")
+    return int(xid)
+
+
+def slot_blockers(connection: Connection, pid: int) -> list[int]:
+    [(pids,)] = connection.execute("SELECT pg_blocking_pids(%s)", [pid])
+    return list(pids)

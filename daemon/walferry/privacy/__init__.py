@@ -1,0 +1,1 @@
+"""Which columns are hidden, through renames, copies and other DDL."""

@@ -1,0 +1,29 @@
+"""Guesses from a column's name whether it holds a secret, such as a password, a token or a card number."""
+
+import re
+
+from walferry.records.table import Column, Table
+from walferry.records.types.types import CHARACTER_TYPES, type_name
+
+_SECRET = re.compile(
+    r"(.*_)?("
+    r"pass_?(word|wd|phrase|hash)|pwd|secret|credentials?|ssn|cvv|cvc|(credit_)?card_number"
+    r"|(api|access|private|secret|session|signing|encryption)_?key|session_data"
+    r"|(api|access|auth|authentication|bearer|confirmation|password|refresh|remember|reset|session)_?token"
+    r")(_?(hash|digest|salt|encrypted))?|token"
+)
+_TABLE_OF_SECRETS = re.compile(r"(.*_)?(session|(auth|access)?token|api_?key)s?")
+_ITS_SECRET = ("key", "sid", "session_id")
+
+
+def looks_secret(table: Table, column: Column) -> bool:
+    if type_name(column.type) not in (*CHARACTER_TYPES, "bytea", "uuid"):
+        return False
+    name = _words(column.name)
+    return bool(
+        _SECRET.fullmatch(name) or (name in _ITS_SECRET and _TABLE_OF_SECRETS.fullmatch(_words(table.name)))
+    )
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()

@@ -1,0 +1,168 @@
+"""What a pipeline remembers, and how the state topic holds it.
+
+Each record is JSON. Key `position` holds the Head, `definition:<oid>` a table's definition, `table:<oid>`
+the rest of its state, and `topic:<name>` a topic's layout. This is a stored format: every later release
+must read it whole. Format 1 kept a table's definition inside its `table:` record.
+"""
+
+import json
+import time
+from collections.abc import Collection, Iterator, Mapping
+
+from pydantic import BaseModel, TypeAdapter
+
+from walferry.errors import SetupError
+from walferry.kafka.topics import Layout
+from walferry.records import Record
+from walferry.state.table_definition import DEFINITION_JSON
+from walferry.state.table_state import STATE_JSON, Fault, Position, TableState
+
+FORMAT = 2
+_LAYOUT = TypeAdapter(Layout)
+
+
+class SourceIdentity(BaseModel):
+    system_id: int
+    database_oid: int
+    database: str
+    timeline: int
+    slot: str
+
+
+class CatalogMark(BaseModel, frozen=True):
+    """When the catalog was last read whole: a WAL position, and the snapshot of that moment."""
+
+    lsn: int
+    xmax: int
+    running: frozenset[int]
+
+
+class Head(BaseModel):
+    format: int = FORMAT
+    origin: SourceIdentity
+    publications: dict[str, int]
+    position: Position
+    """That of every table which is not paused."""
+    epoch: int = 0
+    """It rises whenever positions may start over: at a reset, and on a new timeline."""
+    read_lsn: int = 0
+    """Copied and re-read values show the database as of this position, at the latest."""
+    floor: int = 0
+    """The highest position that a copied row or a swept key carries."""
+    catalog: CatalogMark | None = None
+    requests: tuple[str, int] | None = None
+    """The id of the requests topic, and the offset of the next request."""
+    refusals: dict[int, str] = {}
+    """Why the latest bad requests were refused, by offset."""
+    blocked: Fault | None = None
+    """What stops every table."""
+    blocked_table: str = ""
+    schema_topic: str | None = None
+    """Set while CONSUMER_METADATA is."""
+    headers_from: int = 0
+    """Every record from this position on has the header of CONSUMER_METADATA."""
+    unpublished_hidden: dict[int, dict[int, str]] = {}
+    """The hidden columns of each table that has left the publications, for the day that it comes back."""
+    patterns: frozenset[str] | None = None
+    """The patterns that shape records, as of the last start. Each has matched something."""
+
+    def begin_epoch(self) -> None:
+        """It goes by the clock, so that it rises even if an earlier checkpoint was lost."""
+        self.epoch = max(self.epoch + 1, int(time.time()))
+
+    def next_request(self, topic_id: str) -> int:
+        """In a requests topic that was made anew, none has been taken."""
+        return self.requests[1] if self.requests and self.requests[0] == topic_id else 0
+
+
+class Checkpoint:
+    """It knows what the state topic holds, so each commit writes just the records that differ."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self.topics: Mapping[str, Layout] = {}
+        """Never changed in place, so that another thread may read it."""
+        self._tables: dict[int, TableState] = {}
+        self._stored_topics: Mapping[str, Layout] = self.topics
+        self._stored_tables: dict[int, TableState | None] = {}  # only of those that were put since
+
+    @property
+    def tables(self) -> Mapping[int, TableState]:
+        return self._tables
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._stored_tables) or self.topics is not self._stored_topics
+
+    def put(self, oid: int, state: TableState | None) -> None:
+        self._stored_tables.setdefault(oid, self._tables.pop(oid, None))
+        if state:
+            self._tables[oid] = state
+
+    def supersede(self, stored: Collection[str]) -> None:
+        """The next commit also removes whichever of these keys this checkpoint does not have."""
+        for kind, _, name in (key.partition(":") for key in stored):
+            if kind in ("table", "definition") and name.isdecimal():
+                self._stored_tables.setdefault(int(name), None)
+            elif kind == "topic":
+                self._stored_topics = {**self._stored_topics, name: Layout("", 0)}
+
+    def take_changes(self, topic: str) -> Iterator[Record]:
+        """The position goes last. Without transactions, it then never gets ahead of the rest."""
+        topics, stored = self.topics, self._stored_topics
+        for name in topics.keys() | stored.keys() if topics is not stored else ():
+            if (layout := topics.get(name)) != stored.get(name):
+                yield topic, f"topic:{name}".encode(), _LAYOUT.dump_json(layout) if layout else None, None
+        for oid, before in self._stored_tables.items():
+            for kind, value in _table_records(before, self._tables.get(oid)):
+                yield topic, f"{kind}:{oid}".encode(), value, None
+        self._stored_topics, self._stored_tables = topics, {}
+        yield topic, b"position", self.head.model_dump_json().encode(), None
+
+    @classmethod
+    def parse(
+        cls, stored: Mapping[str, bytes], unchanged: Mapping[int, TableState] = {}
+    ) -> "Checkpoint | None":
+        """`unchanged` are states that were parsed from these very records before."""
+        if "position" not in stored:
+            return None
+        if (found := json.loads(stored["position"])["format"]) not in (1, FORMAT):
+            raise SetupError(
+                f"the checkpoint has format {found:d}, and this walferry reads formats up to {FORMAT}",
+                fix="run the release that wrote it, or a later one",
+                reason="state",
+            )
+        checkpoint = cls(Head.model_validate_json(stored["position"]))
+        checkpoint.head.format, topics = FORMAT, {}
+        for key, value in stored.items():
+            kind, _, name = key.partition(":")
+            if kind == "topic":
+                topics[name] = _LAYOUT.validate_json(value)
+            elif kind == "table" and found == FORMAT and int(name) in unchanged:
+                checkpoint._tables[int(name)] = unchanged[int(name)]
+            elif kind == "table":
+                checkpoint._load_table(int(name), json.loads(value), stored.get(f"definition:{name}"))
+        checkpoint.topics = checkpoint._stored_topics = topics
+        return checkpoint
+
+    def _load_table(self, oid: int, fields: dict[str, object], definition: bytes | None) -> None:
+        if "name" in fields:  # format 1, which the next commit rewrites
+            self.put(oid, STATE_JSON.validate_python({**fields, "definition": fields}))
+        elif definition:
+            defined = DEFINITION_JSON.validate_json(definition)
+            self._tables[oid] = STATE_JSON.validate_python({**fields, "definition": defined})
+
+
+def _table_records(before: TableState | None, state: TableState | None) -> list[tuple[str, bytes | None]]:
+    """Without transactions a crash can come between the two, so their order matters.
+
+    A changed definition goes last, or the copy that the change called for could be forgotten.
+    """
+    if state is None:
+        return [("table", None), ("definition", None)]
+    if state == before:
+        return []
+    records = [("table", STATE_JSON.dump_json(state, exclude={"definition"}, exclude_defaults=True))]
+    if before is None or before.definition != state.definition:
+        records.insert(1 if before else 0, ("definition", DEFINITION_JSON.dump_json(state.definition)))
+    return [*records]

@@ -1,0 +1,82 @@
+"""A table's state in an operator's words. `status`, `doctor`, the page and the log all use these."""
+
+import shlex
+
+from walferry.errors import WalferryError
+from walferry.state.table_state import Pause, TableState
+from walferry.state.transitions import has_lost_its_topic
+from walferry.table_status import TableStatus
+
+_PAUSES = {
+    "request": "it was paused on request",
+    "discard": "it was paused on request, and its changes are discarded",
+    "resumed": "it is about to catch up",
+    "fault": "it has a fault",
+    "lock": "it is locked, so its unchanged values cannot be read again",
+    "topic": "it shares a topic with a paused table",
+}
+
+
+def command(words: str, table: str) -> str:
+    return f"walferry {words} {shlex.quote(table)}"
+
+
+def is_shown(state: TableState) -> bool:
+    return not state.gone_at or bool(state.pause and not state.pause.discarded)
+
+
+def error_of(state: TableState) -> WalferryError | None:
+    """The table's fault as an error. If it paused the table, the fix also says how to free the WAL."""
+    if state.fault is None:
+        return None
+    error = state.fault.error(state.name)
+    if state.pause and state.pause.cause == "fault" and not has_lost_its_topic(state):
+        discard = command("pause --discard", state.name)
+        sequel = f"walferry then catches the table up. To give up its history instead, run `{discard}`"
+        error.fix = f"{error.fix.rstrip('.')}{' ' if error.fix.endswith(';') else '. '}{sequel}".lstrip(". ")
+    return error
+
+
+def status_of(state: TableState) -> TableStatus:
+    name, topic, pause = state.name, state.definition.topic, state.pause
+    error = error_of(state)
+    detail, reason, fix = (error.what, error.reason, error.fix) if error else (None, None, None)
+    held = pause.position.lsn if pause and not pause.discarded else None
+    progress = None
+    if pause and pause.cause != "copy":
+        phase, detail, fix = "paused", detail or _why_paused(pause), fix or _way_out(name, pause)
+    elif state.copying or state.overlap or pause:
+        phase, detail = "copying", detail or _why_busy(state, "copied")
+        progress = round(state.copying.ratio, 4) if state.copying else 1
+    elif state.has_work:
+        phase, detail = (
+            "sweeping",
+            detail or _why_busy(state, "compared" if state.sweep == "values" else "swept"),
+        )
+    elif state.incomplete or state.stale:
+        phase, detail = ("incomplete", state.incomplete) if state.incomplete else ("stale", state.stale)
+        fix = f"run `{command('snapshot', name)}`"
+    else:
+        phase = "streaming"
+        if state.former_topic:
+            detail = f"its records went to topic {state.former_topic} before"
+            fix = f"to keep that topic, set WALFERRY_TOPIC_ROUTES={name}={state.former_topic}"
+    return TableStatus(name, topic, phase, progress, detail, reason, fix, held)
+
+
+def _why_paused(pause: Pause) -> str:
+    return "it is catching up" if pause.catching_up else _PAUSES[pause.cause]
+
+
+def _why_busy(state: TableState, verb: str) -> str | None:
+    return state.why and f"{state.why}, so it is being {verb}"
+
+
+def _way_out(name: str, pause: Pause) -> str | None:
+    resume, discard = (f"`{command(words, name)}`" for words in ("resume", "pause --discard"))
+    ways = {
+        "request": f"run {resume}; or give up its history, and the WAL that it holds, with {discard}",
+        "discard": f"run {resume}, which copies it again",
+        "lock": f"end the transaction that locks it; or give up its history with {discard}",
+    }
+    return None if pause.catching_up else ways.get(pause.cause)

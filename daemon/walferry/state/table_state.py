@@ -1,0 +1,177 @@
+"""What the checkpoint holds for one table. This is a stored format, and each value is immutable.
+
+`state/transitions.py` has every way in which one state leads to another.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, TypeAdapter, model_validator
+
+from walferry.errors import GapError, SetupError, UnpublishableError, WalferryError
+from walferry.replication.copying import TIDS_IN_A_PAGE
+from walferry.state.table_definition import TableDefinition
+
+OUTBOX_TOPICS = ""
+"""Stands in `Pause.topics` for all the topics that an outbox can write to."""
+
+_KINDS = {kind.exit_code: kind for kind in (SetupError, GapError, UnpublishableError)}
+
+
+class Position(BaseModel, frozen=True):
+    """Everything that committed before `lsn` is published, and the first part of one more if `done`."""
+
+    lsn: int
+    commit_lsn: int = 0
+    """With `commit_time`: the last transaction that had changes. It tells this history from another."""
+    commit_time: float = 0
+    done: tuple[int, int] | None = None
+    """If that transaction is unfinished: its last published row's LSN, and the count at that LSN."""
+
+    @property
+    def order(self) -> tuple[int, tuple[int, int]]:
+        """A change is published if its commit's LSN and its place in the transaction are not above this."""
+        return (self.commit_lsn, self.done) if self.done else (self.lsn, (0, 0))
+
+
+class LeafCopy(BaseModel, frozen=True):
+    filenode: int | None = None
+    pages: int = 0
+    landed: tuple[tuple[int, int], ...] = ()
+    """The ranges of tuple ids that are published, in order. Each excludes its end."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        page = stored.get("next_page")
+        return {**stored, "landed": [(0, page * TIDS_IN_A_PAGE)]} if page else stored
+
+    @property
+    def end(self) -> int:
+        return self.pages * TIDS_IN_A_PAGE
+
+
+class Copy(BaseModel, frozen=True):
+    leaves: dict[int, LeafCopy]
+    """Those that are unfinished."""
+    leaf_count: int
+    where: str | None = None
+    rows: int = 0
+
+    @property
+    def ratio(self) -> float:
+        begun = sum(
+            (min(stop, leaf.end) - start) / leaf.end
+            for leaf in self.leaves.values()
+            for start, stop in leaf.landed
+            if leaf.pages
+        )
+        return (self.leaf_count - len(self.leaves) + begun) / max(self.leaf_count, 1)
+
+
+class Overlap(BaseModel, frozen=True):
+    """Until the table's position is at `until`, the stream carries changes that its copy saw too."""
+
+    until: int
+    muted: bool = False
+    """Those changes are dropped, as the table has no key to fold a repeat."""
+    snapshot: tuple[int, frozenset[int]] | None = None
+    """Which they are. On a standby, they are all that commit before `until`."""
+
+
+class Fault(BaseModel, frozen=True):
+    """An error that lasts, stored so that commands can show it."""
+
+    what: str
+    why: str = ""
+    fix: str = ""
+    reason: str
+    exit_code: int
+
+    @classmethod
+    def of(cls, error: WalferryError) -> Self:
+        return cls(what=error.what, reason=error.reason, exit_code=error.exit_code, **error.details)
+
+    def error(self, table: str = "") -> WalferryError:
+        kind = _KINDS[self.exit_code]
+        return kind(self.what, why=self.why, fix=self.fix, reason=self.reason, table=table)
+
+
+Cause = Literal["request", "discard", "resumed", "fault", "lock", "copy", "topic"]
+
+
+class Pause(BaseModel, frozen=True):
+    """The main stream passes over this table, whose changes wait in the slot."""
+
+    cause: Cause
+    position: Position
+    """How far the table is published. The slot is not confirmed past it, unless `discarded`."""
+    topics: frozenset[str]
+    """Those that its waiting changes may go to. No other table may write to them meanwhile."""
+    floor: int
+    """The highest position that one of its copied rows or swept keys may carry."""
+    witnessed: bool = True
+    """False once the publications have changed, since a replay then sends other transactions."""
+    catching_up: bool = False
+
+    @property
+    def holds_topics(self) -> bool:
+        """Whether its waiting changes must reach their topics before any other table's records."""
+        return self.cause not in ("copy", "discard")
+
+    @property
+    def discarded(self) -> bool:
+        return self.cause == "discard"
+
+
+class Suspicion(BaseModel, frozen=True):
+    """A new file, which is all that a TRUNCATE leaves in the catalog, and all that some DDL does.
+
+    If the stream has no TRUNCATE of the table between the two positions, the table becomes stale.
+    """
+
+    since: int
+    until: int
+    why: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TableState:
+    definition: TableDefinition
+    generation: int = 0
+    """It rises whenever what was read for a copy so far may no longer land."""
+    copying: Copy | None = None
+    overlap: Overlap | None = None
+    sweep: Literal["keys", "values"] | None = None
+    keeps_keys: bool = False
+    """The comparison is only to republish rows, since truncates are meant to leave their keys."""
+    relocating: bool = False
+    """Keys are to be deleted from the partitions where they no longer belong, before the copy."""
+    why: str | None = None
+    """What called for the unfinished copy or sweep."""
+    incomplete: str | None = None
+    """Why the last copy or repair did not finish."""
+    stale: str | None = None
+    """What made the topic differ from the table, where the settings forbid mending that."""
+    suspicion: Suspicion | None = None
+    truncated_at: int = 0
+    """The commit of the last TRUNCATE that was streamed."""
+    former_topic: str | None = None
+    fault: Fault | None = None
+    """Without a pause, it stops only the table's copy or sweep."""
+    pause: Pause | None = None
+    whole_from: int | None = None
+    """From this position on, the topic equals the table. None while it does not."""
+    gone_at: int | None = None
+    """It is no longer published, and is forgotten once its position is here."""
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.copying or self.sweep or self.relocating)
+
+
+STATE_JSON = TypeAdapter(TableState)

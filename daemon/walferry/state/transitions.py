@@ -1,0 +1,357 @@
+"""A table's states, and every transition between them. Each is a function from a state to the next.
+
+A table has two things going on at once. Its changes are either streamed or held back:
+
+    streaming --paused--> paused --catching_up--> catching up --rejoined--> streaming
+                            |  ^______________________| paused
+                            '--discarded--> discarded --resumed--> streaming, and a new copy
+
+And its topic may need work, which is done in this order, and only while the table streams:
+
+    relocating --relocated--> copying --copy_finished--> sweeping --sweep_finished--> whole
+
+Work that is cancelled or given up leaves the table incomplete, and a change that the settings forbid
+mending leaves it stale. Either mark stays until the table is copied whole.
+
+A topic is whole when it equals its table. Relocating deletes keys from the Kafka partitions where they no
+longer belong. A leaf is a table that holds rows: a partition, or an unpartitioned table itself. A table's
+generation rises whenever the rows that workers have read for it so far may no longer be published.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from walferry.state.table_definition import TableDefinition
+from walferry.state.table_state import (
+    OUTBOX_TOPICS,
+    Cause,
+    Copy,
+    Fault,
+    LeafCopy,
+    Overlap,
+    Pause,
+    Position,
+    Suspicion,
+    TableState,
+)
+
+CANCELLED = "cancelled"
+LOST_TOPIC = "topic_changed"
+ASKED_FOR = ("request", "discard")
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """What brings a topic back to equal its table. One that asks for nothing is only a warning."""
+
+    why: str
+    """One plain line that says what changed."""
+    copy: frozenset[int] = frozenset()
+    """The leaves to copy."""
+    sweep: bool = False
+    """Delete the keys that the table lacks."""
+    compare: bool = False
+    """Publish the rows that differ from the topic. Keys are deleted only if `sweep` is set too."""
+    stale: bool = False
+    """The topic may differ from the table, and walferry may not mend it by itself."""
+    unless_truncated: bool = False
+    """It is `stale` only because the table has a new file. If the stream shows a TRUNCATE, it is not."""
+
+    def __or__(self, other: "Remedy") -> "Remedy":
+        return Remedy(
+            self.why if self.why == other.why else f"{self.why}; {other.why}",
+            self.copy | other.copy,
+            self.sweep or other.sweep,
+            self.compare or other.compare,
+            self.stale or other.stale,
+            {each.unless_truncated for each in (self, other) if each.stale} == {True},
+        )
+
+
+def _changed(state: TableState, **fields: Any) -> TableState:
+    return replace(state, **fields)
+
+
+def _with_work(state: TableState, **fields: Any) -> TableState:
+    return _changed(state, generation=state.generation + 1, **fields)
+
+
+def _with_pause(state: TableState, **fields: Any) -> TableState:
+    return _changed(state, pause=state.pause and state.pause.model_copy(update=fields))
+
+
+# The catalog
+
+
+def unplanned(name: str, topic: str | None = None) -> TableState:
+    """The state of a table that has no plan yet, because of a fault or because only the stream knows it."""
+    return TableState(
+        definition=TableDefinition(
+            name=name, topic=topic, key=(), selection="", columns="", hidden={}, leaves={}
+        )
+    )
+
+
+def returned_unplanned(state: TableState) -> TableState:
+    """A table that was gone is published again, but has a fault. It counts as new once that is mended."""
+    return _changed(state, gone_at=None, definition=replace(state.definition, selection=""))
+
+
+def is_new(state: TableState | None) -> bool:
+    return state is None or state.gone_at is not None or not state.definition.selection
+
+
+def admitted(earlier: TableState | None, definition: TableDefinition) -> TableState:
+    if earlier is None:
+        return TableState(definition=definition)
+    return redefined(_changed(earlier, gone_at=None, incomplete=None, stale=None), definition)
+
+
+def redefined(state: TableState, definition: TableDefinition) -> TableState:
+    if definition.topic != state.definition.topic and state.definition.selection:
+        state = _changed(state, former_topic=state.definition.topic)
+    if state.pause:
+        state = _with_pause(state, topics=state.pause.topics | {definition.topic or OUTBOX_TOPICS})
+    if copy := state.copying:
+        leaves = {leaf: part for leaf, part in copy.leaves.items() if leaf in definition.leaves}
+        state = _with_work(state, copying=copy.model_copy(update={"leaves": leaves}))
+    return _changed(state, definition=definition)
+
+
+def key_identified(state: TableState, definition: TableDefinition) -> TableState:
+    """The first chunk of a copy registers the keys' schema, so learning its id must not restart the copy."""
+    return _changed(state, definition=definition)
+
+
+def former_topic_taken(state: TableState) -> TableState:
+    """Another table writes to the former topic now, so the advice to route this one back there must end."""
+    return _changed(state, former_topic=None)
+
+
+def remedied(state: TableState, remedy: Remedy) -> TableState:
+    if leaves := remedy.copy & state.definition.leaves.keys():
+        state = copy_requested(state, sorted(leaves))
+    if remedy.compare or remedy.sweep:
+        state = sweep_requested(state, values=remedy.compare, deletes=remedy.sweep)
+    if remedy.copy or remedy.compare or remedy.sweep:
+        state = _changed(state, why=state.why or remedy.why)
+    return _changed(state, stale=remedy.why) if remedy.stale else state
+
+
+def suspected(state: TableState, why: str, since: int, until: int) -> TableState:
+    since = state.suspicion.since if state.suspicion else since
+    return _changed(state, suspicion=Suspicion(since=since, until=until, why=why))
+
+
+def suspicion_settled(state: TableState) -> TableState:
+    return _changed(state, suspicion=None)
+
+
+def truncated(state: TableState, commit_lsn: int) -> TableState:
+    return _changed(copy_invalidated(state), truncated_at=commit_lsn)
+
+
+def retired(state: TableState, lsn: int) -> TableState:
+    """The table is no longer published. Its last changes still need the state, which stays until `lsn`."""
+    return _changed(_without_work(state), gone_at=lsn, suspicion=None)
+
+
+def passed(state: TableState, lsn: int) -> TableState | None:
+    """The main stream has reached `lsn`. Returns None if the table can now be forgotten."""
+    if state.pause and not state.pause.discarded:
+        return state
+    if state.overlap and state.overlap.until <= lsn:
+        state = _changed(state, overlap=None)
+    return None if state.gone_at and state.gone_at <= lsn and not state.overlap else state
+
+
+def judged(state: TableState, lsn: int) -> TableState:
+    """Notes from when the topic has equalled the table, if it does."""
+    lacks = state.has_work or state.overlap or state.incomplete or state.stale
+    is_whole = not (lacks or (state.pause and state.pause.discarded) or not state.definition.selection)
+    if is_whole == (state.whole_from is not None):
+        return state
+    return _changed(state, whole_from=lsn, why=None) if is_whole else _changed(state, whole_from=None)
+
+
+# Copies and sweeps
+
+
+def copy_requested(
+    state: TableState, leaves: Iterable[int] | None = None, where: str | None = None
+) -> TableState:
+    """Copies these leaves, or all, from their first page. An unfinished copy of other leaves goes on."""
+    wanted = dict.fromkeys(state.definition.leaves if leaves is None else leaves, LeafCopy())
+    is_whole = wanted.keys() >= state.definition.leaves.keys()
+    finished = 0
+    if unfinished := state.copying:
+        finished = 0 if is_whole else unfinished.leaf_count - len(unfinished.leaves)
+        # If the unfinished copy had a condition, its pages must be read again for the rows that it left out.
+        wanted = (
+            dict.fromkeys(unfinished.leaves, LeafCopy()) if unfinished.where else unfinished.leaves
+        ) | wanted
+        where = where and unfinished.where and f"({unfinished.where}\n) OR ({where}\n)"
+    if is_whole and where:  # a copy of some rows does not make up for a cancelled one
+        state = _changed(state, incomplete=CANCELLED if _was_cancelled(state) else None)
+    elif is_whole:
+        state = _changed(state, incomplete=None, stale=None)
+    return _with_work(state, copying=Copy(leaves=wanted, leaf_count=len(wanted) + finished, where=where))
+
+
+def copy_advanced(state: TableState, progress: Copy) -> TableState:
+    return _changed(state, copying=progress)
+
+
+def copy_invalidated(state: TableState) -> TableState:
+    """The table was truncated or rewritten, so chunks that were read before that must not be published."""
+    return _with_work(state) if state.copying or state.sweep == "values" else state
+
+
+def copy_finished(state: TableState, overlap: Overlap | None) -> TableState:
+    return _changed(state, copying=None, overlap=overlap or state.overlap)
+
+
+def copy_given_up(state: TableState, why: str) -> TableState:
+    return _changed(
+        state, copying=None, incomplete=f"{CANCELLED}, and then {why}" if _was_cancelled(state) else why
+    )
+
+
+def sweep_requested(state: TableState, *, values: bool = False, deletes: bool = True) -> TableState:
+    keeps_keys = not deletes and (state.sweep is None or state.keeps_keys)
+    return _with_work(state, sweep="values" if values else state.sweep or "keys", keeps_keys=keeps_keys)
+
+
+def repair_requested(state: TableState) -> TableState:
+    return _changed(sweep_requested(state, values=True), incomplete=None)
+
+
+def sweep_finished(state: TableState, generation: int) -> TableState:
+    """If the generation rose while the sweep ran, as when another was asked for, a sweep stays pending."""
+    return _changed(state, sweep=None) if generation == state.generation else state
+
+
+def relocation_requested(state: TableState) -> TableState:
+    return _with_work(state, relocating=True)
+
+
+def relocated(state: TableState) -> TableState:
+    return _with_work(state, relocating=False)
+
+
+def cancelled(state: TableState) -> TableState:
+    """A relocation goes on, since no later copy would take keys out of their former partitions."""
+    if not state.has_work:
+        return state
+    return _changed(_without_work(state), incomplete=CANCELLED, relocating=state.relocating)
+
+
+def _without_work(state: TableState) -> TableState:
+    return _with_work(work_recovered(state), copying=None, sweep=None, relocating=False, why=None)
+
+
+def _was_cancelled(state: TableState) -> bool:
+    return (state.incomplete or "").startswith(CANCELLED)
+
+
+def is_copied_whole(state: TableState) -> bool:
+    copy = state.copying
+    return bool(copy and not copy.where and copy.leaves.keys() >= state.definition.leaves.keys())
+
+
+def work_postponed(state: TableState) -> TableState:
+    return _with_work(state)
+
+
+def work_failed(state: TableState, fault: Fault) -> TableState:
+    return state if is_paused_by_fault(state) else _with_work(state, fault=fault)
+
+
+def work_recovered(state: TableState) -> TableState:
+    return state if is_paused_by_fault(state) else _changed(state, fault=None)
+
+
+# Pauses
+
+
+def is_paused_by_fault(state: TableState) -> bool:
+    return bool(state.pause and state.pause.cause == "fault") or has_lost_its_topic(state)
+
+
+def has_lost_its_topic(state: TableState) -> bool:
+    """Whether its topic was deleted or repartitioned. Only a discard gets such a table going again."""
+    return bool(state.fault and state.fault.reason == LOST_TOPIC)
+
+
+def paused(
+    state: TableState, cause: Cause, position: Position, floor: int, fault: Fault | None = None
+) -> TableState:
+    """A table that is paused already keeps its position, and a pause that was asked for keeps its cause."""
+    if state.pause is None:
+        topics = frozenset({state.definition.topic or OUTBOX_TOPICS})
+        state = _changed(state, pause=Pause(cause=cause, position=position, topics=topics, floor=floor))
+    elif state.pause.discarded:
+        return state
+    elif state.pause.cause == "request" or has_lost_its_topic(state):
+        cause = "request" if "request" in (cause, state.pause.cause) else "fault"
+        fault = fault if fault and fault.reason == LOST_TOPIC else None
+    if not has_lost_its_topic(state) and cause != "copy":
+        state = _changed(state, fault=fault)
+    return _with_pause(state, cause=cause, catching_up=False)
+
+
+def topic_held(state: TableState, topic: str) -> TableState:
+    """Its waiting changes also go to this topic, which it had under an earlier name."""
+    return _with_pause(state, topics=state.pause.topics | {topic}) if state.pause else state
+
+
+def discarded(state: TableState, position: Position) -> TableState:
+    state = _with_pause(paused(state, "request", position, 0), cause="discard")
+    return _changed(_without_work(state), fault=None, overlap=None)
+
+
+def resumed(state: TableState) -> TableState:
+    """Lets the table catch up. A discarded one has nothing to catch up on, so the caller asks for a copy."""
+    if state.pause is None or state.pause.discarded:
+        return _changed(state, pause=None)
+    return _with_pause(_changed(state, fault=None), cause="resumed")
+
+
+def catching_up(state: TableState, floor: int) -> TableState:
+    if state.pause and state.pause.cause == "lock":
+        state = _with_pause(state, cause="resumed")
+    return _with_pause(state, catching_up=True, floor=floor)
+
+
+def catch_up_ended(state: TableState) -> TableState:
+    return _with_pause(state, catching_up=False)
+
+
+def caught_up_to(state: TableState, position: Position) -> TableState:
+    """Moves a paused table's position forward. Its fault is over once the failed change is behind it."""
+    if state.pause is None or position.order <= state.pause.position.order:
+        return state
+    if state.pause.cause == "fault":
+        state = resumed(state)
+    return _with_pause(state, position=position, witnessed=True)
+
+
+def rejoined(state: TableState) -> TableState:
+    state = _changed(state, pause=None, fault=None if is_paused_by_fault(state) else state.fault)
+    return _with_work(state) if state.has_work else state
+
+
+def floor_raised(state: TableState, lsn: int) -> TableState:
+    return _with_pause(state, floor=lsn)
+
+
+def unwitnessed(state: TableState) -> TableState:
+    return _with_pause(state, witnessed=False)
+
+
+def forked(state: TableState, lsn: int) -> TableState:
+    """A new timeline began at `lsn`. Its later commits are new, so the table's position goes back there."""
+    if state.pause is None or state.pause.position.lsn <= lsn:
+        return state
+    return _with_pause(state, position=state.pause.position.model_copy(update={"lsn": lsn}))
