@@ -10,9 +10,9 @@ from contextlib import closing, contextmanager
 from confluent_kafka import TopicPartition
 
 from benchmarks.bench import Bench
-from tests.integration.continuity.steps import succeed
-from tests.integration.pauses.steps import TOASTED, TOO_LARGE, add_table, await_paused, configure_topic
 from tests.support.daemon import Pipeline
+from tests.support.pauses import TOASTED, TOO_LARGE, add_table, await_paused, configure_topic
+from tests.support.pipelines import succeed
 
 WRITE_SECONDS = 0.02
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from tests.unit.records import wire
+from tests.support import wire
 
 _FORMATS = {
     "JSON": {"format": "json"},

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from contextlib import suppress
 
-from tests.unit.records import wire
+from tests.support import wire
 from walferry.errors import UnpublishableError
 from walferry.protocol import ProtocolError
 from walferry.records import PRESENT, UNREADABLE, Incomplete, PgType, Piles, numbered_rows, unpack_pile

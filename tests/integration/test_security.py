@@ -18,8 +18,8 @@ from confluent_kafka.admin import (
 from psycopg.conninfo import make_conninfo
 from psycopg.sql import SQL, Identifier
 
-from tests.integration.rows.test_topic_limits import insert_large, set_limit
 from tests.support.daemon import Pipeline
+from tests.support.pauses import insert_large, set_limit
 from tests.support.ports import free_port
 from tests.support.secured import Authority, SecuredKafka, secured_postgres
 from tests.support.waiting import wait_until

@@ -3,9 +3,9 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.integration.continuity.steps import publish_t
-from tests.integration.rows.test_topic_limits import insert_large, set_limit
 from tests.page.staging import await_text
+from tests.support.pauses import insert_large, set_limit
+from tests.support.pipelines import publish_t
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.extended

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tests.recovery import bank
+from tests.support import bank
 from tests.support.daemon import Pipeline
 from tests.support.mirror import differences, table_rows
 from tests.support.mirroring import MirrorProcess, mirror_once

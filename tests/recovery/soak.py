@@ -14,14 +14,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tests.integration.pauses.steps import configure_topic
-from tests.integration.snapshots.scenes import request
-from tests.recovery import bank
 from tests.recovery.mirrored import SoakedMirror
 from tests.recovery.rig import CLUSTER_PROPERTIES, POSTGRES_SETTINGS, Rig
+from tests.support import bank
+from tests.support.copies import request
 from tests.support.daemon import Pipeline
 from tests.support.kafka import Kafka
 from tests.support.kafka_proxy import Api, KafkaProxy
+from tests.support.pauses import configure_topic
 from tests.support.postgres import Postgres
 from tests.support.proxy import Proxy
 

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.integration.continuity.steps import assert_blocked, publish_t
-from tests.integration.rows.test_topic_limits import set_limit
+from tests.support.pauses import set_limit
+from tests.support.pipelines import assert_blocked, publish_t
 
 pytestmark = pytest.mark.extended
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.integration.pauses.steps import await_paused
-from tests.integration.snapshots.scenes import request
 from tests.recovery.rig import Rig
+from tests.support.copies import request
+from tests.support.pauses import await_paused
 
 MISSED_ROWS = 6000
 

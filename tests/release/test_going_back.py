@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.continuity.steps import succeed
+from tests.support.pipelines import succeed
 from tests.support.release import released_walferry
 
 TABLES = """

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.shipping.tools import ROOT, run, system_program
 from tests.support.daemon import Pipeline
 from tests.support.fetch import cached
 from tests.support.kafka import Kafka
 from tests.support.postgres import Postgres
+from tests.support.tools import ROOT, run, system_program
 
 DEBOOTSTRAP = ["--variant=minbase", "--include=python3-venv,libpython3-dev,ca-certificates", "trixie"]
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"

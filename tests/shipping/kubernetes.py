@@ -11,10 +11,10 @@ from typing import Any
 import httpx
 import yaml
 
-from tests.shipping.tools import ROOT, answers, kubernetes_program, run
 from tests.support.ports import free_port
 from tests.support.process import Process
 from tests.support.secured import Authority
+from tests.support.tools import ROOT, answers, kubernetes_program, run
 
 CHART = ROOT / "helm" / "walferry"
 Manifest = dict[str, Any]

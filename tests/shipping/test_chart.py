@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.shipping.kubernetes import CHART, api_server, container_environment, pod_of, render, sample
-from tests.shipping.tools import ROOT
+from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
 from walferry.settings import load
 from walferry.settings.environment import NAMES, PREFIX

@@ -8,9 +8,9 @@ import httpx
 import pytest
 import yaml
 
-from tests.shipping.tools import ROOT, answers, run, system_program
 from tests.support.ports import free_port
 from tests.support.process import Process
+from tests.support.tools import ROOT, answers, run, system_program
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.extended

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.shipping.tools import ROOT, linter, run
+from tests.support.tools import ROOT, linter, run
 from walferry.settings import load
 
 WORKFLOWS = sorted((ROOT / ".github" / "workflows").glob("*.yml"))

@@ -2,7 +2,7 @@
 
 import secrets
 
-from tests.shipping.tools import run
+from tests.support.tools import run
 
 
 def psql(db, script, **variables):

@@ -7,7 +7,7 @@ import re
 import yaml
 from prometheus_client import generate_latest
 
-from tests.shipping.tools import ROOT
+from tests.support.tools import ROOT
 from walferry.errors import GapError, SetupError, UnpublishableError
 from walferry.metrics import Metrics
 from walferry.settings.environment import NAMES

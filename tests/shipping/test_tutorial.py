@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.shipping.tools import ROOT
 from tests.support.ports import free_port
 from tests.support.process import Process
+from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
 
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.integration.continuity.steps import shared_pipeline
+from tests.support.pipelines import shared_pipeline
 
 
 @pytest.fixture(scope="module")

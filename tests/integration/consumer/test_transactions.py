@@ -10,8 +10,8 @@ from confluent_kafka import Producer
 from confluent_kafka.admin import NewPartitions
 
 from tests.integration.consumer.reading import Follower, await_carried, consumer_of
-from tests.integration.continuity.steps import succeed
 from tests.integration.records.test_awkward_values import CASES
+from tests.support.pipelines import succeed
 from tests.support.replica import Replica
 from tests.support.waiting import wait_until
 from walferry.consumer import Change, Consumer, Interval, PgText, SchemaChange, SetupError, merge

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.continuity.steps import (
+from tests.support.pipelines import (
     RESET,
     assert_blocked,
     assert_recovers,

@@ -3,7 +3,8 @@
 import pytest
 from confluent_kafka.admin import NewPartitions
 
-from tests.integration.continuity.steps import (
+from tests.support.daemon import Pipeline
+from tests.support.pipelines import (
     RESET,
     assert_blocked,
     assert_recovers,
@@ -14,7 +15,6 @@ from tests.integration.continuity.steps import (
     slot_value,
     succeed,
 )
-from tests.support.daemon import Pipeline
 
 MISSED_CHANGES = """
     DELETE FROM t WHERE id = (SELECT min(id) FROM t);

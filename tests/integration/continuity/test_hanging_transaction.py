@@ -1,7 +1,7 @@
 import pytest
 from confluent_kafka import Producer
 
-from tests.integration.continuity.steps import assert_recovers, away, publish_t
+from tests.support.pipelines import assert_recovers, away, publish_t
 
 
 @pytest.mark.extended

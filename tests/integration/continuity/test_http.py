@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.integration.continuity.steps import away, carry, publish_t, shared_pipeline, slot_value
+from tests.support.pipelines import away, carry, publish_t, shared_pipeline, slot_value
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.integration.continuity.steps import assert_blocked, away, publish_t, slot_value, succeed
+from tests.support.pipelines import assert_blocked, away, publish_t, slot_value, succeed
 
 
 def topics(pipeline):

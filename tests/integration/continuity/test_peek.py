@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.integration.continuity.steps import publish_t, slot_value, succeed
+from tests.support.pipelines import publish_t, slot_value, succeed
 
 
 def peek(pipeline, *arguments, **settings):

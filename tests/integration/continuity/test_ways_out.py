@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.integration.continuity.steps import (
+from tests.support.copies import as_json, awaiting, produce
+from tests.support.pipelines import (
     assert_blocked,
     assert_recovers,
     away,
@@ -12,7 +13,6 @@ from tests.integration.continuity.steps import (
     shared_pipeline,
     succeed,
 )
-from tests.integration.snapshots.scenes import as_json, awaiting, produce
 from tests.support.waiting import wait_until
 
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tests.integration.continuity.steps import away, succeed
 from tests.integration.keys.random_ddl import CLEAR, HIDINGS, MARK, Migrations
+from tests.support.pipelines import away, succeed
 
 
 def everything_published(pipeline):

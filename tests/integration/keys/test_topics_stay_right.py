@@ -3,9 +3,9 @@
 import psycopg
 import pytest
 
-from tests.integration.continuity.steps import away, shared_pipeline
 from tests.integration.keys.tables import LONG, printed_sql
 from tests.support import mirror
+from tests.support.pipelines import away, shared_pipeline
 from tests.support.waiting import wait_until
 
 CHOSEN = "public.chosen_*=id"

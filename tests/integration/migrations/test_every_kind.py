@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.integration.continuity.steps import shared_pipeline
 from tests.integration.migrations.oracle import Topics, fresh_copy, settle
 from tests.integration.migrations.scenarios import CHANGING, HARMLESS, SCENARIOS, run
+from tests.support.pipelines import shared_pipeline
 
 
 def migrate_all(pipeline):

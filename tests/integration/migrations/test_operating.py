@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.integration.continuity.steps import away, carry, shared_pipeline, succeed
 from tests.integration.migrations.oracle import Topics, settle
-from tests.integration.snapshots.scenes import events, ids, new_records
+from tests.support.copies import events, ids, new_records
+from tests.support.pipelines import away, carry, shared_pipeline, succeed
 
 COLUMNS = "id int PRIMARY KEY, n int, v varchar(10)"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.continuity.steps import succeed
+from tests.support.pipelines import succeed
 
 PARTITION = """
     CREATE TABLE t_all PARTITION OF t FOR VALUES FROM (0) TO (100);

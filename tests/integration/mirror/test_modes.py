@@ -5,11 +5,11 @@ from contextlib import closing
 import pytest
 
 from tests.integration.mirror.events import apply
+from tests.support.memory_cluster import MemoryCluster, table
 from tests.support.mirroring import mirror_once
 from tests.support.registry import schema_registry
-from tests.unit.consumer.cluster import MemoryCluster, table
+from tests.support.wire import insert, numeric, pg_type
 from tests.unit.consumer.test_values import CASES
-from tests.unit.records.wire import insert, numeric, pg_type
 from walferry.consumer import Consumer, client
 from walferry.mirror.targets import database_at
 from walferry.records import PgType

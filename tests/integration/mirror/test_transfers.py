@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.recovery.bank import TABLES, Bank, SumWatcher
+from tests.support.bank import TABLES, Bank, SumWatcher
 from tests.support.mirroring import MirrorProcess, mirror_once
 
 MIGRATION = """

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from tests.integration.continuity.steps import shared_pipeline
-from tests.integration.pauses.steps import add_table
+from tests.support.pauses import add_table
+from tests.support.pipelines import shared_pipeline
 
 _numbers = itertools.count()
 

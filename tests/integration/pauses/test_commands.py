@@ -3,9 +3,9 @@
 import pytest
 from confluent_kafka.admin import NewPartitions
 
-from tests.integration.continuity.steps import assert_blocked, assert_recovers, away, succeed
-from tests.integration.pauses.steps import add_table, assert_other_flows, await_paused, history, status
-from tests.integration.snapshots.scenes import events, request
+from tests.support.copies import events, request
+from tests.support.pauses import add_table, assert_other_flows, await_paused, history, status
+from tests.support.pipelines import assert_blocked, assert_recovers, away, succeed
 from tests.support.waiting import wait_until
 
 

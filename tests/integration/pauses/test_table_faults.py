@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from tests.integration.continuity.steps import assert_blocked, assert_recovers, away, publish_t, succeed
-from tests.integration.pauses.steps import (
+from tests.support.pauses import (
     TOASTED,
     TOO_LARGE,
     assert_other_flows,
@@ -14,6 +13,7 @@ from tests.integration.pauses.steps import (
     history,
     status,
 )
+from tests.support.pipelines import assert_blocked, assert_recovers, away, publish_t, succeed
 
 
 def test_a_large_row_pauses_its_table_in_mid_transaction_and_every_view_says_the_same(running, t):

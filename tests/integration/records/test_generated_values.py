@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.integration.records.capture import capturing, copied, streamed
-from tests.unit.records.wire import planner
+from tests.support.wire import planner
 
 TEXT = st.text(
     st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from('"\\{},\t\n N'), max_size=30

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.integration.records.capture import capturing, copied, streamed
-from tests.unit.records.wire import planner
+from tests.support.wire import planner
 
 RECORDED = Path(__file__).parent / "debezium"
 MODES = {

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.unit.records.wire import table
+from tests.support.wire import table
 from walferry.errors import OutageError, UnpublishableError
 from walferry.kafka.registry import Registry
 from walferry.records import Planner

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.continuity.steps import shared_pipeline
+from tests.support.pipelines import shared_pipeline
 from tests.support.waiting import wait_until
 
 STEPS = """

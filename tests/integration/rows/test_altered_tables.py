@@ -1,6 +1,6 @@
 """A row is published in the shape and under the name that its table had when it was written."""
 
-from tests.integration.continuity.steps import away, carry, changes
+from tests.support.pipelines import away, carry, changes
 
 
 def rows(pipeline, table):

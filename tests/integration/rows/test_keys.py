@@ -5,7 +5,7 @@ import json
 import pytest
 from confluent_kafka import murmur2
 
-from tests.integration.continuity.steps import away, carry, changes, publish_t
+from tests.support.pipelines import away, carry, changes, publish_t
 
 
 def test_a_change_of_key_deletes_the_old_one_and_creates_the_new(running):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.integration.continuity.steps import assert_blocked, assert_recovers, changes, slot_value
+from tests.support.pipelines import assert_blocked, assert_recovers, changes, slot_value
 
 
 @pytest.mark.versions

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from tests.integration.continuity.steps import (
+from tests.support.pauses import insert_large, set_limit
+from tests.support.pipelines import (
     assert_blocked,
     assert_recovers,
     assert_stays_blocked,
@@ -13,19 +14,9 @@ from tests.integration.continuity.steps import (
     publish_t,
     slot_value,
 )
-from tests.integration.pauses.steps import configure_topic
 
 PLACEHOLDER = "__debezium_unavailable_value"
 COMPACT = {"cleanup.policy": "compact"}
-
-
-def insert_large(pipeline, key, megabytes):
-    noise = "SELECT %s, string_agg(md5(n::text), '') FROM generate_series(1, %s) n"
-    pipeline.db.execute(f"INSERT INTO t {noise}", [key, int(megabytes * 1_000_000 / 32)])
-
-
-def set_limit(pipeline, limit):
-    configure_topic(pipeline, "t", "max.message.bytes", limit)
 
 
 def test_a_large_row_blocks_the_copy_and_the_stream_until_the_topics_limit_is_raised(pipeline):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.continuity.steps import away, carry, changes
+from tests.support.pipelines import away, carry, changes
 from tests.support.waiting import wait_until
 
 PLACEHOLDER = "__debezium_unavailable_value"

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from confluent_kafka.admin import ConfigResource
 
-from tests.integration.continuity.steps import publish_t, succeed
 from tests.integration.servers.stand_ins import SASL_AUTHENTICATE, SASL_HANDSHAKE, broker_that_hangs_up
-from tests.integration.test_doctor import outcome
+from tests.support.doctor import outcome
 from tests.support.fetch import java_home
 from tests.support.kafka import Kafka, kafka_libs
+from tests.support.pipelines import publish_t, succeed
 from walferry.errors import OutageError
 from walferry.kafka.checks import check_cluster
 from walferry.kafka.clients import Clients

@@ -6,11 +6,11 @@ import ssl
 import psycopg
 import pytest
 
-from tests.integration.continuity.steps import publish_t, slot_value, succeed
 from tests.integration.servers.stand_ins import proxy_with_own_pids
 from tests.integration.servers.test_several_hosts import connections_to
-from tests.integration.test_doctor import outcome
 from tests.shipping.test_role import psql
+from tests.support.doctor import outcome
+from tests.support.pipelines import publish_t, slot_value, succeed
 from tests.support.secured import Authority, secured_postgres
 from tests.support.waiting import wait_until
 from walferry.postgres.failures import explain

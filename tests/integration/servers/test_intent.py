@@ -2,8 +2,8 @@
 
 import re
 
-from tests.integration.continuity.steps import publish_t, succeed
-from tests.integration.test_doctor import assert_both_refuse, outcome
+from tests.support.doctor import assert_both_refuse, outcome
+from tests.support.pipelines import publish_t, succeed
 
 PARTITIONED = """
     CREATE TABLE {0} (id int PRIMARY KEY) PARTITION BY LIST (id);

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.continuity.steps import away, carry, changes, shared_pipeline, succeed
+from tests.support.pipelines import away, carry, changes, shared_pipeline, succeed
 
 # Each fits its arguments better than PostgreSQL's own, or comes before it on the database's path.
 IMPOSTORS = """

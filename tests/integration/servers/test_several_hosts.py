@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from tests.integration.continuity.steps import publish_t, succeed
+from tests.support.pipelines import publish_t, succeed
 from walferry.errors import OutageError
 from walferry.postgres.connections import Connections
 from walferry.settings import load

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.integration.continuity.steps import assert_blocked, assert_recovers, publish_t, succeed
 from tests.support.fetch import cached
+from tests.support.pipelines import assert_blocked, assert_recovers, publish_t, succeed
 
 
 def correct_rows(pipeline, table):

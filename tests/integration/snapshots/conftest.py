@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.integration.snapshots.scenes import create, publish
+from tests.support.copies import create, publish
 from tests.support.daemon import Pipeline
 
 _numbers = itertools.count()

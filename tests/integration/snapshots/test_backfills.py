@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.integration.snapshots.scenes import (
+from tests.support.copies import (
     TOASTED,
     Writers,
     assert_versions_rise,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.snapshots.scenes import (
+from tests.support.copies import (
     TOASTED,
     Writers,
     as_json,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.snapshots.scenes import awaiting, create, events, ids, new_records, publish
+from tests.support.copies import awaiting, create, events, ids, new_records, publish
 
 
 def partitioned(live, name, *, key):

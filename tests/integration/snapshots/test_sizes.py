@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.integration.snapshots.scenes import create
+from tests.support.copies import create
 
 pytestmark = pytest.mark.extended
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.integration.snapshots.scenes import as_json, create, ids, request
+from tests.support.copies import as_json, create, ids, request
 from tests.support.postgres import MAJOR
 from tests.support.waiting import wait_until
 from walferry.replication import ReplicationConnection, pgoutput_options

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.snapshots.scenes import (
+from tests.support.copies import (
     Writers,
     as_json,
     assert_versions_rise,

@@ -2,7 +2,7 @@
 
 from confluent_kafka import Producer, TopicPartition
 
-from tests.integration.snapshots.scenes import (
+from tests.support.copies import (
     TOASTED,
     Writers,
     as_json,

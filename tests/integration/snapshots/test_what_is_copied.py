@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.snapshots.scenes import create, ids
+from tests.support.copies import create, ids
 
 
 def columns_by_op(records):

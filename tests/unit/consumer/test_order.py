@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from tests.support.memory_cluster import MemoryCluster, table
 from tests.support.replica import Replica
-from tests.unit.consumer.cluster import MemoryCluster, table
-from tests.unit.records.wire import delete, insert, update
+from tests.support.wire import delete, insert, update
 from walferry.consumer import Change, SetupError, Stopped, merge
 
 

@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from tests.unit.consumer.cluster import MemoryCluster, table
-from tests.unit.records import wire
-from tests.unit.records.wire import UNCHANGED, delete, insert, numeric, update
+from tests.support import wire
+from tests.support.memory_cluster import MemoryCluster, table
+from tests.support.wire import UNCHANGED, delete, insert, numeric, update
 from walferry.consumer import UNAVAILABLE, Change, Rebuild, SchemaChange
 from walferry.kafka.partitions import Compaction
 from walferry.kafka.topics import partition_of

@@ -6,8 +6,8 @@ from uuid import UUID
 
 import pytest
 
-from tests.unit.consumer.cluster import MemoryCluster, table
-from tests.unit.records.wire import UNCHANGED, delete, insert, numeric, pg_type, update
+from tests.support.memory_cluster import MemoryCluster, table
+from tests.support.wire import UNCHANGED, delete, insert, numeric, pg_type, update
 from walferry.consumer import UNAVAILABLE, Interval, PgText
 from walferry.records import PgType
 

@@ -9,7 +9,7 @@ import fastavro
 import pytest
 
 from tests.fuzz.cases import SAMPLES
-from tests.unit.records.wire import UNCHANGED, DictRegistry, encoder, insert, planner, run, table, update
+from tests.support.wire import UNCHANGED, DictRegistry, encoder, insert, planner, run, table, update
 from walferry.errors import UnpublishableError
 from walferry.records import PRESENT, UNREADABLE, Plan
 from walferry.records.formats.store import HEADER_SIZE

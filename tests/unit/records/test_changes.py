@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from tests.unit.records.wire import (
+from tests.support.wire import (
     BEGIN,
     COMMIT,
     UNCHANGED,

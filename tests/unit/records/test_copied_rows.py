@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tests.unit.records.wire import numeric, planner, table
+from tests.support.wire import numeric, planner, table
 from walferry.errors import UnpublishableError
 from walferry.protocol import ProtocolError
 from walferry.records import numbered_rows

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from tests.fuzz.cases import SAMPLES, SETTINGS, Fuzzer
-from tests.unit.records.wire import encoder, insert, run, table
+from tests.support.wire import encoder, insert, run, table
 from walferry.errors import UnpublishableError
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.unit.records.wire import (
+from tests.support.wire import (
     UNCHANGED,
     DictRegistry,
     delete,

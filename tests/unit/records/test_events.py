@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.support.wire import BEGIN, COMMIT, DictRegistry, encoder, insert, planner, run, table, update
 from tests.unit.records.test_formats import from_avro
-from tests.unit.records.wire import BEGIN, COMMIT, DictRegistry, encoder, insert, planner, run, table, update
 from walferry.protocol import LSN, Message, Origin, Truncate
 
 ALL = {

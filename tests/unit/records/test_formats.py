@@ -11,7 +11,7 @@ import fastavro
 import pytest
 
 from tests.support.protoc import deserialized, plain
-from tests.unit.records.wire import (
+from tests.support.wire import (
     DictRegistry,
     delete,
     encoder,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.records.wire import BEGIN, COMMIT, UNCHANGED, delete, encoder, insert, run, table, update
+from tests.support.wire import BEGIN, COMMIT, UNCHANGED, delete, encoder, insert, run, table, update
 from walferry.errors import UnpublishableError
 from walferry.protocol import Message, Truncate
 from walferry.records import header

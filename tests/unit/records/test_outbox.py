@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.unit.records.wire import (
+from tests.support.wire import (
     UNCHANGED,
     DictRegistry,
     delete,

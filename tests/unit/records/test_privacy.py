@@ -4,7 +4,7 @@ import hmac
 
 import pytest
 
-from tests.unit.records.wire import UNCHANGED, brief, delete, encoder, insert, planner, run, table, update
+from tests.support.wire import UNCHANGED, brief, delete, encoder, insert, planner, run, table, update
 from walferry.errors import SetupError, UnpublishableError
 
 HASHED = {"hash_key": "pepper", "hash_columns": "public.t.email"}

@@ -7,7 +7,7 @@ import pytest
 
 from tests.fuzz.cases import SAMPLES
 from tests.support.protoc import compiled, deserialized, plain
-from tests.unit.records.wire import (
+from tests.support.wire import (
     COMMIT,
     UNCHANGED,
     DictRegistry,

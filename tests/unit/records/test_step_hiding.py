@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.unit.records.wire import encoder, planner, run, table, update
+from tests.support.wire import encoder, planner, run, table, update
 from walferry.errors import Advice, SetupError
 from walferry.records.table import Hiding
 from walferry.records.transforms.hiding import step_hiding

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.unit.records.wire import brief, delete, encoder, insert, planner, run, table
+from tests.support.wire import brief, delete, encoder, insert, planner, run, table
 from walferry.errors import SetupError
 
 TENANTS = {"topic_routes": r"re:tenant_\d+\.(.+)=all.$1"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.records.wire import UNCHANGED, delete, encoder, insert, run, table, update
+from tests.support.wire import UNCHANGED, delete, encoder, insert, run, table, update
 from walferry.records import PRESENT, UNREADABLE, Plan
 
 FLAT = {"envelope": "flat"}

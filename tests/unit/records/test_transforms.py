@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.unit.records.wire import UNCHANGED, delete, encoder, insert, numeric, planner, run, table, update
+from tests.support.wire import UNCHANGED, delete, encoder, insert, numeric, planner, run, table, update
 from walferry.errors import Advice, SetupError, UnpublishableError
 from walferry.pipeline.schema.key_shape import key_shape
 from walferry.records import UNAVAILABLE

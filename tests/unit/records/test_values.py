@@ -9,7 +9,7 @@ from dataclasses import replace
 import fastavro
 import pytest
 
-from tests.unit.records.wire import (
+from tests.support.wire import (
     UNCHANGED,
     DictRegistry,
     delete,

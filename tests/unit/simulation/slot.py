@@ -3,7 +3,7 @@
 import struct
 from collections import deque
 
-from tests.unit.records import wire
+from tests.support import wire
 from walferry.pipeline.stream.position import StreamPosition
 from walferry.pipeline.stream.slots import OpenSlot, SlotReader
 from walferry.watchdog import Watchdog

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from tests.unit.records import wire
+from tests.support import wire
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.progress import PipelineStanding, SourceDatabase, TableStanding
 from walferry.kafka.topics import Layout, partition_of

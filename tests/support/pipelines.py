@@ -1,4 +1,4 @@
-"""Steps that the tests of gaps, rows and limits share."""
+"""Setting a pipeline up, running its commands, and seeing it block and recover."""
 
 from contextlib import contextmanager
 

@@ -4,7 +4,7 @@ import json
 
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
-from tests.integration.snapshots.scenes import awaiting
+from tests.support.copies import awaiting
 from tests.support.waiting import wait_until
 
 NOISE = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, {}) n)"
@@ -55,3 +55,12 @@ def history(pipeline, table):
     pipeline.drain()
     records = [each for each in pipeline.records(table) if each.op != "r"]
     return [(each.op, each.key["id"], each.after and each.after["n"]) for each in records]
+
+
+def insert_large(pipeline, key, megabytes):
+    noise = "SELECT %s, string_agg(md5(n::text), '') FROM generate_series(1, %s) n"
+    pipeline.db.execute(f"INSERT INTO t {noise}", [key, int(megabytes * 1_000_000 / 32)])
+
+
+def set_limit(pipeline, limit):
+    configure_topic(pipeline, "t", "max.message.bytes", limit)
