@@ -13,6 +13,7 @@ from walferry.kafka.tools import acl_commands, topic_commands
 from walferry.pipeline.startup.intent import has_nothing_to_carry
 from walferry.pipeline.startup.preflight import Preflight
 from walferry.postgres.inventory import Inventory
+from walferry.records import Plan, PlanKind
 from walferry.settings import Settings
 
 _TABLES_SHOWN = 30
@@ -41,11 +42,17 @@ def doctor(
     say("Ready for `walferry run`.")
 
 
+def _topic_of(plan: Plan | None) -> str:
+    if plan is None:
+        return "none: see above"
+    if plan.kind is PlanKind.SKIPPED:
+        return "none: a step skips it"
+    return plan.topic or "by event, as an outbox"
+
+
 def _show_tables(settings: Settings, preflight: Preflight, inventory: Inventory, everything: bool) -> None:
     carried = [
-        (str(source.table), (plan.topic or "by event, as an outbox") if plan else "none: see above")
-        for oid, source in preflight.tables.items()
-        for plan in [preflight.plans.get(oid)]
+        (str(source.table), _topic_of(preflight.plans.get(oid))) for oid, source in preflight.tables.items()
     ]
     others = [
         (relation.name, _why_not_carried(settings, relation.name, relation.is_logged))

@@ -89,7 +89,7 @@ def _is_done_already(state: TableState, request: Request) -> bool:
 
 def _what_is_given_up(state: TableState) -> str:
     resuming = f"`{command('resume', state.name)}`"
-    if state.definition.topic is None and state.definition.selection:
+    if state.definition.is_outbox:
         return (
             f"{state.name} is an outbox. Its events that are waiting, and those until {resuming},"
             f" will never be published. `{command('snapshot', state.name)} --where ...` can send"

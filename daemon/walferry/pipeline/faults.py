@@ -18,6 +18,7 @@ from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.checkpoint import Head
 from walferry.state.status import error_of, status_of
+from walferry.state.table_definition import OUTBOX_TOPICS
 from walferry.state.table_state import Cause, Fault, Position
 
 log = structlog.get_logger()
@@ -104,7 +105,7 @@ class TableFaults:
         elif cause in ("lock", "topic") and not before.pause:
             log.warning("paused a table", table=after.name, why=status_of(after).detail)
         if cause in ("fault", "lock") and not before.pause and after.definition.selection:
-            for other in self._tables_of(after.definition.topic):
+            for other in self._tables_of(after.definition.topics):
                 if other not in self._store.paused:
                     self.pause(other, "topic", position)
 
@@ -178,9 +179,9 @@ class TableFaults:
             return False
         return oid not in self._retries or time.monotonic() >= self._retries[oid].not_before
 
-    def _tables_of(self, topic: str | None) -> list[int]:
-        """The tables that write to this topic. None stands for the outboxes, which have no fixed topic."""
-        return [oid for oid, table in self._store.carried.items() if table.plan.topic == topic]
+    def _tables_of(self, topics: set[str] | frozenset[str]) -> list[int]:
+        """The tables that write to any of these topics."""
+        return [oid for oid, table in self._store.carried.items() if table.definition.topics & topics]
 
     def _owners_of(self, topic: str) -> list[int]:
         settings = self._settings
@@ -190,7 +191,7 @@ class TableFaults:
             settings.transaction_topic,
             settings.heartbeat_topic,
         )
-        return self._tables_of(topic) or ([] if topic in others else self._tables_of(None))
+        return self._tables_of({topic}) or ([] if topic in others else self._tables_of({OUTBOX_TOPICS}))
 
     def _note_failure(self, oid: int, error: WalferryError, seconds: float) -> None:
         self.failed_tries.append(error.reason)

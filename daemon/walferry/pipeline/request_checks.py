@@ -10,7 +10,7 @@ from walferry.postgres.catalog import SourceTable
 from walferry.postgres.checks import check_readable
 from walferry.postgres.conditions import check_condition
 from walferry.postgres.connections import Connection
-from walferry.records import Plan
+from walferry.records import Plan, PlanKind
 from walferry.state.status import command
 
 _LONGEST_CONDITION = 100_000
@@ -34,6 +34,11 @@ def check_request(
 
 def _check_table(connection: Connection, source: SourceTable, plan: Plan, request: Request) -> None:
     copying = command("snapshot", str(source.table))
+    if plan.kind is PlanKind.SKIPPED:
+        raise SetupError(
+            f"WALFERRY_TRANSFORMS skips {source.table}, so it has no topic to copy it into",
+            fix=f"end the `skip` step with: not in {source.table}",
+        )
     if plan.outbox and request.where is None:
         raise SetupError(
             f"{source.table} is an outbox",

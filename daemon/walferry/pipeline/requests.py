@@ -24,12 +24,13 @@ def tables_to_pause(states: Mapping[int, TableState], request: Request, *, check
     shown = sorted((oid for oid in states if is_shown(states[oid])), key=lambda oid: not states[oid].gone_at)
     named = named_oids({oid: states[oid].name for oid in shown}, request.tables)
     names = {states[oid].name for oid in named}
-    topics = {states[oid].definition.topic for oid in named if states[oid].definition.selection}
+    planned = {oid: states[oid].definition for oid in shown if states[oid].definition.selection}
+    topics = {topic for oid in named if oid in planned for topic in planned[oid].topics}
     oids = [
         oid
         for oid in shown
         if states[oid].name in names
-        or (states[oid].definition.selection and states[oid].definition.topic in topics)
+        or (oid in planned and planned[oid].topics & topics)
         # A table that was swapped out while it was paused is resumed too. Its waiting changes must reach the
         # topic first, so its successor would otherwise wait for ever.
         or (request.action == "resume" and (pause := states[oid].pause) and pause.topics & topics)

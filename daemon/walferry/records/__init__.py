@@ -3,7 +3,7 @@
 from walferry.records._kernel import CopiedRows, Incomplete, Piles, numbered_rows, unpack_pile
 from walferry.records.encoder import Encoder
 from walferry.records.formats.store import SchemaStore
-from walferry.records.plans.plan import PRESENT, UNAVAILABLE, UNREADABLE, Plan, Record
+from walferry.records.plans.plan import PRESENT, UNAVAILABLE, UNREADABLE, Plan, PlanKind, Record
 from walferry.records.plans.planner import Planner
 from walferry.records.table import Column, PgType, Table
 
@@ -18,6 +18,7 @@ __all__ = [
     "PgType",
     "Piles",
     "Plan",
+    "PlanKind",
     "Planner",
     "Record",
     "SchemaStore",

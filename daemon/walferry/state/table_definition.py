@@ -25,6 +25,9 @@ from pydantic import (
 from walferry.records import PgType
 from walferry.sharing import StampedColumns, shared, shared_mapping
 
+OUTBOX_TOPICS = ""
+"""Stands for all the topics that an outbox can write to."""
+
 _MOST_PLAIN_LEAVES = 32
 _SharedText = Annotated[str, AfterValidator(shared)]
 _SharedNames = Annotated[tuple[str, ...], AfterValidator(shared)]
@@ -122,6 +125,17 @@ class TableDefinition:
     """Format 1 has only the two digests."""
     key_schema_id: int | None = None
     """The schema registry's id in the keys."""
+    is_skipped: bool = False
+    """A step skips it. In the state of 0.2.0, such a table passes for an outbox until the first look."""
+
+    @property
+    def is_outbox(self) -> bool:
+        return bool(self.selection) and self.topic is None and not self.is_skipped
+
+    @property
+    def topics(self) -> frozenset[str]:
+        """Where its records go. A table that has no plan yet may turn out to be an outbox."""
+        return frozenset() if self.is_skipped else frozenset({self.topic or OUTBOX_TOPICS})
 
     @field_serializer("leaves", mode="wrap", when_used="json")
     def _write_leaves(self, leaves: dict[int, LeafState], plain: SerializerFunctionWrapHandler) -> Any:

@@ -12,9 +12,6 @@ from walferry.errors import GapError, SetupError, UnpublishableError, WalferryEr
 from walferry.replication.copying import TIDS_IN_A_PAGE
 from walferry.state.table_definition import TableDefinition
 
-OUTBOX_TOPICS = ""
-"""Stands in `Pause.topics` for all the topics that an outbox can write to."""
-
 _KINDS = {kind.exit_code: kind for kind in (SetupError, GapError, UnpublishableError)}
 
 

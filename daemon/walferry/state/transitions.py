@@ -24,7 +24,6 @@ from typing import Any
 
 from walferry.state.table_definition import TableDefinition
 from walferry.state.table_state import (
-    OUTBOX_TOPICS,
     Cause,
     Copy,
     Fault,
@@ -112,7 +111,7 @@ def redefined(state: TableState, definition: TableDefinition) -> TableState:
     if definition.topic != state.definition.topic and state.definition.selection:
         state = _changed(state, former_topic=state.definition.topic)
     if state.pause:
-        state = _with_pause(state, topics=state.pause.topics | {definition.topic or OUTBOX_TOPICS})
+        state = _with_pause(state, topics=state.pause.topics | definition.topics)
     if copy := state.copying:
         leaves = {leaf: part for leaf, part in copy.leaves.items() if leaf in definition.leaves}
         state = _with_work(state, copying=copy.model_copy(update={"leaves": leaves}))
@@ -289,7 +288,7 @@ def paused(
 ) -> TableState:
     """A table that is paused already keeps its position, and a pause that was asked for keeps its cause."""
     if state.pause is None:
-        topics = frozenset({state.definition.topic or OUTBOX_TOPICS})
+        topics = state.definition.topics
         state = _changed(state, pause=Pause(cause=cause, position=position, topics=topics, floor=floor))
     elif state.pause.discarded:
         return state

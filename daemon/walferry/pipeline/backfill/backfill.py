@@ -20,7 +20,7 @@ from walferry.pipeline.batch import Keys
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.ranges import LINE_OVERHEAD, UNKNOWN_END, ChunkSizer, first_gap, merged
 from walferry.postgres.scanning import Chunk
-from walferry.records import Record
+from walferry.records import PlanKind, Record
 from walferry.state.table_state import Copy, LeafCopy, Overlap
 
 
@@ -33,7 +33,7 @@ class Job:
 
 
 def is_keyless(table: CarriedTable) -> bool:
-    return not table.plan.key and not table.plan.outbox
+    return table.plan.kind is PlanKind.TABLE and not table.plan.key
 
 
 def may_land(moment: Moment, has_reached: Callable[[int], bool]) -> bool:

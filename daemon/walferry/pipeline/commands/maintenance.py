@@ -15,6 +15,7 @@ from walferry.pipeline.startup.opening import Opening
 from walferry.pipeline.startup.preflight import Preflight
 from walferry.postgres import server
 from walferry.protocol import LSN
+from walferry.records import PlanKind
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.reader import CheckpointReader, UnreadableState
 from walferry.state.transitions import has_lost_its_topic, relocation_requested
@@ -58,7 +59,7 @@ def losses(servers: Servers) -> list[str]:
             f"Slot {slot.name} is dropped, with the unpublished changes in {waiting:,} bytes of WAL."
         )
     defined = [state.definition for state in checkpoint.tables.values()] if checkpoint else []
-    if outboxes := sorted(each.name for each in defined if each.selection and each.topic is None):
+    if outboxes := sorted(each.name for each in defined if each.is_outbox):
         sentences.append(
             f"No copy makes up for the unpublished events of outbox {', '.join(outboxes)}."
             " `walferry snapshot TABLE --where ...` can send those that it still holds."
@@ -76,7 +77,7 @@ def _carry_work_over(old: Checkpoint, changed: Collection[str], opening: Opening
     """A table whose topic was not whole is copied in any case, and its keys may lie in other partitions."""
     earlier = {state.name: state for state in old.tables.values()}
     for oid, table in opening.store.carried.items():
-        if (state := earlier.get(table.definition.name)) is None or table.plan.outbox:
+        if (state := earlier.get(table.definition.name)) is None or table.plan.kind is not PlanKind.TABLE:
             continue
         is_discarded = state.pause is not None and state.pause.discarded
         has_moved = (

@@ -20,11 +20,12 @@ from walferry.pipeline.schema.remedies import publishes, remedy_for
 from walferry.pipeline.schema.schema_topic import SchemaTopic
 from walferry.pipeline.table_store import CarriedTable, TableStore
 from walferry.protocol import Relation
-from walferry.records import Plan
+from walferry.records import Plan, PlanKind
 from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.checkpoint import CatalogMark, Checkpoint
 from walferry.state.status import command
+from walferry.state.table_definition import OUTBOX_TOPICS
 from walferry.state.table_state import Position
 from walferry.state.transitions import Remedy
 
@@ -234,7 +235,7 @@ class CatalogFollower:
                 log.warning("records that were published are gone or have moved", why=what)
                 continue
             owner = topic if topic in table_topics else None
-            for oid in [oid for oid, state in states.items() if state.definition.topic == owner]:
+            for oid in [oid for oid in states if (owner or OUTBOX_TOPICS) in states[oid].definition.topics]:
                 has_left = oid in report.gone or (
                     oid in report.tables and report.tables[oid].plan.topic != owner
                 )
@@ -273,7 +274,7 @@ class CatalogFollower:
         if earlier is None or transitions.is_new(earlier):
             log.info("carrying a table", table=table.definition.name, topic=plan.topic, key=list(plan.key))
             store.put(oid, transitions.admitted(earlier, table.definition))
-            if self.copies_new_tables and not plan.outbox and not self._is_discarded(oid):
+            if self.copies_new_tables and plan.kind is PlanKind.TABLE and not self._is_discarded(oid):
                 self.request_copy(oid, sweep=topic_is_used)
         elif earlier.definition != table.definition:
             store.apply(oid, transitions.redefined, table.definition)

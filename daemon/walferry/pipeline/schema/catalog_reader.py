@@ -24,7 +24,7 @@ from walferry.postgres.visibility import XidSnapshot, current_snapshot
 from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.privacy.known_tables import Remembered
 from walferry.protocol import Relation, Type
-from walferry.records import Plan, Planner
+from walferry.records import Plan, PlanKind, Planner
 from walferry.records.plans.topics import clash_name
 from walferry.settings import Settings
 from walferry.state.table_definition import TableDefinition
@@ -147,7 +147,7 @@ class CatalogReader:
 
         A topic that has had keyed rows is compacted. `heir` is the table that has the topic today.
         """
-        if past.key or past.outbox:
+        if past.key or past.kind is not PlanKind.TABLE:
             return False
         if heir:  # its copy brings what is left of these rows
             remedy = remedies.get(heir.source.table.oid)

@@ -9,7 +9,7 @@ from walferry.pipeline.schema.key_shape import key_shape
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.traces import UserType
-from walferry.records import PgType, Plan
+from walferry.records import PgType, Plan, PlanKind
 from walferry.settings import Settings
 from walferry.sharing import StampedColumns, shared
 from walferry.state.table_definition import (
@@ -63,6 +63,7 @@ def define(
         },
         shape=shape,
         key_schema_id=old.key_schema_id if old and keeps_id else None,
+        is_skipped=plan.kind is PlanKind.SKIPPED,
     )
 
 

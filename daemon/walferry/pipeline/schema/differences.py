@@ -107,6 +107,8 @@ def past_differences(past: Plan, today: Plan, types: TypeTable) -> Iterator[Diff
 
 
 def _moved(old: TableDefinition, now: TableDefinition) -> str:
+    if old.is_skipped or now.is_skipped:
+        return "a step skips it now" if now.is_skipped else "no step skips it any more"
     if not old.topic or not now.topic:
         return "it became an outbox" if old.topic else "it is no longer an outbox"
     moves = f"its records move from topic {old.topic} to {now.topic}"

@@ -9,7 +9,7 @@ from functools import reduce
 
 from walferry.pipeline.schema.differences import Difference, Effect, differences, past_differences
 from walferry.pipeline.table_store import CarriedTable
-from walferry.records import Plan
+from walferry.records import Plan, PlanKind
 from walferry.records.types.types import TypeTable
 from walferry.settings import Settings
 from walferry.state.table_definition import TableDefinition
@@ -52,8 +52,8 @@ def after_losing_partition(table: CarriedTable, settings: Settings) -> Remedy | 
 def _remedy(difference: Difference, table: CarriedTable, settings: Settings) -> Remedy | None:
     effect, why, moves_keys = difference
     backfills, leaves = settings.on_schema_change == "backfill", frozenset(table.definition.leaves)
-    if table.plan.outbox:
-        return None  # its events stay as they were sent
+    if table.plan.kind is not PlanKind.TABLE:
+        return None  # an outbox's events stay as they were sent
     if effect is Effect.KEYS and backfills:
         return Remedy(why, copy=leaves, sweep=_can_sweep(table, settings))
     if effect in (Effect.SELECTION, Effect.KEYS):
@@ -111,17 +111,19 @@ def _follow_leaves(old: TableDefinition, table: CarriedTable, settings: Settings
 def _copy(table: CarriedTable, settings: Settings, why: str, leaves: Iterable[int], *, sweep: bool) -> Remedy:
     if table.plan.outbox:
         return Remedy(f"{why}, and an outbox is not copied again")
+    if table.plan.kind is PlanKind.SKIPPED:
+        return Remedy(f"{why}, and a step skips it")
     if settings.snapshot == "never":
         return Remedy(why, stale=True)
     return Remedy(why, copy=frozenset(leaves), sweep=sweep and _can_sweep(table, settings))
 
 
 def _after_losing_rows(table: CarriedTable, settings: Settings, why: str) -> Remedy | None:
-    if table.plan.key or table.plan.outbox:
+    if table.plan.key or table.plan.kind is not PlanKind.TABLE:
         return Remedy(why, sweep=True) if _can_sweep(table, settings) else None
     return full_copy(table, settings, why)
 
 
 def _can_sweep(table: CarriedTable, settings: Settings) -> bool:
     """A topic that gets no deletes is meant to keep its keys."""
-    return bool(table.plan.key) and not table.plan.outbox and publishes(table, "delete", settings)
+    return bool(table.plan.key) and publishes(table, "delete", settings)

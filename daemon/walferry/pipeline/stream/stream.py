@@ -30,10 +30,11 @@ from walferry.protocol import (
     parse_frame,
 )
 from walferry.protocol.boundaries import PAYLOAD, parse_begin, parse_commit
-from walferry.records import Encoder, Incomplete, Plan, Record
+from walferry.records import Encoder, Incomplete, Plan, PlanKind, Record
 from walferry.settings import Settings
 from walferry.state import transitions
-from walferry.state.table_state import OUTBOX_TOPICS, Position
+from walferry.state.table_definition import OUTBOX_TOPICS
+from walferry.state.table_state import Position
 
 _BEGIN, _COMMIT = b"BC"
 _ROW_KINDS = frozenset(b"IUD")
@@ -230,7 +231,7 @@ class ChangeStream:
     def _must_wait_for_topic(self, oid: int, plan: Plan) -> bool:
         """A paused table's changes to a topic go first, even if another table has taken its name since."""
         topic = plan.topic or OUTBOX_TOPICS
-        if all(map(self._role.carries, self._store.topic_holders(topic))):
+        if plan.kind is PlanKind.SKIPPED or all(map(self._role.carries, self._store.topic_holders(topic))):
             return False
         self._publish()
         self._role.note_position(position := self.position)

@@ -14,7 +14,7 @@ from walferry.records.formats.framing import Fillable
 from walferry.records.formats.schemas import INT64, STRING
 from walferry.records.formats.serializing import TemplateField
 from walferry.records.plans.columns import Columns, Published
-from walferry.records.plans.plan import Context, Plan, Record, TimedHeader
+from walferry.records.plans.plan import Context, Plan, PlanKind, Record, TimedHeader
 from walferry.records.plans.topics import event_topic_fault
 from walferry.records.table import Table
 from walferry.records.transforms.chain import rerouter
@@ -36,6 +36,7 @@ class OutboxPlan(Plan):
     `size_limit` does not apply. Each event's topic has its own limit, which the pipeline checks.
     """
 
+    kind = PlanKind.OUTBOX
     incomparable = "it is an outbox, whose events outlive their rows"
 
     def __init__(self, table: Table, context: Context, taken: Mapping[str, str]) -> None:

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from walferry.errors import shown
 from walferry.records._kernel import Digest, Stamp, Writer
@@ -24,6 +25,17 @@ class TimedHeader(tuple[str, bytes]):
     """
 
     milliseconds: int
+
+
+class PlanKind(enum.Enum):
+    """What a table's changes become."""
+
+    TABLE = enum.auto()
+    """Records of its rows, in one topic that is known in advance."""
+    OUTBOX = enum.auto()
+    """Events, in topics that its rows choose. The step `topic from` makes an outbox of a table too."""
+    SKIPPED = enum.auto()
+    """Nothing, because of a `skip` step."""
 
 
 class _Unavailable(enum.Enum):
@@ -64,6 +76,7 @@ class Plan(Writer):
     `size_limit` and `reread` may be assigned at any time.
     """
 
+    kind: ClassVar[PlanKind]
     table: Table
     key: tuple[str, ...] = ()
     route: Route | None = None
@@ -81,7 +94,7 @@ class Plan(Writer):
 
     @property
     def outbox(self) -> bool:
-        return self.topic is None
+        return self.kind is PlanKind.OUTBOX
 
     @property
     def key_schema(self) -> str:

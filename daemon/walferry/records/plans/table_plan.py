@@ -17,7 +17,7 @@ from walferry.records.formats.serializing import TemplateField, serialize
 from walferry.records.plans import envelope
 from walferry.records.plans.columns import Columns, Published
 from walferry.records.plans.oversize import oversize_fix
-from walferry.records.plans.plan import UNAVAILABLE, Context, Plan, Record
+from walferry.records.plans.plan import UNAVAILABLE, Context, Plan, PlanKind, Record
 from walferry.records.plans.topics import Route
 from walferry.records.table import Table
 from walferry.sharing import shared
@@ -26,6 +26,7 @@ _OPERATIONS = frozenset({"insert", "update", "delete"})
 
 
 class TablePlan(Plan):
+    kind = PlanKind.TABLE
     route: Route
 
     def __init__(self, table: Table, route: Route, context: Context) -> None:

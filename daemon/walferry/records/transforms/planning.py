@@ -6,7 +6,7 @@ from typing import Any
 
 from walferry.records._kernel import CopiedRows, Variant
 from walferry.records.plans import topics
-from walferry.records.plans.plan import Context, Plan
+from walferry.records.plans.plan import Context, Plan, PlanKind
 from walferry.records.plans.table_plan import TablePlan
 from walferry.records.table import Table
 from walferry.records.transforms import keys
@@ -18,6 +18,7 @@ from walferry.records.transforms.transformed_plan import TransformedPlan
 class SkippedPlan(Plan):
     """The plan of a table that a `skip` step matches. It has no topic, and gives no record."""
 
+    kind = PlanKind.SKIPPED
     incomparable = "WALFERRY_TRANSFORMS skips it"
 
     def __init__(self, table: Table) -> None:

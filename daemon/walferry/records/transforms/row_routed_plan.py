@@ -8,7 +8,7 @@ from walferry.records._kernel import Stamp, Variant
 from walferry.records.formats.framing import Fillable
 from walferry.records.formats.serializing import TemplateField
 from walferry.records.plans.outbox import Text
-from walferry.records.plans.plan import Plan, Record
+from walferry.records.plans.plan import Plan, PlanKind, Record
 from walferry.records.plans.topics import event_topic_fault
 from walferry.records.transforms import binding, chain, keys
 from walferry.records.transforms.drafts import Drafts
@@ -18,6 +18,7 @@ _REMEMBERED_TEMPLATES = 4096
 
 
 class RowRoutedPlan(Plan):
+    kind = PlanKind.OUTBOX
     incomparable = "WALFERRY_TRANSFORMS lets each of its rows choose a topic"
 
     def __init__(self, drafts: Drafts, topic_cell: Cell, taken: Mapping[str, str]) -> None:
