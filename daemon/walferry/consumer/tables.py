@@ -41,6 +41,8 @@ class ColumnType:
     """The precision of a numeric, if it declares one. `scale` is then set too."""
     scale: int | None = None
     _delimiter: str = field(default=",", repr=False)
+    schema: str = ""
+    """The schema of a type that is not built in, if it is known. An array's element has it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +114,7 @@ def _column_type(record: TypeRecord) -> ColumnType:
         precision,
         scale,
         record.delimiter,
+        record.schema_name,
     )
 
 

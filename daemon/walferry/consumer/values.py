@@ -48,7 +48,13 @@ class Interval:
         return timedelta(days=self.months * 30 + self.days, microseconds=self.microseconds)
 
     def __str__(self) -> str:
-        return f"{self.months} months {self.days} days {self.microseconds} microseconds"
+        # Before PostgreSQL 15, each number must fit in 32 bits, which an hour's microseconds do not.
+        seconds, fraction = divmod(abs(self.microseconds), 1_000_000)
+        minutes, seconds = divmod(seconds, 60)
+        hours, minutes = divmod(minutes, 60)
+        sign = "-" if self.microseconds < 0 else "+"
+        clock = f"{sign}{hours} hours {sign}{minutes} minutes {sign}{seconds}.{fraction:06} seconds"
+        return f"{self.months} months {self.days:+} days {clock}"
 
 
 def scalar_text(value: object) -> str:

@@ -20,6 +20,7 @@ _TYPES = """
         UNION SELECT unnest((SELECT ARRAY[typbasetype, typelem] FROM pg_type WHERE oid = n.oid)) FROM needed n
     )
     SELECT oid, typname AS name, typnamespace = 'pg_catalog'::regnamespace AS builtin,
+           (SELECT nspname FROM pg_namespace WHERE oid = typnamespace) AS schema,
            typtype::text AS kind, typbasetype AS base, typtypmod AS modifier, typdelim::text AS delimiter,
            CASE WHEN typoutput = 'pg_catalog.array_out'::regproc THEN typelem END AS element,
            ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) AS labels
@@ -31,6 +32,7 @@ class _Row(NamedTuple):
     oid: int
     name: str
     builtin: bool
+    schema: str
     kind: str
     base: int
     modifier: int
@@ -62,7 +64,8 @@ class Types:
             return self.resolve(row.base, row.modifier)
         modifier = self._money_modifier if oid == MONEY_OID else modifier
         element = None if row.element is None else self.resolve(row.element, modifier)
-        return PgType(oid, row.name, row.builtin, row.kind, modifier, element, row.delimiter, (*row.labels,))
+        labels, schema = tuple(row.labels), "" if row.builtin else row.schema
+        return PgType(oid, row.name, row.builtin, row.kind, modifier, element, row.delimiter, labels, schema)
 
     def _dropped(self, oid: int, modifier: int) -> PgType:
         """The stream gave only a name: for a domain, that of its base type."""

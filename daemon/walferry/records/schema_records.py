@@ -44,6 +44,8 @@ class TypeRecord(BaseModel, frozen=True):
     encoding: Encoding
     scale: int
     element: "TypeRecord | None"
+    schema_name: str = ""
+    """Empty for a built-in type, for one that was dropped, and in a definition of release 0.2.0."""
 
 
 class ColumnRecord(BaseModel, frozen=True):

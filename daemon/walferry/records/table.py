@@ -16,6 +16,7 @@ class PgType:
     element: "PgType | None" = None  # set for arrays
     delimiter: str = ","  # what separates values of this type in an array
     labels: tuple[str, ...] = ()  # an enum's, in order
+    schema: str = ""  # of a type that is not built in
 
 
 @dataclass(frozen=True, slots=True)

@@ -127,7 +127,7 @@ def test_as_text_a_value_is_postgresqls_input(follow, settings):
         1,
         "-Infinity",
         "0200-01-01 BC",
-        "0 months 0 days 1000000 microseconds",
+        "0 months +0 days +0 hours +0 minutes +1.000000 seconds",
         "[1,2]",
         [ID],
         b"\1",

@@ -105,7 +105,8 @@ def _type(user_type: UserType) -> TypeDefinition:
 
 
 def _without_labels(pg_type: PgType) -> PgType:
-    return shared(replace(pg_type, labels=(), element=pg_type.element and _without_labels(pg_type.element)))
+    element = pg_type.element and _without_labels(pg_type.element)
+    return shared(replace(pg_type, labels=(), schema="", element=element))
 
 
 def _digest(*values: object) -> str:

@@ -136,6 +136,7 @@ class ConsumerMetadata:
             encoding=self._encoding(pg_type, mapping),
             scale=mapping.scale,
             element=element,
+            schema_name=pg_type.schema,
         )
 
     def _encoding(self, pg_type: PgType, mapping: TypeMapping) -> Encoding:
