@@ -1,11 +1,10 @@
 import re
-from pathlib import Path
 
 import pytest
-from pydantic_core import PydanticUndefined
 
+from tests.support.settings_reference import MANUAL, generated
 from walferry.errors import SetupError
-from walferry.settings import Settings, load
+from walferry.settings import ConsumerSettings, ServiceSettings, load
 from walferry.settings.environment import NAMES
 
 REQUIRED = {
@@ -143,21 +142,35 @@ def test_a_bad_value_is_refused_by_name(name, value):
     assert f"WALFERRY_{name} is wrong" in refusal(**{name: value})
 
 
-def documented_default(field):
-    if field.is_required():
-        return "required"
-    if (
-        field.default in (None, "", (), PydanticUndefined)
-        or "by default" in field.description.partition("; ")[2][:10]
-    ):
-        return ""
-    return f"`{str(field.default).lower() if isinstance(field.default, bool) else field.default}`"
+def test_the_manual_and_the_charts_schema_are_as_the_classes_give_them():
+    stale = [file.name for file, text in generated().items() if file.read_text() != text]
+    assert stale == [], "run: python -m tests.support.settings_reference"
 
 
-def test_the_manual_lists_each_setting_with_its_default_and_meaning():
-    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
-    listed = re.findall(r"^\| `([A-Z_]+)` \| (.*?) ?\| (.*) \|$", manual, re.MULTILINE)
-    fields = {name.removeprefix("WALFERRY_"): Settings.model_fields[field] for name, field in NAMES.items()}
-    assert sorted(listed) == sorted(
-        (name, documented_default(field), field.description) for name, field in fields.items()
-    )
+def test_the_manual_lists_each_setting_once_with_its_meaning():
+    listed = re.findall(r"^\| `([A-Z_]+)` \| .*?\| [A-Z`].*\. \|$", MANUAL.read_text(), re.MULTILINE)
+    assert sorted(f"WALFERRY_{name}" for name in listed) == sorted(NAMES)
+
+
+def test_a_consumer_needs_no_source_and_reads_none_of_its_files(tmp_path):
+    environ = {
+        "WALFERRY_KAFKA_BOOTSTRAP_SERVERS": "SSL://a:1",
+        "WALFERRY_POSTGRES_PASSWORD_FILE": str(tmp_path / "none"),
+        "WALFERRY_FORMAT": "avro",
+        "WALFERRY_LOG_LEVEL": "error",
+    }
+    settings = load(environ, ConsumerSettings).current()
+    assert (type(settings), settings.kafka_bootstrap_servers) == (ConsumerSettings, "a:1")
+    assert load(environ, ServiceSettings).log_level == "error"
+    with pytest.raises(SetupError, match="did you mean WALFERRY_SCHEMA_REGISTRY_URL"):
+        load(environ | {"WALFERRY_SCHEMA_REGISTRY_URI": "http://r"}, ConsumerSettings)
+
+
+def test_calling_a_class_takes_nothing_from_the_environment(monkeypatch):
+    monkeypatch.setenv("WALFERRY_LOG_LEVEL", "error")
+    assert ServiceSettings().log_level == "info"
+
+
+@pytest.mark.parametrize("name", ["DOUBTS", "RELOAD", "LIBRDKAFKA"])
+def test_a_field_that_is_no_setting_cannot_be_set(name):
+    assert f"WALFERRY_{name} is not a setting" in refusal(**{name: "x"})

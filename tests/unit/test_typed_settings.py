@@ -114,3 +114,52 @@ def test_quotes_around_free_text_are_doubted_unless_it_comes_from_a_file(name, t
 
     (file := tmp_path / "value").write_text('"hunter2"')
     assert loaded(**{f"{name}_FILE": file}).doubts == []
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "meant"),
+    [
+        ("STALL_SECONDS", "60s", 60),
+        ("STALL_SECONDS", "1m", 60),
+        ("CHECK_SECONDS", "500 MS", 0.5),
+        ("SNAPSHOT_HOLD_SECONDS", "1h 30min", 5400),
+        ("HEARTBEAT_SECONDS", "1.5 minutes", 90),
+        ("DELIVERY", "AT_LEAST_ONCE", "at-least-once"),
+        ("DELIVERY", "exactly_once", "exactly-once"),
+        ("TIME_MODE", "adaptive-time-microseconds", "adaptive_time_microseconds"),
+        ("HASH_ALGORITHM", "SHA512", "sha-512"),
+        ("LOG_LEVEL", "WARN", "warning"),
+        ("TOPIC_REPLICATION", "-1", None),
+        ("TOPIC_PARTITIONS", "-1", None),
+        ("TOPIC_CONFIG", "cleanup.policy=compact,delete", (("cleanup.policy", "compact,delete"),)),
+        (
+            "TOPIC_CONFIG",
+            "cleanup.policy=[compact, delete],a=1",
+            (("cleanup.policy", "compact,delete"), ("a", "1")),
+        ),
+    ],
+)
+def test_a_spelling_with_one_meaning_is_understood(name, typed, meant):
+    assert getattr(loaded(**{name: typed}), name.lower()) == meant
+
+
+@pytest.mark.parametrize(
+    ("name", "typed"),
+    [
+        ("STALL_SECONDS", "1 month"),
+        ("STALL_SECONDS", "1m30"),
+        ("STALL_SECONDS", "-5s"),
+        ("STALL_SECONDS", "2d"),
+        ("TOPIC_REPLICATION", "0"),
+        ("TOPIC_CONFIG", "retention.ms=1,000"),
+        ("TOPIC_CONFIG", "cleanup.policy=compact,retention.ms"),
+    ],
+)
+def test_a_spelling_with_no_sure_meaning_is_the_only_problem_named(name, typed):
+    assert refusal(**{name: typed}).startswith(f"WALFERRY_{name} is wrong")
+
+
+def test_a_plain_name_is_a_table_in_public_and_a_wildcard_keeps_its_reach():
+    names = ["public.orders", "sales.orders", "audit.log", "public.audits", "audit.old"]
+    settings = loaded(TABLES="orders,audit*", EXCLUDE_TABLES="*old")
+    assert list(filter(settings.selects, names)) == ["public.orders", "audit.log"]

@@ -1,7 +1,9 @@
 """The commands under one program, with its help and its version."""
 
+import os
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +12,7 @@ from walferry.cli import commands, copies, doctor, mirror, pausing, status, veri
 from walferry.cli.debezium import import_debezium
 from walferry.cli.terminal import show_error
 from walferry.service import triage
+from walferry.settings.env_file import added_variables
 
 app = typer.Typer(
     help="""Carries PostgreSQL's committed changes into Kafka, exactly once.
@@ -46,8 +49,15 @@ def _options(
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
+    env_file: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Read settings from a .env file. The real environment overrides it."
+        ),
+    ] = None,
 ) -> None:
-    pass
+    if env_file:
+        os.environ.update(added_variables(env_file, os.environ))
 
 
 def run_command() -> None:

@@ -1,19 +1,22 @@
-"""Reading settings from environment variables, and saying what is wrong with them."""
+"""The sources that fill the settings from environment variables, and say what is wrong with them."""
 
 import difflib
 import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
+from pydantic_settings import EnvSettingsSource, InitSettingsSource
 
 from walferry.errors import SetupError
+from walferry.settings.base import PREFIX, SettingsGroup
 from walferry.settings.daemon import Settings
 
-PREFIX = "WALFERRY_"
+Group = TypeVar("Group", bound=SettingsGroup)
+
 NAMES = {PREFIX + name.upper(): name for name, field in Settings.model_fields.items() if not field.exclude}
 
 # Kubernetes injects these for every Service whose name starts with ours.
@@ -38,27 +41,75 @@ _RESERVED_PROPERTIES = {
 _RESERVED = {name: why for why, names in _RESERVED_PROPERTIES.items() for name in names}
 
 
-def load(environ: Mapping[str, str], **defaults: str) -> Settings:
-    """The settings that `environ` gives. A SetupError lists everything that is wrong with them."""
-    values: dict[str, Any] = {**defaults, "librdkafka": {}}
-    problems = []
-    given = {name.upper(): value for name, value in environ.items() if name.upper().startswith(PREFIX)}
-    for name, value in given.items():
-        if value.strip() and not _is_injected(name, value):
-            try:
-                _assign(values, *_resolve(name, value, given))
-            except SetupError as problem:
-                problems.append(problem)
-    quoted = {name: _in_quotes(name) for name, value in given.items() if _is_quoted(name, value)}
+@overload
+def load(environ: Mapping[str, str], /, **defaults: str) -> Settings: ...
+@overload
+def load(environ: Mapping[str, str], group: type[Group], /, **defaults: str) -> Group: ...
+def load(
+    environ: Mapping[str, str], group: type[SettingsGroup] = Settings, /, **defaults: str
+) -> SettingsGroup:
+    """The settings that `environ` gives. A SetupError lists everything that is wrong with them.
+
+    The settings of other groups are passed over, so that several programs can share one environment.
+    """
+    variables = _VariableSource(group, environ)
+    quoted = variables.quoted
+    rest = {**defaults, "doubts": list(quoted.values()), "reload": partial(load, environ, group, **defaults)}
     try:
-        settings = Settings(**values)
+        settings = group(_build_sources=((variables, InitSettingsSource(group, rest)), {}))
     except ValidationError as error:
-        problems += [_explain(each) for each in error.errors() if _variable(each) not in quoted]
-        raise SetupError.of_all([*quoted.values(), *problems]) from None
-    if problems:
-        raise SetupError.of_all([*quoted.values(), *problems])
-    settings.doubts.extend(quoted.values())
-    return settings.reloading_by(partial(load, environ, **defaults))
+        wrong = [
+            _explain(each) for each in error.errors() if _is_a_cause(each) and _variable(each) not in quoted
+        ]
+        raise SetupError.of_all([*quoted.values(), *variables.problems, *wrong]) from None
+    if variables.problems:
+        raise SetupError.of_all([*quoted.values(), *variables.problems])
+    return settings
+
+
+class _VariableSource(EnvSettingsSource):
+    """A mapping of variables, with `_FILE` and the Kafka client's properties, and no unknown name.
+
+    It collects its problems instead of raising them, so that one run shows them with those of the values.
+    """
+
+    def __init__(self, group: type[SettingsGroup], environ: Mapping[str, str]) -> None:
+        self._given = {
+            name.upper(): value for name, value in environ.items() if name.upper().startswith(PREFIX)
+        }
+        self._client_properties: dict[str, str] = {}
+        self.problems: list[SetupError] = []
+        self.quoted = {
+            name: _in_quotes(name) for name, value in self._given.items() if _is_quoted(name, value)
+        }
+        super().__init__(group)
+
+    def __call__(self) -> dict[str, Any]:
+        values = super().__call__()
+        if "librdkafka" in self.settings_cls.model_fields:
+            values["librdkafka"] = self._client_properties
+        return values
+
+    def _load_env_vars(self) -> Mapping[str, str]:
+        known = {}
+        for variable, text in self._given.items():
+            if not text.strip() or _is_injected(variable, text) or self._is_of_another_group(variable):
+                continue
+            try:
+                name, value = _resolve(variable, text, self._given)
+                if name in NAMES:
+                    known[name.lower()] = value
+                else:
+                    self._client_properties[_client_property(name)] = value
+            except SetupError as problem:
+                self.problems.append(problem)
+        return known
+
+    def _is_of_another_group(self, variable: str) -> bool:
+        """Its file is not read either, since a consumer may have no right to the source's password."""
+        name = variable.removesuffix("_FILE")
+        field = NAMES.get(name, "librdkafka" if name.startswith(PREFIX + "KAFKA_") else None)
+        return field is not None and field not in self.settings_cls.model_fields
 
 
 def _is_quoted(name: str, value: str) -> bool:
@@ -67,11 +118,13 @@ def _is_quoted(name: str, value: str) -> bool:
 
 
 def _in_quotes(name: str) -> SetupError:
+    fix = "remove the quotes"
+    if not name.endswith("_FILE"):
+        fix += f"; if they do belong to the value, give it through {name}_FILE"
     return SetupError(
         f"the value of {name} is in quotes, which would be part of it",
         why="`docker run --env-file` and some other tools pass quotes on, where a shell removes them.",
-        fix="remove the quotes"
-        + f"; if they do belong to the value, give it through {name}_FILE" * (not name.endswith("_FILE")),
+        fix=fix,
     )
 
 
@@ -101,21 +154,24 @@ def _resolve(name: str, value: str, given: Mapping[str, str]) -> tuple[str, str]
     return name, _BLANK_LINES.sub("", value) if is_secret else value.strip()
 
 
-def _assign(values: dict[str, Any], name: str, value: str) -> None:
-    if name in NAMES:
-        values[NAMES[name]] = value
-    elif name.startswith(PREFIX + "KAFKA_") and not _nearest(name, cutoff=0.95):
-        client_property = name.removeprefix(PREFIX + "KAFKA_").lower().replace("_", ".")
-        if client_property in _RESERVED:
-            raise SetupError(f"{name} cannot be changed", fix=f"remove it: {_RESERVED[client_property]}")
-        values["librdkafka"][client_property] = value
-    else:
+def _client_property(name: str) -> str:
+    """The property of librdkafka that a name stands for. Any other name that is no setting is refused."""
+    if not name.startswith(PREFIX + "KAFKA_") or _nearest(name, cutoff=0.95):
         nearest = _nearest(name, cutoff=0)
         raise SetupError(f"{name} is not a setting", fix=f"remove it, or did you mean {nearest}?")
+    client_property = name.removeprefix(PREFIX + "KAFKA_").lower().replace("_", ".")
+    if client_property in _RESERVED:
+        raise SetupError(f"{name} cannot be changed", fix=f"remove it: {_RESERVED[client_property]}")
+    return client_property
 
 
 def _nearest(name: str, cutoff: float) -> str | None:
     return next(iter(difflib.get_close_matches(name, NAMES, 1, cutoff)), None)
+
+
+def _is_a_cause(error: ErrorDetails) -> bool:
+    """After one wrong value, pydantic also reports each default that it could not work out."""
+    return error["type"] != "default_factory_not_called"
 
 
 def _variable(error: ErrorDetails) -> str | None:

@@ -1,16 +1,15 @@
-"""The settings that shape records.
-
-Some defaults depend on other settings, such as COMPAT. Validation fills those in, so each field of a
-validated model holds the value that is in effect. Each description is also a row of docs/settings.md.
-"""
+"""The settings that shape records."""
 
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import AfterValidator, Field, SecretStr
 
+from walferry.settings.base import PipelineSettings, SettingsGroup
+from walferry.settings.kafka import RegistrySettings
 from walferry.settings.steps import Steps
-from walferry.settings.values import Choice, Items, Pairs, Pattern
+from walferry.settings.values import Choice, Duration, Items, Pairs, Pattern, TablePattern
 
 Format = Literal["json", "json-with-schema", "avro", "protobuf"]
 KeyFormat = Literal[Format, "string", "integer", "long"]
@@ -26,17 +25,26 @@ METADATA_FIELDS = (
     *("transaction.id", "transaction.total_order", "transaction.data_collection_order"),
 )
 
-_DEBEZIUM_DEFAULTS = {
-    "unchanged_toast": "placeholder",
-    "on_truncate": "skip",
-    "logical_messages": True,
-    "decimal_mode": "precise",
-    "time_mode": "adaptive",
-    "interval_mode": "numeric",
-    "hstore_mode": "json",
-    "unknown_types": "drop",
-}
-_AVRO_DEFAULTS = {"decimal_mode": "logical", "time_mode": "logical"}
+
+def _default(usual: object, *, debezium: object, avro: object = None) -> Callable[[dict[str, Any]], Any]:
+    """A default that follows COMPAT, and otherwise FORMAT."""
+
+    def choose(earlier: dict[str, Any]) -> object:
+        if earlier["compat"] == "debezium":
+            return debezium
+        return avro if avro and earlier["format"] == "avro" else usual
+
+    return choose
+
+
+def _like_tables(setting: str) -> Callable[[dict[str, Any]], Any]:
+    """Debezium writes an outbox's events with the converters that it uses for tables."""
+
+    def choose(earlier: dict[str, Any]) -> object:
+        follows = earlier["compat"] == "debezium" and earlier[setting] not in _PLAIN_KEYS
+        return earlier[setting] if follows else "raw"
+
+    return choose
 
 
 def metadata_field(item: str) -> str:
@@ -90,34 +98,20 @@ def _outbox_topic(template: str) -> str:
     return template
 
 
-def _registry_url(url: str) -> str:
-    if "@" in url:
-        raise ValueError("put the sign-in in WALFERRY_SCHEMA_REGISTRY_USERNAME and _PASSWORD, not in the URL")
-    if url and not re.fullmatch(r"https?://[^\s,]+", url.strip(), re.IGNORECASE):
-        raise ValueError("give one URL that starts with http:// or https://")
-    return url.strip().rstrip("/")
-
-
 Topic = Annotated[str, AfterValidator(_topic)]
 Templates = Annotated[Pairs[Pattern], AfterValidator(_templates)]
 Lengths = Annotated[Pairs[Pattern], AfterValidator(_lengths)]
 Metadata = Annotated[Items[str], AfterValidator(_known_fields)]
 
 
-class RecordSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+class FormatSettings(PipelineSettings):
+    """How a record is serialized, and what surrounds its row."""
 
-    # Format
-    compat: Choice[Literal["none", "debezium"]] = Field(
-        "none",
-        description="`debezium` switches the defaults of the settings that shape records to Debezium's "
-        "behaviour.",
-    )
     format: Choice[Format] = Field(
         "json", description="How values are written: `json`, `json-with-schema`, `avro` or `protobuf`."
     )
     key_format: Choice[KeyFormat] = Field(
-        "json",
+        default_factory=lambda earlier: earlier["format"],
         description="How keys are written; by default as `FORMAT`. It takes the same values, and also "
         "`string`, `integer` and `long`.",
     )
@@ -144,9 +138,12 @@ class RecordSettings(BaseModel):
         (), description="Steps that reshape each table's records, such as `key extract id; rename a=b`."
     )
 
-    # Changes
+
+class ChangeSettings(PipelineSettings):
+    """What is published for each kind of change."""
+
     unchanged_toast: Choice[Literal["reread", "placeholder"]] = Field(
-        "reread",
+        default_factory=_default("reread", debezium="placeholder"),
         description="PostgreSQL does not send a large (TOASTed) value that an UPDATE did not change. "
         "`reread` fetches it from the table. `placeholder` writes `PLACEHOLDER` instead, as "
         "Debezium does.",
@@ -157,7 +154,7 @@ class RecordSettings(BaseModel):
         description="The text that is written in place of a value that is unavailable or was trimmed.",
     )
     on_truncate: Choice[Literal["delete", "record", "skip"]] = Field(
-        "delete",
+        default_factory=_default("delete", debezium="skip"),
         description="How a `TRUNCATE` is published. `delete` writes a delete for each key that is gone, "
         "`record` writes one truncate record, and `skip` writes nothing.",
     )
@@ -179,9 +176,12 @@ class RecordSettings(BaseModel):
         "origin.",
     )
 
-    # Topics and keys
+
+class RoutingSettings(PipelineSettings):
+    """The topic and the key that a table's records get."""
+
     topic_prefix: str = Field(
-        "walferry",
+        default_factory=lambda earlier: earlier["name"],
         min_length=1,
         description="The first part of topic names, written `<prefix>` in this manual; by default `NAME`.",
     )
@@ -200,28 +200,31 @@ class RecordSettings(BaseModel):
         description="`pattern=value` pairs that give `ROUTE_KEY_FIELD` its value; by default it holds the "
         "topic that the table would have without a route.",
     )
-    key_columns: Pairs[Pattern] = Field(
+    key_columns: Pairs[TablePattern] = Field(
         (),
         description="`table=column+column` pairs that choose the columns of a table's Kafka key, such as "
         "`public.orders=region+number`.",
     )
 
-    # Values
+
+class ValueSettings(FormatSettings):
+    """How the values of each type are written."""
+
     decimal_mode: Choice[Literal["string", "logical", "precise", "double"]] = Field(
-        "string",
+        default_factory=_default("string", debezium="precise", avro="logical"),
         description="How numeric and money are written: `string`, `logical`, `precise` or `double`. With "
         "Avro the default is `logical`.",
     )
     time_mode: Choice[
         Literal["iso", "logical", "adaptive", "adaptive_time_microseconds", "connect", "isostring"]
     ] = Field(
-        "iso",
+        default_factory=_default("iso", debezium="adaptive", avro="logical"),
         description="How dates and times are written: `iso`, `logical`, `adaptive`, "
         "`adaptive_time_microseconds`, `connect` or `isostring`. With Avro the default is "
         "`logical`.",
     )
     interval_mode: Choice[Literal["string", "numeric"]] = Field(
-        "string",
+        default_factory=_default("string", debezium="numeric"),
         description="How an interval is written. `string` is ISO 8601, and `numeric` is an approximate "
         "number of microseconds.",
     )
@@ -231,7 +234,7 @@ class RecordSettings(BaseModel):
         "`bytes` as base64.",
     )
     hstore_mode: Choice[Literal["text", "json", "map"]] = Field(
-        "text",
+        default_factory=_default("text", debezium="json"),
         description="How an hstore is written. `text` is PostgreSQL's text, `json` is a string of JSON, and "
         "`map` is a map.",
     )
@@ -246,12 +249,15 @@ class RecordSettings(BaseModel):
         "text, which can hold any number of dimensions.",
     )
     unknown_types: Choice[Literal["text", "bytes", "drop"]] = Field(
-        "text",
+        default_factory=_default("text", debezium="drop"),
         description="How to publish a column whose type Debezium does not know. `text` is PostgreSQL's "
         "text, `bytes` is that text as binary, and `drop` leaves the column out.",
     )
 
-    # Privacy
+
+class PrivacySettings(SettingsGroup):
+    """The columns that are hidden, and how."""
+
     exclude_columns: Items[Pattern] = Field(
         (), description="Columns that are never published, as patterns such as `public.users.email`."
     )
@@ -281,8 +287,11 @@ class RecordSettings(BaseModel):
         "warns that they look secret, nor hides them as renamed or copied hidden columns.",
     )
 
-    # Outbox
-    outbox_tables: Items[Pattern] = Field(
+
+class OutboxSettings(FormatSettings):
+    """The tables whose rows are events, and the meaning of their columns."""
+
+    outbox_tables: Items[TablePattern] = Field(
         (),
         description="Patterns for outbox tables. Each row that is inserted into one is published as an "
         "event.",
@@ -306,65 +315,56 @@ class RecordSettings(BaseModel):
     outbox_time_column: str = Field("", description="A timestamp column that is an event's time in Kafka.")
     outbox_tombstones: bool = Field(False, description="Whether an empty or NULL payload gives a tombstone.")
     outbox_key_format: Choice[OutboxFormat] = Field(
-        "raw",
+        default_factory=_like_tables("key_format"),
         description="How an event's key is written: `raw`, which is the column's plain text or bytes, or "
         "any value of `FORMAT`. Under `COMPAT=debezium` the default follows `KEY_FORMAT`.",
     )
     outbox_format: Choice[OutboxFormat] = Field(
-        "raw",
+        default_factory=_like_tables("format"),
         description="How an event's value is written: `raw`, which is the column's plain text or bytes, or "
         "any value of `FORMAT`. Under `COMPAT=debezium` the default follows `FORMAT`.",
     )
 
-    # Other events
+
+class EventSettings(RoutingSettings):
+    """The records that stand for no row: messages, transactions, definitions and heartbeats."""
+
     logical_messages: bool = Field(
-        False,
+        default_factory=_default(False, debezium=True),
         description="Whether to publish the messages that applications write with `pg_logical_emit_message`.",
     )
     message_topic: Topic = Field(
-        "", description="The topic for logical messages; by default `<prefix>.message`."
+        default_factory=lambda earlier: f"{earlier['topic_prefix']}.message",
+        validate_default=False,
+        description="The topic for logical messages; by default `<prefix>.message`.",
     )
     transaction_records: bool = Field(
         False, description="Whether to publish a BEGIN and an END record for each transaction."
     )
     transaction_topic: Topic = Field(
-        "", description="The topic for BEGIN and END records; by default `<prefix>.transaction`."
+        default_factory=lambda earlier: f"{earlier['topic_prefix']}.transaction",
+        validate_default=False,
+        description="The topic for BEGIN and END records; by default `<prefix>.transaction`.",
     )
     consumer_metadata: bool = Field(
         False,
         description="Whether to publish table definitions and a commit-order header, which "
         "`walferry.consumer` and `walferry mirror` need.",
     )
-    heartbeat_seconds: float = Field(
+    heartbeat_seconds: Duration = Field(
         0, ge=0, allow_inf_nan=False, description="How often to publish a heartbeat record. 0 means never."
     )
     heartbeat_topic: Topic = Field(
-        "", description="The topic for heartbeats; by default `__debezium-heartbeat.<prefix>`."
+        default_factory=lambda earlier: f"__debezium-heartbeat.{earlier['topic_prefix']}",
+        validate_default=False,
+        description="The topic for heartbeats; by default `__debezium-heartbeat.<prefix>`.",
     )
 
-    # Schema registry
-    schema_registry_url: Annotated[str, AfterValidator(_registry_url)] = Field(
-        "",
-        description="The base URL of a schema registry that has Confluent's API. Avro and Protobuf need one.",
-    )
-    schema_registry_username: str = Field(
-        "", description="The user name, or API key, for basic authentication."
-    )
-    schema_registry_password: SecretStr | None = Field(
-        None, description="The password, or API secret, for basic authentication."
-    )
-    schema_registry_token: SecretStr | None = Field(
-        None, description="A bearer token, to use instead of a user name and password."
-    )
-    schema_registry_ca_location: str = Field(
-        "", description="A PEM file of certificate authorities to trust instead of the system's."
-    )
-    schema_registry_certificate_location: str = Field(
-        "", description="A PEM file with walferry's client certificate, for mutual TLS."
-    )
-    schema_registry_key_location: str = Field(
-        "", description="A PEM file with the private key of the client certificate."
-    )
+
+class RecordSettings(
+    RegistrySettings, EventSettings, OutboxSettings, PrivacySettings, ValueSettings, ChangeSettings
+):
+    """Everything that planning a table's records depends on."""
 
     @property
     def uses_registry(self) -> bool:
@@ -379,31 +379,9 @@ class RecordSettings(BaseModel):
         outbox = (self.outbox_format, self.outbox_key_format) if self.outbox_tables else ()
         return {self.format, self.key_format, *outbox}
 
-    @model_validator(mode="after")
-    def _settle_records(self) -> Self:
-        self._default(
-            key_format=self.format,
-            message_topic=f"{self.topic_prefix}.message",
-            transaction_topic=f"{self.topic_prefix}.transaction",
-            heartbeat_topic=f"__debezium-heartbeat.{self.topic_prefix}",
-        )
-        if self.compat == "debezium":
-            event_keys = "raw" if self.key_format in _PLAIN_KEYS else self.key_format
-            self._default(**_DEBEZIUM_DEFAULTS, outbox_format=self.format, outbox_key_format=event_keys)
-        elif self.format == "avro":
-            self._default(**_AVRO_DEFAULTS)
-        if conflicts := self._record_conflicts():
-            raise ValueError("; ".join(conflicts))
-        return self
-
-    def _default(self, **values: object) -> None:
-        for name, value in values.items():
-            if name not in self.model_fields_set or getattr(self, name) == "":
-                self.__dict__[name] = value
-
-    def _record_conflicts(self) -> list[str]:
+    def _conflicts(self) -> dict[str, object]:
         flat = self.envelope == "flat"
-        conflicts = {
+        return {
             "Avro and Protobuf need a registry: set WALFERRY_SCHEMA_REGISTRY_URL": (
                 self.uses_registry and not self.schema_registry_url
             ),
@@ -431,14 +409,5 @@ class RecordSettings(BaseModel):
             "WALFERRY_ROUTE_KEY_VALUES fills a field: name it in WALFERRY_ROUTE_KEY_FIELD": (
                 self.route_key_values and not self.route_key_field
             ),
-            "set WALFERRY_SCHEMA_REGISTRY_USERNAME or WALFERRY_SCHEMA_REGISTRY_TOKEN, not both": (
-                self.schema_registry_username and self.schema_registry_token
-            ),
-            "the registry's password needs a user: set WALFERRY_SCHEMA_REGISTRY_USERNAME": (
-                self.schema_registry_password and not self.schema_registry_username
-            ),
-            "the registry's key needs a certificate: set WALFERRY_SCHEMA_REGISTRY_CERTIFICATE_LOCATION": (
-                self.schema_registry_key_location and not self.schema_registry_certificate_location
-            ),
+            **super()._conflicts(),
         }
-        return [message for message, found in conflicts.items() if found]
