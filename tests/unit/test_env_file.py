@@ -37,6 +37,11 @@ def test_a_dollar_stays_in_single_quotes_and_in_a_routes_groups(read):
     assert read("A='p${w}d'\nB=re:(.*)=cdc.${1}.$1") == {"A": "p${w}d", "B": "re:(.*)=cdc.${1}.$1"}
 
 
+def test_backslashes_mean_what_they_do_in_a_shell(read):
+    assert read(r"""A='["re:a\\.b"]'""") == {"A": r'["re:a\\.b"]'}
+    assert read(r'A="\${B} \\${B} \"\d\"\n"', B="b") == {"A": '${B} \\b "\\d"\n'}
+
+
 def test_the_real_environment_wins_in_any_of_a_settings_forms(read):
     text = (
         "WALFERRY_NAME=a\nWALFERRY_HASH_KEY=b\nWALFERRY_SLOT_FILE=c\nWALFERRY_FORMAT=avro\nPGSSLMODE=require"

@@ -159,6 +159,12 @@ def test_a_spelling_with_no_sure_meaning_is_the_only_problem_named(name, typed):
     assert refusal(**{name: typed}).startswith(f"WALFERRY_{name} is wrong")
 
 
+def test_a_no_break_space_between_keywords_is_named_and_takes_no_password_into_the_host():
+    message = refusal(POSTGRES_URL="host=db\u00a0password=hunter2")
+    assert "no-break space" in message
+    assert "hunter2" not in message
+
+
 def test_a_plain_name_is_a_table_in_public_and_a_wildcard_keeps_its_reach():
     names = ["public.orders", "sales.orders", "audit.log", "public.audits", "audit.old"]
     settings = loaded(TABLES="orders,audit*", EXCLUDE_TABLES="*old")

@@ -8,10 +8,10 @@ from typing import Any
 import structlog
 
 from walferry.cli.terminal import printable
-from walferry.settings import Settings
+from walferry.settings import ServiceSettings
 
 
-def configure(settings: Settings, *, is_daemon: bool) -> None:
+def configure(settings: ServiceSettings, *, is_daemon: bool) -> None:
     """By default, a command other than the daemon logs only warnings, as text. Its output says the rest."""
     wants_text = sys.stderr.isatty() or not is_daemon
     as_text = settings.log_format == "text" or (settings.log_format == "auto" and wants_text)

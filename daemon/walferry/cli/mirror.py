@@ -50,7 +50,7 @@ def mirror(
     from walferry.mirror.targets import database_at
 
     own = {name: value for name, value in os.environ.items() if name.upper().startswith(_OWN_SETTINGS)}
-    loaded = settings.load(own, postgres_url="dbname=unused", kafka_bootstrap_servers="unused")
+    loaded = settings.load(own, settings.ServiceSettings)
     health = MirrorHealth(table_label=loaded.metrics_table_label)
     running = Mirror(database_at(to), os.environ, tables or (), health, until_caught_up=until_caught_up)
     with _stopping_on_signals(is_failure=until_caught_up), _showing_progress(health):
@@ -69,7 +69,7 @@ def mirror(
         say(f"warning: {table} may differ from its source: {why}")
 
 
-def _serve(loaded: settings.Settings, health: "MirrorHealth") -> None:
+def _serve(loaded: settings.ServiceSettings, health: "MirrorHealth") -> None:
     try:
         log.info("serving HTTP", port=serve(loaded, health).server_port)
     except SetupError as error:

@@ -17,11 +17,10 @@ from walferry.consumer.subscription import Horizon
 from walferry.consumer.tables import TableSchema
 from walferry.protocol import LSN
 from walferry.records import header
-from walferry.settings import Settings, load
+from walferry.settings import ConsumerSettings, load
 from walferry.watchdog import Watchdog
 
 _OURS = ("WALFERRY_NAME", "WALFERRY_KAFKA_", "WALFERRY_SCHEMA_REGISTRY_")
-_NO_DATABASE = "postgresql://"  # the daemon's settings need one, and a consumer never connects to it
 _POLL_SECONDS = 0.025
 _LOOK_SECONDS = 1  # the longest that an idle consumer goes without reading the checkpoint
 _STALE_SECONDS = 10  # the same for a busy consumer
@@ -51,7 +50,7 @@ class Consumer:
         text: bool = False,
     ) -> None:
         given = {"WALFERRY_NAME": name, "WALFERRY_KAFKA_BOOTSTRAP_SERVERS": bootstrap_servers}
-        self._open(load({**(settings or {}), **given}, postgres_url=_NO_DATABASE), tables, place, text)
+        self._open(load({**(settings or {}), **given}, ConsumerSettings), tables, place, text)
 
     @classmethod
     def from_environment(
@@ -66,10 +65,10 @@ class Consumer:
         variables = os.environ if environ is None else environ
         ours = {name: value for name, value in variables.items() if name.upper().startswith(_OURS)}
         consumer = cls.__new__(cls)
-        consumer._open(load(ours, postgres_url=_NO_DATABASE), tables, place, text)
+        consumer._open(load(ours, ConsumerSettings), tables, place, text)
         return consumer
 
-    def _open(self, settings: Settings, tables: Iterable[str], place: str | None, text: bool) -> None:
+    def _open(self, settings: ConsumerSettings, tables: Iterable[str], place: str | None, text: bool) -> None:
         if isinstance(tables, str):
             raise TypeError(f"tables takes a list of names: write [{tables!r}]")
         self._settings, self._patterns, self._text = settings, list(tables), text

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
+from typing import cast
 
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.merge import Fetcher
@@ -10,10 +11,11 @@ from walferry.errors import SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.partitions import Compaction, PartitionReader, compaction
 from walferry.kafka.reading import TopicReader
-from walferry.kafka.registry import Registry
+from walferry.kafka.registry import RegistryReader
 from walferry.kafka.topics import Layout, Topics
 from walferry.records.formats import formats
-from walferry.settings import Settings
+from walferry.records.formats.store import SchemaStore
+from walferry.settings import ConsumerSettings, Settings
 from walferry.state.reader import CheckpointReader
 from walferry.watchdog import Watchdog
 
@@ -23,8 +25,8 @@ _SCHEMA_WAIT_MS = 50
 class KafkaCluster:
     """The real implementation of `subscription.Cluster`."""
 
-    def __init__(self, settings: Settings, watchdog: Watchdog) -> None:
-        self._settings, self._clients = settings, Clients(settings, watchdog)
+    def __init__(self, settings: ConsumerSettings, watchdog: Watchdog) -> None:
+        self._settings, self._clients = settings, Clients(cast(Settings, settings), watchdog)
         self._topics = Topics(self._clients)
         self._cleanup = ExitStack()
         self._cleanup.callback(self._clients.close)
@@ -35,7 +37,7 @@ class KafkaCluster:
         self._readable: set[str] = set()
         self.registry: RegistryAccess | None = None
         if settings.schema_registry_url:
-            registry = Registry(settings, read_only=True, sleep=watchdog.sleep)
+            registry = RegistryReader(settings, SchemaStore(), watchdog.sleep)
             self.registry = RegistryAccess(formats(registry.schemas), registry.fetch_schema)
 
     def close(self) -> None:

@@ -23,6 +23,7 @@ from walferry.records.formats.store import (
     header,
     schema_id_of,
 )
+from walferry.settings import RegistrySettings
 from walferry.settings.records import REGISTRY_FORMATS, RecordSettings
 
 _FIRST_PROVISIONAL_ID = 2**31  # registries give only smaller ones
@@ -34,7 +35,24 @@ def _lasting_store(_url: str) -> SchemaStore:
     return SchemaStore()
 
 
-class Registry:
+class RegistryReader:
+    """Fetches the schemas that records name by their ids. It is all that a consumer needs of the registry."""
+
+    def __init__(
+        self, settings: RegistrySettings, schemas: SchemaStore, sleep: Callable[[float], None]
+    ) -> None:
+        self.schemas = schemas
+        self._client = RegistryClient(settings, sleep)
+
+    def fetch_schema(self, data: bytes | None) -> None:
+        """Must precede the reading of a key or a value. It asks the registry once for each id."""
+        schema_id = schema_id_of(data or b"")
+        if schema_id is not None and schema_id not in self.schemas.texts:
+            found = self._client.fetch(schema_id) if schema_id < _FIRST_PROVISIONAL_ID else None
+            self.schemas.texts.setdefault(schema_id, found)
+
+
+class Registry(RegistryReader):
     """Threads may share it. With `read_only`, an unregistered schema gets an id that only we know."""
 
     def __init__(
@@ -44,9 +62,9 @@ class Registry:
         read_only: bool = False,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self.schemas = SchemaStore() if read_only else _lasting_store(settings.schema_registry_url)
+        schemas = SchemaStore() if read_only else _lasting_store(settings.schema_registry_url)
+        super().__init__(settings, schemas, sleep)
         self._settings, self._read_only = settings, read_only
-        self._client = RegistryClient(settings, sleep)
         self._provisional_ids = itertools.count(_FIRST_PROVISIONAL_ID)
         self._prepared: weakref.WeakSet[Plan] = weakref.WeakSet()
         self._writing = threading.RLock()
@@ -90,13 +108,6 @@ class Registry:
             if format_name in REGISTRY_FORMATS:
                 for framing in {data[:HEADER_SIZE] for data in map(side, messages) if data}:
                     self.fetch_schema(framing)
-
-    def fetch_schema(self, data: bytes | None) -> None:
-        """Must precede the reading of a key or a value. It asks the registry once for each id."""
-        schema_id = schema_id_of(data or b"")
-        if schema_id is not None and schema_id not in self.schemas.texts:
-            found = self._client.fetch(schema_id) if schema_id < _FIRST_PROVISIONAL_ID else None
-            self.schemas.texts.setdefault(schema_id, found)
 
     def _framed(self, data: bytes | Unregistered | None) -> bytes | None:
         if not isinstance(data, Unregistered):

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from walferry.errors import OutageError, SetupError, UnpublishableError, shown
 from walferry.records.formats.store import SchemaType, SubjectSchema
-from walferry.settings.records import RecordSettings
+from walferry.settings import RegistrySettings
 
 if TYPE_CHECKING:
     import httpx
@@ -31,7 +31,7 @@ _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSAB
 class RegistryClient:
     """Each request has a connection of its own, since there are only a few for each table."""
 
-    def __init__(self, settings: RecordSettings, sleep: Callable[[float], None] = time.sleep) -> None:
+    def __init__(self, settings: RegistrySettings, sleep: Callable[[float], None] = time.sleep) -> None:
         self._settings, self._sleep = settings, sleep
         self._url = settings.schema_registry_url
 

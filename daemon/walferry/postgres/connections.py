@@ -20,7 +20,7 @@ from psycopg.pq import TransactionStatus
 
 from walferry.errors import OutageError
 from walferry.replication import ReplicationConnection
-from walferry.settings import Settings
+from walferry.settings import SourceSettings
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -72,7 +72,7 @@ _CERTAIN_CLAIM = 2  # a primary has the slot, or somebody streams from it
 class Connections:
     """Any thread may open, close and interrupt connections. Each one is for one thread at a time."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: SourceSettings) -> None:
         self.is_guess = False
         """The URL leads to several servers, and none was sure to be the one that is streamed from."""
         self._settings = settings

@@ -16,7 +16,7 @@ from walferry.metrics import Metrics
 from walferry.service.monitor import Monitor
 from walferry.service.page import status_page
 from walferry.service.reports import Json, Reports
-from walferry.settings import Settings
+from walferry.settings import ServiceSettings
 
 Response = tuple[int, str, bytes]
 
@@ -62,7 +62,7 @@ def _text(status: int, text: str) -> Response:
     return status, "text/plain; charset=utf-8", f"{text}\n".encode()
 
 
-def serve(settings: Settings, routes: Router) -> ThreadingHTTPServer:
+def serve(settings: ServiceSettings, routes: Router) -> ThreadingHTTPServer:
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 

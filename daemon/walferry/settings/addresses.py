@@ -40,6 +40,10 @@ def libpq_url(text: str) -> str:
         parts = conninfo_to_dict(text)
     except ProgrammingError:  # libpq's own message quotes the text, password and all
         raise ValueError(_unknown_parameter(text) or _NO_URL) from None
+    if any(
+        re.search(r"[\u00a0\u202f]\w+=", str(value)) for name, value in parts.items() if name != "password"
+    ):
+        raise ValueError("it has a no-break space, as text from a web page can; type a plain one instead")
     # A bare @ or / in a password leaves a piece of it in another part, which errors would then quote.
     host, port, database = (str(parts.get(name, "")) for name in ("host", "port", "dbname"))
     spilled = "://" in text and ("@" in database or ("@" in host[1:] and not host.startswith("/")))

@@ -13,7 +13,9 @@ from walferry.errors import SetupError
 from walferry.settings.base import PREFIX, SettingsGroup
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_QUOTED = re.compile(r"""[^=]*=[ \t]*(?P<quote>["'])(?P<text>(\\.|(?!(?P=quote))[^\\])*)""", re.DOTALL)
 _REFERENCE = re.compile(rf"\$\{{(?P<name>{_NAME})(:-(?P<default>[^}}]*))?\}}")
+_ESCAPE_OR_REFERENCE = re.compile(rf'\\(?P<escaped>[\\"$`n])|{_REFERENCE.pattern}')
 
 
 def added_variables(file: Path, environ: Mapping[str, str]) -> dict[str, str]:
@@ -29,8 +31,10 @@ def _setting_of(name: str) -> str:
 
 
 class _StrictDotEnvSource(DotEnvSettingsSource):
-    """The library's own source skips a missing file and a line that it cannot parse, and empties the name of
-    an unset variable, even in single quotes. Any of those could lose the setting that hides a column.
+    """A dotenv source that loses nothing, since the lost setting could be the one that hides a column.
+
+    The library's own skips a missing file and a line that it cannot parse. It also removes `${NAME}` if that
+    variable is not set, even inside single quotes.
     """
 
     def __init__(self, file: Path, environ: Mapping[str, str]) -> None:
@@ -47,11 +51,18 @@ class _StrictDotEnvSource(DotEnvSettingsSource):
                     f"{self._place(binding)} is not of the form NAME=value",
                     fix="correct it, close its quotes, or put # before it",
                 )
-            value = binding.value
-            if not binding.original.string.partition("=")[2].lstrip().startswith("'"):
-                value = _REFERENCE.sub(partial(self._referred_to, binding, variables), value)
-            variables[binding.key] = value
+            variables[binding.key] = self._value(binding, variables)
         return variables
+
+    def _value(self, binding: Binding, earlier: Mapping[str, str]) -> str:
+        """Backslashes mean what they do in a shell, so that a regular expression survives its quotes."""
+        replacement = partial(self._replacement, binding, earlier)
+        quoted = _QUOTED.match(binding.original.string)
+        if quoted is None:
+            return _REFERENCE.sub(replacement, binding.value or "")
+        if quoted["quote"] == "'":
+            return quoted["text"].replace("\\'", "'")
+        return _ESCAPE_OR_REFERENCE.sub(replacement, quoted["text"])
 
     def _text(self) -> str:
         try:
@@ -63,9 +74,11 @@ class _StrictDotEnvSource(DotEnvSettingsSource):
         except UnicodeDecodeError:
             raise SetupError(f"{self._file} is not UTF-8 text", fix="save the file as UTF-8") from None
 
-    def _referred_to(self, binding: Binding, earlier: Mapping[str, str], reference: re.Match[str]) -> str:
-        name = reference["name"]
-        value = self._environ.get(name) or earlier.get(name) or reference["default"]
+    def _replacement(self, binding: Binding, earlier: Mapping[str, str], found: re.Match[str]) -> str:
+        name = found["name"]
+        if name is None:
+            return "\n" if found["escaped"] == "n" else found["escaped"]
+        value = self._environ.get(name) or earlier.get(name) or found["default"]
         if value is None:  # the name may be a part of a password, so it is not shown
             raise SetupError(
                 f"{self._place(binding)} refers with ${{...}} to a variable that is not set",

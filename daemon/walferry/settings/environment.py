@@ -55,8 +55,9 @@ def load(
     variables = _VariableSource(group, environ)
     quoted = variables.quoted
     rest = {**defaults, "doubts": list(quoted.values()), "reload": partial(load, environ, group, **defaults)}
+    sources = (variables, InitSettingsSource(group, rest))
     try:
-        settings = group(_build_sources=((variables, InitSettingsSource(group, rest)), {}))
+        settings = group(_build_sources=(sources, {}))  # type: ignore[call-arg]  # mypy sees only the fields
     except ValidationError as error:
         wrong = [
             _explain(each) for each in error.errors() if _is_a_cause(each) and _variable(each) not in quoted

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, SecretStr
 from walferry.settings.base import PipelineSettings, SettingsGroup
 from walferry.settings.kafka import RegistrySettings
 from walferry.settings.steps import Steps
-from walferry.settings.values import Choice, Duration, Items, Pairs, Pattern, TablePattern
+from walferry.settings.values import Choice, Duration, Items, Pairs, Pattern
 
 Format = Literal["json", "json-with-schema", "avro", "protobuf"]
 KeyFormat = Literal[Format, "string", "integer", "long"]
@@ -200,7 +200,7 @@ class RoutingSettings(PipelineSettings):
         description="`pattern=value` pairs that give `ROUTE_KEY_FIELD` its value; by default it holds the "
         "topic that the table would have without a route.",
     )
-    key_columns: Pairs[TablePattern] = Field(
+    key_columns: Pairs[Pattern] = Field(
         (),
         description="`table=column+column` pairs that choose the columns of a table's Kafka key, such as "
         "`public.orders=region+number`.",
@@ -291,7 +291,7 @@ class PrivacySettings(SettingsGroup):
 class OutboxSettings(FormatSettings):
     """The tables whose rows are events, and the meaning of their columns."""
 
-    outbox_tables: Items[TablePattern] = Field(
+    outbox_tables: Items[Pattern] = Field(
         (),
         description="Patterns for outbox tables. Each row that is inserted into one is published as an "
         "event.",

@@ -10,6 +10,7 @@ import pytest
 
 from walferry.debezium.translation import translate
 from walferry.settings import load
+from walferry.settings.env_file import added_variables
 
 BASE = {
     "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
@@ -37,7 +38,9 @@ class Translation:
         )
         assert not done.stderr
         pairs = (item.partition("=") for item in done.stdout.decode().split("\0"))
-        return {name: value for name, _, value in pairs if name.startswith("WALFERRY_")}
+        by_shell = {name: value for name, _, value in pairs if name.startswith("WALFERRY_")}
+        assert added_variables(self.folder / "env", self.variables) == by_shell
+        return by_shell
 
     @cached_property
     def settings(self):
