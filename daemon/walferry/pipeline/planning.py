@@ -46,9 +46,9 @@ def _proven_patterns(planner: Planner, checkpoint: Checkpoint | None) -> frozens
     if checkpoint.head.patterns is not None:
         return checkpoint.head.patterns
     definitions = [state.definition for state in checkpoint.tables.values()]
-    return planner.patterns(
-        [name for each in definitions for name in (each.name, each.topic or "", *each.hidden.values())]
-    )
+    names = [name for each in definitions for name in (each.name, each.topic or "")]
+    names += [str(column.hidden_as) for each in definitions for column in each.hidden.values()]
+    return planner.patterns(names)
 
 
 def remembered_tables(checkpoint: Checkpoint | None, origin: SourceIdentity | None = None) -> Remembered:
@@ -59,7 +59,8 @@ def remembered_tables(checkpoint: Checkpoint | None, origin: SourceIdentity | No
     # In another database an oid means nothing, and a table can only be known as a copy of the old one.
     sign = 1 if (was.system_id, was.database_oid) == (now.system_id, now.database_oid) else -1
     tables = {sign * oid: state.definition for oid, state in checkpoint.tables.items()}
-    return Remembered(tables, checkpoint.head.unpublished_hidden if sign > 0 else {})
+    unpublished = {sign * abs(oid): each for oid, each in checkpoint.head.unpublished_hidden.items()}
+    return Remembered(tables, checkpoint.head.unpublished_hidden if sign > 0 else unpublished)
 
 
 def carried_tables(servers: Servers) -> tuple[Catalog, dict[int, Plan]]:

@@ -6,12 +6,13 @@ from operator import itemgetter
 
 import psycopg
 from psycopg import errors, sql
+from psycopg.pq.abc import PGresult
 
 from walferry.errors import SetupError
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
 from walferry.postgres.encoding import naming_table
-from walferry.postgres.scanning import reading_table
+from walferry.postgres.scanning import TableUnavailable, reading_table
 from walferry.postgres.server import flush_at_commit
 from walferry.records import Table, numbered_rows
 from walferry.replication.copying import copy_lines
@@ -42,6 +43,10 @@ def readable_columns(source: SourceTable, then: Table, columns: Sequence[str]) -
     """Those that are still as the changes knew them, in a table whose rows can still be found."""
     today = {column.name: column.type.oid for column in source.table.columns}
     intact = {column.name for column in then.columns if today.get(column.name) == column.type.oid}
+    # A hidden column may have taken the name since, and the changes' plan would not hide its values.
+    intact -= {
+        name for name, it in source.table.hiding.hidden_as.items() if str(it) != then.private_name(name)
+    }
     return [name for name in columns if name in intact] if today.keys() >= set(then.key) else []
 
 
@@ -130,7 +135,8 @@ class _LookUp:
     def _read(self, wanted: _Wanted) -> Iterator[tuple[int, Values]]:
         narrowing = self._narrowing(wanted)
         # The lock comes before the snapshot, or a table that is rewritten in between would read as empty.
-        locking = sql.SQL("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT FROM {} t WHERE {} LIMIT 0")
+        locking = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT {} FROM {} t WHERE {} LIMIT 0"
+        columns = sql.SQL(", ").join(sql.Identifier("t", name) for name in self._columns)
         # LIMIT keeps the planner to one index probe for each key, in the keys' order.
         query = sql.SQL(
             "SELECT wanted.walferry_number, found.* FROM {wanted}, LATERAL ("
@@ -138,18 +144,29 @@ class _LookUp:
             ") AS found ORDER BY 1"
         ).format(
             wanted=self._listed(wanted),
-            columns=sql.SQL(", ").join(sql.Identifier("t", name) for name in self._columns),
+            columns=columns,
             table=self._relation,
             matches=self._each("{column}::{type} OPERATOR({schema}.=) wanted.{part}::{type}", " AND "),
             narrowing=narrowing,
             filter=sql.SQL(self._source.published.row_filter or "true"),
         )
         with self._connection.transaction():
-            self._connection.execute(locking.format(self._relation, narrowing))
+            locked = self._connection.execute(sql.SQL(locking).format(columns, self._relation, narrowing))
+            locked.nextset()
+            self._check_numbers(locked.pgresult)
             for lines in copy_lines(self._connection, query):
                 for number, values in numbered_rows(lines, self._columns):
                     yield wanted[number - 1][0], values
             flush_at_commit(self._connection)
+
+    def _check_numbers(self, result: PGresult | None) -> None:
+        """Since the last look at the catalog, a hidden column may have taken one of these names."""
+        assert result
+        attributes = self._source.definition.attributes
+        for place, name in enumerate(self._columns):
+            is_same_table = result.ftable(place) == self._source.published.oid
+            if is_same_table and result.ftablecol(place) != attributes[name].number:
+                raise TableUnavailable("it was altered")
 
     def check_types(self) -> None:
         """Fails if a type no longer has the name that the catalog gave, which is no fault of any key."""

@@ -16,20 +16,28 @@ _FIELDS = """
                             WHERE t.oid IN (rngtypid, (to_jsonb(r) ->> 'rngmultitypid')::oid))
             FROM pg_type t WHERE t.oid = w.oid)) FROM within w
     )
-    SELECT outermost, typrelid, ARRAY(SELECT nspname || '.' || typname || '.' || attname FROM pg_attribute
-                                      WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped)
+    SELECT outermost, typrelid, nspname || '.' || typname, ARRAY(
+               SELECT attname::text FROM pg_attribute
+               WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped)
     FROM within JOIN pg_type t USING (oid) JOIN pg_namespace n ON n.oid = typnamespace
 """
 
 
 class RowType(NamedTuple):
+    """A table's row, or a composite type."""
+
     relation_oid: int
-    fields: list[str]  # each as schema.table.column
+    name: str  # with its schema
+    fields: list[str]
 
 
 def row_types(connection: Connection, type_oids: Collection[int]) -> dict[int, list[RowType]]:
     """At any depth of arrays, domains, ranges and composites. A type that was dropped is left out."""
     found: dict[int, list[RowType]] = {}
-    for oid, relation_oid, fields in connection.execute(_FIELDS, [list(type_oids)]) if type_oids else ():
-        found.setdefault(oid, []).extend([RowType(relation_oid, fields)] if relation_oid else [])
+    if not type_oids:
+        return found
+    for oid, relation_oid, name, fields in connection.execute(_FIELDS, [list(type_oids)]):
+        rows = found.setdefault(oid, [])
+        if relation_oid:
+            rows.append(RowType(relation_oid, name, fields))
     return found

@@ -1,145 +1,69 @@
-"""Keeping hidden values hidden when their column is renamed, dropped or copied.
+"""Applies the rules of hiding to all tables: to those of today, and to those of past Relation messages."""
 
-The privacy settings and the steps of TRANSFORMS go by names, but values do not stay under one name. So each
-column that has held hidden values is remembered by its number, with the name under which they were hidden,
-and is treated as that name is. Wherever it cannot be told whether a column holds such values, it is left out.
-"""
-
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
 
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
+from walferry.postgres.definitions import definitions
 from walferry.postgres.row_types import RowType, row_types
-from walferry.privacy.column_history import (
-    Layout,
-    SeenTable,
-    Suspicion,
-)
+from walferry.privacy.hidden_values import HiddenValues
 from walferry.privacy.hiding_rules import HidingRules
-from walferry.privacy.known_tables import (
-    KnownTable,
-    Remembered,
-    clear_columns_of,
-    guess_earlier,
-    recall,
-    seen_in,
-)
-from walferry.records.table import Column, Hiding, Table
-from walferry.records.types.privacy import Treatment, hides_any, is_by_steps, strictest, treatment, unmarked
+from walferry.privacy.known_tables import Candidates, KnownTable, Remembered
+from walferry.records.table import Column, HiddenAs, HiddenBy, Hiding, Table
+from walferry.records.types.privacy import hides_any
 from walferry.settings import Settings
-from walferry.state.table_definition import ColumnHistory
+from walferry.state.table_definition import ColumnHistory, HiddenColumn
 
-_FEWEST_NAMES_IN_COMMON = 2
 _EXISTING = "SELECT oid FROM pg_class WHERE oid = ANY(%s::oid[])"
-_NO_COLUMNS = SeenTable({}, 0)
+_HIDDEN_BY = {
+    HiddenBy.SETTING: "",
+    HiddenBy.STEP: " (dropped or masked by a step)",
+    HiddenBy.KEEP: " (left out by a keep step)",
+}
 
 
 class HiddenColumns:
-    """Only one thread at a time may use it."""
+    """The pipeline's memory of hidden columns. Only one thread at a time may use it."""
 
     def __init__(self, settings: Settings, remembered: Remembered | None) -> None:
         """`remembered` is what the checkpoint knows of hidden columns.
 
         If it has no table, the pipeline is new, and only the settings hide columns of the existing tables.
-        None means that the checkpoint cannot be read. Any table may then be a later copy of a protected one.
+        None means that the checkpoint cannot be read. Every column then counts as one that appeared later.
         """
-        self._settings, self._rules = settings, HidingRules(settings)
-        self._is_first_look = remembered is not None and not remembered.tables
+        self._slot, self._rules = settings.slot, HidingRules(settings)
+        self._is_first_look = remembered is not None and not (remembered.tables or remembered.unpublished)
         remembered = remembered or Remembered()
         # A table that has had a fault ever since it appeared has no selection. It still counts as new.
         planned = {oid: each for oid, each in remembered.tables.items() if each.selection}
         has_hidden = remembered.unpublished or any(each.hidden for each in planned.values())
         self._is_idle = not (has_hidden or hides_any(settings))
-        self._known = {} if self._is_idle else {oid: recall(each) for oid, each in planned.items()}
+        self._known = {} if self._is_idle else {oid: KnownTable.recall(it) for oid, it in planned.items()}
         self._without_shape = {oid for oid, each in self._known.items() if each.seen is None}
         for oid in remembered.unpublished.keys() - planned.keys():
-            self._known[oid] = KnownTable(
-                hidden=dict(remembered.unpublished[oid]), is_gone=True, is_passed=True
-            )
-        self._protected = {oid: each for oid, each in self._known.items() if each.hidden}
-        self._waiting = {oid for oid, each in self._known.items() if each.seen and each.seen.history}
+            hidden = dict(remembered.unpublished[oid])
+            self._known[oid] = KnownTable(hidden=hidden, is_gone=True, is_passed=True)
         self.outdated: set[int] = set()
         """The tables to pass through `today` again, although the catalog shows no change to them."""
-
-    def remembered(self, oid: int) -> tuple[dict[int, str], ColumnHistory | None]:
-        """The table's hidden columns and their history, which its stored definition must hold."""
-        known = self._known.get(oid)
-        return (dict(known.hidden), known.seen.history if known.seen else None) if known else ({}, None)
-
-    def take_outdated(self, connection: Connection) -> set[int]:
-        self._settle(connection)
-        outdated, self.outdated = self.outdated, set()
-        return outdated
-
-    def _settle(self, connection: Connection) -> None:
-        """Forgets the earlier columns of each table whose last change the slot has passed."""
-        if not self._waiting or not (slot := server.slot(connection, self._settings.slot)):
-            return
-        for oid in list(self._waiting):
-            known = self._known[oid]
-            if (
-                known.seen
-                and known.seen.history
-                and known.seen.history.until <= (slot.confirmed_flush_lsn or 0)
-            ):
-                known.seen = replace(known.seen, history=None)
-                self._waiting.remove(oid)
-                if not known.is_gone:
-                    known.streamed.clear()
-                    self.outdated.add(oid)
-
-    def note_gone(self, oids: Iterable[int]) -> None:
-        for known in (self._known[oid] for oid in oids if oid in self._known):
-            known.is_gone = True
-
-    def forget(self, oids: Iterable[int]) -> None:
-        """Called for tables that are gone, once the slot holds none of their changes."""
-        for oid in self._known.keys() & oids:
-            self._known[oid].is_passed = True
-            if not self._known[oid].hidden:
-                self._remove(oid)
-
-    def unpublished(self, connection: Connection) -> dict[int, dict[int, str]]:
-        """What the checkpoint must hold of the tables that exist, but are no longer published."""
-        gone = {oid: each for oid, each in self._protected.items() if each.is_gone and each.hidden}
-        if not gone:
-            return {}
-        existing = {oid for (oid,) in connection.execute(_EXISTING, [list(gone)])}
-        for oid in gone.keys() - existing:
-            if gone[oid].is_passed:
-                self._remove(oid)
-        return {oid: dict(gone[oid].hidden) for oid in existing}
-
-    def _remove(self, oid: int) -> None:
-        del self._known[oid]
-        self._protected.pop(oid, None)
-        self._waiting.discard(oid)
 
     def today(self, connection: Connection, sources: Mapping[int, SourceTable]) -> dict[int, SourceTable]:
         """Returns the same tables, each marked with the columns to hide in it."""
         if self._is_idle or not sources:
             return dict(sources)
         lsn = server.wal_mark(connection)
+        self._follow_partitions(connection, sources)
         for source in sources.values():
             self._follow(source, lsn)
         self._is_first_look = False
-        held = _held_rows(connection, (source.table for source in sources.values()))
-        # Repeat until nothing changes, since a table that took hidden values may itself have been copied.
-        while [oid for oid in sorted(sources) if self._hide_alike(sources[oid], held)]:
-            pass
-        namesakes = {
-            name.rpartition(".")[2].lower(): name
-            for known in self._protected.values()
-            for name in known.hidden.values()
-            if treatment(self._settings, name) is not Treatment.SHORTENED and not is_by_steps(name)
-        }
-        return {
-            oid: replace(source, table=self._dressed(source, held, namesakes))
-            for oid, source in sources.items()
-        }
+        rows = _row_types(connection, [source.table for source in sources.values()])
+        has_spread = True
+        while has_spread:  # a column that has just been hidden may pass its values on in turn
+            values, has_spread = self._values(rows), False
+            for source in sources.values():
+                has_spread |= self._hide_new_columns(source, values)
+        return {oid: replace(source, table=self._marked(source, values)) for oid, source in sources.items()}
 
     def all_today(self, connection: Connection, sources: Mapping[int, SourceTable]) -> dict[int, SourceTable]:
         """Like `today`, for a caller that has loaded every table. Any other known table is then gone."""
@@ -153,181 +77,221 @@ class HiddenColumns:
         """
         if self._is_idle:
             return table
-        known = self._known.setdefault(table.oid, KnownTable())
+        known, rules = self._known.setdefault(table.oid, KnownTable()), self._rules
         known.names.add(table.name)
-        held, copied = _held_rows(connection, [table]), self._copied(table)
-        suspicions = dict(zip((column.name for column in table.columns), known.suspect(table), strict=True))
-        hidden_as, withheld, layout = {}, set(), []
+        values = self._values(_row_types(connection, [table]))
+        candidates = dict(zip((each.name for each in table.columns), known.candidates(table), strict=True))
+        inherited, withheld, layout = {}, set(), []
         for column in table.columns:
-            suspicion, own = suspicions[column.name], self._rules.own_names(table, column)
-            was_clear = (column.name, column.type.oid) in known.clear_before
-            evident = own + ([] if was_clear else self._origins(table, column, copied, held))
-            suspected = self._rules.binding(table, column, suspicion.hidden_as)
-            name = strictest(self._settings, evident + suspected)
-            layout.append((column.name, name))
-            if name and not evident and suspicion.may_be_clear:
+            own, possible = rules.own(table, column), candidates[column.name]
+            others = values.in_partitions(known.lenders, column)
+            if not known.had_in_clear(column.name):
+                others += values.named_like(table, column)
+            if not known.had_type(column):
+                others += values.within(column)
+            evident = own + rules.inherited(table, column, others)
+            hidden_as = rules.strictest(evident + rules.inherited(table, column, possible.hidden_as))
+            layout.append((column.name, hidden_as))
+            if hidden_as is None:
+                continue
+            if not evident and possible.may_be_clear:
                 withheld.add(column.name)
-            elif name and name not in own:
-                hidden_as[column.name] = name
-            if name and evident and not suspicion.hidden_as:
-                self._learn(table.oid, suspicion.numbers, suspicions, name)
-        known.previous = tuple(layout)
-        if any(name for _, name in layout) and tuple(layout) not in set(known.layouts):
-            known.streamed.add(tuple(layout))
-            self._protected[table.oid] = known
-            self.outdated |= {oid for oid in self._waiting if self._known[oid].recent}
-        return replace(table, hiding=Hiding(hidden_as, frozenset(withheld)))
+                continue
+            if hidden_as not in own:
+                inherited[column.name] = hidden_as
+            # A `keep` step leaves out the former name of a column that was renamed in it, which is no secret.
+            if hidden_as.by is not HiddenBy.KEEP or not known.had_in_clear(column.name):
+                self._learn(table.oid, column.name, hidden_as, candidates)
+        names = set(known.doubted_names())
+        known.streamed = [*(each for each in known.streamed if each != tuple(layout)), tuple(layout)]
+        if names != set(known.doubted_names()):
+            self._reconsider_new_columns()
+        return replace(table, hiding=Hiding(inherited, frozenset(withheld)))
+
+    def knows(self, oid: int) -> bool:
+        """Whether this relation may bring hidden columns to a table that it is attached to."""
+        return oid in self._known or bool(self._protected_roots(oid))
+
+    def note_partition(self, connection: Connection, root: int, partition: Table) -> None:
+        """The stream shows that a known relation was a partition of `root`, perhaps between two looks."""
+        lenders = self._protected_roots(partition.oid) - {root}
+        if partition.oid in self._known:
+            self.past(connection, partition)
+            lenders.add(partition.oid)
+        known = self._known.setdefault(root, KnownTable())
+        if not lenders <= known.lenders:
+            known.lenders |= lenders
+            self.outdated.add(root)
+
+    def remembered(self, oid: int) -> tuple[dict[int, HiddenColumn], ColumnHistory | None]:
+        """The table's hidden columns and their history, which its stored definition must hold."""
+        known = self._known.get(oid, KnownTable())
+        return dict(known.hidden), known.seen.history if known.seen else None
+
+    def take_outdated(self, connection: Connection) -> set[int]:
+        """First forgets the history of each table whose last change the slot has passed."""
+        changed = [(oid, it, it.seen) for oid, it in self._known.items() if it.seen and it.seen.history]
+        if changed and (slot := server.slot(connection, self._slot)):
+            for oid, known, seen in changed:
+                if seen.changes.until <= (slot.confirmed_flush_lsn or 0) and not known.is_gone:
+                    known.seen, known.streamed = replace(seen, history=None), []
+                    self.outdated.add(oid)
+        outdated, self.outdated = self.outdated, set()
+        return outdated
+
+    def note_gone(self, oids: Iterable[int]) -> None:
+        for oid in self._known.keys() & oids:
+            self._known[oid].is_gone = True
+
+    def forget(self, oids: Iterable[int]) -> None:
+        """Called for tables that are gone, once the slot holds none of their changes."""
+        for oid in self._known.keys() & oids:
+            if hidden := self._known.pop(oid).hidden:
+                self._known[oid] = KnownTable(hidden=hidden, is_gone=True, is_passed=True)
+
+    def unpublished(self, connection: Connection) -> dict[int, dict[int, HiddenColumn]]:
+        """What the checkpoint must hold of the tables that are no longer published.
+
+        One that exists may come back. One that was dropped is kept while it alone has some hidden name.
+        """
+        gone = {oid: each for oid, each in self._known.items() if each.is_gone and each.hidden}
+        if not gone:
+            return {}
+        existing = {oid for (oid,) in connection.execute(_EXISTING, [list(gone)])}
+        for oid in sorted(gone.keys() - existing):
+            if gone[oid].is_passed and not self._has_last_of_a_name(oid):
+                del gone[oid], self._known[oid]
+        return {oid: dict(each.hidden) for oid, each in gone.items()}
+
+    def _has_last_of_a_name(self, oid: int) -> bool:
+        elsewhere = {name for other, it in self._known.items() if other != oid for name in it.hidden_names()}
+        its_own = set(self._known[oid].hidden_names()) - elsewhere
+        return any(self._rules.would_hide(hidden_as) for _, hidden_as in its_own)
+
+    def _values(self, rows: Mapping[int, list[RowType]]) -> HiddenValues:
+        protected = {oid: each for oid, each in self._known.items() if each.hidden or each.streamed}
+        return HiddenValues(self._rules, protected, rows)
+
+    def _protected_roots(self, partition: int) -> set[int]:
+        return {oid for oid, each in self._known.items() if each.hidden and partition in each.partitions}
+
+    def _follow_partitions(self, connection: Connection, sources: Mapping[int, SourceTable]) -> None:
+        """A partition takes its hidden columns along, when it is detached and when it is attached."""
+        root_of = {leaf.oid: oid for oid, source in sources.items() for leaf in source.published.leaves}
+        detached: dict[int, KnownTable] = {}
+        for oid, root in self._known.items():
+            if root.hidden and (oid in sources or root.is_gone):
+                moved = {leaf for leaf in root.partitions if leaf != oid and root_of.get(leaf) != oid}
+                detached |= dict.fromkeys(moved & root_of.keys() if root.is_gone else moved, root)
+        attached = {leaf for leaf, root in root_of.items() if leaf != root and leaf in self._known}
+        if not detached and not attached:
+            return
+        for oid, definition in definitions(connection, {*detached, *attached}).items():
+            numbers = {name: attribute.number for name, attribute in definition.attributes.items()}
+            partition = self._known.setdefault(oid, KnownTable(is_gone=True, is_passed=True))
+            if oid in detached:
+                brought = detached[oid].hidden_in_partition(numbers)
+                partition.hidden = brought | partition.hidden
+            for name, number in numbers.items():
+                if number in partition.hidden:
+                    partition.hide(number, partition.hidden[number].hidden_as, name)
 
     def _follow(self, source: SourceTable, lsn: int) -> None:
-        table, now = source.table, seen_in(source)
+        """The first rule: a hidden column stays hidden under any name."""
+        table, rules = source.table, self._rules
         known = self._known.setdefault(table.oid, KnownTable())
-        is_baseline = self._is_first_look or table.oid in self._without_shape
+        seen = known.follow(source, lsn, is_baseline=self._is_first_look or table.oid in self._without_shape)
         self._without_shape.discard(table.oid)
-        if is_baseline:
-            known.clear_before = clear_columns_of(now, known.hidden)
-            before = guess_earlier(now, known.hidden)
-        else:
-            before = known.seen or _NO_COLUMNS
-        known.seen, known.key = before.becomes(now, lsn), table.key
-        known.is_gone = known.is_passed = False
-        known.names.add(table.name)
-        if known.seen.history:
-            self._waiting.add(table.oid)
-        for number in source.traces.dropped_numbers - known.seen.touched:
-            known.hidden.pop(number, None)
-        for number, column in zip(now.columns, table.columns, strict=True):
-            label, was = f"{table}.{column.name}", known.hidden.pop(number, None)
+        for number in (source.traces.dropped_numbers - seen.changes.touched) & known.hidden.keys():
+            if not rules.would_hide(known.hidden[number].hidden_as):  # or its names would still be hidden
+                del known.hidden[number]
+        for number, column in zip(seen.columns, table.columns, strict=True):
+            found, was = rules.own(table, column), known.hidden.get(number)
             # If the user has taken the column's own name out of the settings, it is meant to be published.
-            earlier = self._rules.binding(table, column, [was] if was and unmarked(was) != label else [])
-            if name := strictest(self._settings, [*self._rules.own_names(table, column), *earlier]):
-                known.hidden[number] = name
-        if known.hidden:
-            self._protected[table.oid] = known
-        elif not known.streamed:
-            self._protected.pop(table.oid, None)
+            if was and str(was.hidden_as) != f"{table}.{column.name}":
+                found += rules.inherited(table, column, [was.hidden_as])
+            if hidden_as := rules.strictest(found):
+                known.hide(number, hidden_as, column.name)
+            else:
+                known.hidden.pop(number, None)
 
-    def _hide_alike(self, source: SourceTable, held: Mapping[int, list[RowType]]) -> bool:
-        table = source.table
-        known, changed = self._known[table.oid], False
-        copied = self._copied(table) if known.recent else {}
-        attached = self._attached(source)
-        for column in table.columns:
-            number = source.definition.attributes[column.name].number
-            found = self._origins(table, column, copied, held) if number in known.recent else []
-            if attached.get(column.name):
-                found += self._rules.binding(table, column, attached[column.name])
-            if found:
-                was = known.hidden.get(number)
-                known.hidden[number] = strictest(self._settings, [*filter(None, [was]), *found]) or ""
-                self._protected[table.oid] = known
-                changed |= known.hidden[number] != was
-        return changed
+    def _hide_new_columns(self, source: SourceTable, values: HiddenValues) -> bool:
+        """The second rule: a column that appears where hidden values can go is hidden too.
 
-    def _origins(
-        self, table: Table, column: Column, copied: Mapping[str, list[str]], held: Mapping[int, list[RowType]]
-    ) -> list[str]:
-        """The hidden columns of other tables whose values this one seems to hold."""
-        return self._rules.binding(table, column, [*copied.get(column.name, ()), *self._within(column, held)])
+        Returns whether it hid anything more.
+        """
+        table, known, has_spread = source.table, self._known[source.table.oid], False
+        assert known.seen
+        partitions = {*known.lenders, *known.partitions} - {table.oid}
+        for number, column in zip(known.seen.columns, table.columns, strict=True):
+            found = values.in_partitions(partitions, column) if partitions else []
+            if number in known.seen.changes.newly_named:
+                found += values.named_like(table, column)
+            if number in known.seen.changes.recent:
+                found += values.within(column)
+            if found := self._rules.inherited(table, column, dict.fromkeys(found)):
+                was = [known.hidden[number].hidden_as] if number in known.hidden else []
+                has_spread |= known.hide(number, self._rules.strictest(was + found) or found[0], column.name)
+        return has_spread
 
-    def _within(self, column: Column, held: Mapping[int, list[RowType]]) -> Iterator[str]:
-        if column.type.builtin:
-            return
-        if column.type.oid not in held:  # it was dropped, and the stream gave only its name
-            for known in self._protected.values():
-                if {column.type.name, column.type.name.removeprefix("_")} & known.names:
-                    yield from (name for layout in known.layouts for _, name in layout if name)
-        for row in held.get(column.type.oid, ()):
-            yield from (name for name in row.fields if treatment(self._settings, name))
-            if known_row := self._protected.get(row.relation_oid):
-                yield from known_row.hidden.values()
-
-    def _copied(self, table: Table) -> dict[str, list[str]]:
-        """The names that each column is hidden as in the tables that this one seems to be a copy of."""
-        names = [column.name for column in table.columns]
-        present, found = set(names), dict[str, list[str]]()
-        for oid, known in self._protected.items():
-            for layout in known.layouts if oid != table.oid else ():
-                if layout and all(name in present for name, _ in layout):
-                    pairs: Iterable[tuple[str, str | None]] = layout
-                elif _is_renamed_copy(names, layout, known):
-                    pairs = zip(names, (hidden for _, hidden in layout), strict=True)
-                else:
-                    continue
-                for name, hidden in pairs:
-                    found.setdefault(name, []).extend(filter(None, [hidden]))
-        return found
-
-    def _attached(self, source: SourceTable) -> dict[str, list[str]]:
-        """The names that each column was hidden as in partitions that were once tables of their own."""
-        found: dict[str, list[str]] = {}
-        for leaf in source.published.leaves:
-            if leaf.oid != source.table.oid and leaf.oid in self._protected:
-                for name, hidden in chain.from_iterable(self._protected[leaf.oid].layouts):
-                    found.setdefault(name, []).extend(filter(None, [hidden]))
-        return found
-
-    def _learn(self, oid: int, numbers: set[int], suspicions: Mapping[str, Suspicion], name: str) -> None:
-        """The stream shows that a column had a hidden name which no look saw. It stays hidden today."""
+    def _learn(self, oid: int, name: str, hidden_as: HiddenAs, candidates: Mapping[str, Candidates]) -> None:
+        """A message shows that a column held hidden values under this name, which perhaps no look saw."""
         known = self._known[oid]
-        names = known.seen.layout if known.seen else {}
-        for number in numbers:
-            # Among several candidates, skip one that the message shows elsewhere under its present name.
-            namesake = suspicions.get(names.get(number, ""))
-            if (
-                len(numbers) == 1
-                or not namesake
-                or namesake.numbers is numbers
-                or number not in namesake.numbers
-            ):
-                known.hidden[number] = name
-                self._protected[oid] = known
-                self.outdated |= {oid, *(each for each in self._waiting if self._known[each].recent)}
+        for number in known.holders(name, candidates):
+            was = known.hidden.get(number)
+            if known.hide(number, was.hidden_as if was else hidden_as, name):
+                self.outdated.add(oid)
+                self._reconsider_new_columns()
 
-    def _dressed(
-        self, source: SourceTable, held: Mapping[int, list[RowType]], namesakes: Mapping[str, str]
-    ) -> Table:
-        table = source.table
-        known = self._known[table.oid]
-        hidden_as, withheld, warnings = {}, set(), []
+    def _reconsider_new_columns(self) -> None:
+        for oid, known in self._known.items():
+            if known.seen and (known.seen.changes.recent or known.seen.changes.newly_named):
+                self.outdated.add(oid)
+
+    def _marked(self, source: SourceTable, values: HiddenValues) -> Table:
+        """Today's table, with what to hide in it and the warnings about that."""
+        table, known, rules = source.table, self._known[source.table.oid], self._rules
+        inherited, withheld, warnings = {}, set(), []
         # The stream uses today's plan for any message that looks like today's table.
-        for column, suspicion in zip(table.columns, known.suspect(table), strict=True):
+        for column, possible in zip(table.columns, known.candidates(table), strict=True):
             label = f"{table}.{column.name}"
-            own = known.hidden.get(source.definition.attributes[column.name].number)
-            others = self._rules.binding(table, column, suspicion.hidden_as)
-            if own and unmarked(own) != label:
-                hidden_as[column.name] = own
-            if strictest(self._settings, [*filter(None, [own]), *others]) != own:
+            hidden = known.hidden.get(source.definition.attributes[column.name].number)
+            own = [hidden.hidden_as] if hidden else []
+            if hidden and str(hidden.hidden_as) != label:
+                inherited[column.name] = hidden.hidden_as
+                warnings.append(_inherited_warning(label, hidden.hidden_as))
+            if rules.strictest(own + rules.inherited(table, column, possible.hidden_as)) not in (*own, None):
                 withheld.add(column.name)
-            elif not own and not self._rules.is_cleared(table, column):
-                warnings += _doubts(label, column, list(self._within(column, held)), namesakes)
-        return replace(table, hiding=Hiding(hidden_as, frozenset(withheld), tuple(warnings)))
+                warnings.append(
+                    f"column {label} is left out until the stream has passed the table's last migration, "
+                    "since the changes from before it do not tell this column from a hidden one"
+                )
+            elif not hidden and not rules.is_cleared(table, column):
+                warnings += self._clear_warnings(table, column, values)
+        return replace(table, hiding=Hiding(inherited, frozenset(withheld), tuple(warnings)))
+
+    def _clear_warnings(self, table: Table, column: Column, values: HiddenValues) -> Iterator[str]:
+        """For a column that would be hidden if it had appeared later."""
+        if held := next(values.within(column), None):
+            doubt = f"its type holds {held}"
+        elif namesakes := self._rules.inherited(table, column, values.named_like(table, column)):
+            doubt = f"it has the name of {namesakes[0]}"
+        else:
+            return
+        yield (
+            f"column {table}.{column.name} is published in clear, although {doubt}, which is hidden; "
+            "add it to WALFERRY_EXCLUDE_COLUMNS, or to WALFERRY_CLEAR_COLUMNS if that is meant"
+        )
 
 
-def _held_rows(connection: Connection, tables: Iterable[Table]) -> dict[int, list[RowType]]:
-    return row_types(
-        connection, {c.type.oid for table in tables for c in table.columns if not c.type.builtin}
+def _inherited_warning(label: str, hidden_as: HiddenAs) -> str:
+    return (
+        f"column {label} is hidden like {hidden_as}{_HIDDEN_BY[hidden_as.by]}, whose values it may hold "
+        f"after a rename, a copy or a change of type; add {label} to the setting that should hide it, "
+        "or to WALFERRY_CLEAR_COLUMNS to publish it"
     )
 
 
-def _is_renamed_copy(names: Sequence[str], layout: Layout, known: KnownTable) -> bool:
-    """Whether only the hidden columns' names differ, and those may have had others that nobody saw."""
-    seen = known.seen
-    if len(names) != len(layout) or seen is None or not (known.is_gone or seen.touched & known.hidden.keys()):
-        return False
-    if seen.history and not seen.history.last_number:
-        return False  # all its columns count as touched only because it is new
-    clear = [name == theirs for name, (theirs, hidden) in zip(names, layout, strict=True) if not hidden]
-    return len(clear) >= _FEWEST_NAMES_IN_COMMON and all(clear)
-
-
-def _doubts(label: str, column: Column, within: Sequence[str], namesakes: Mapping[str, str]) -> list[str]:
-    if within:
-        doubt = f"its type holds {within[0]}, which is hidden"
-    elif namesake := namesakes.get(column.name.lower()):
-        doubt = f"it has the name of {namesake}, which is hidden"
-    else:
-        return []
-    return [
-        f"column {label} is published in clear, although {doubt}; add it to WALFERRY_EXCLUDE_COLUMNS, "
-        "or to WALFERRY_CLEAR_COLUMNS if that is meant"
-    ]
+def _row_types(connection: Connection, tables: Iterable[Table]) -> dict[int, list[RowType]]:
+    types = {column.type for table in tables for column in table.columns}
+    return row_types(connection, {each.oid for each in types if not each.builtin})

@@ -1,19 +1,16 @@
-"""What is known of each table, and of where its hidden values are. There is no I/O."""
+"""What is remembered of one table, and of where its hidden values are. There is no I/O."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from walferry.postgres.catalog import SourceTable
-from walferry.privacy.column_history import (
-    Layout,
-    SeenColumn,
-    SeenTable,
-    Suspicion,
-    suspect_by_place,
-)
-from walferry.records.table import Table
-from walferry.records.types.privacy import unmarked
-from walferry.state.table_definition import TableDefinition
+from walferry.privacy.column_history import SeenColumn, SeenTable
+from walferry.records.table import Column, HiddenAs, Table
+from walferry.state.table_definition import HiddenColumn, TableDefinition
+
+Layout = tuple[tuple[str, HiddenAs | None], ...]
+"""A table's columns at some moment: each one's name, and how it is hidden."""
 
 
 @dataclass(frozen=True)
@@ -21,81 +18,168 @@ class Remembered:
     """What a checkpoint holds of hidden columns."""
 
     tables: Mapping[int, TableDefinition] = field(default_factory=dict)
-    unpublished: Mapping[int, Mapping[int, str]] = field(default_factory=dict)
-    """The hidden columns of the tables that have left the publications, and may come back."""
+    unpublished: Mapping[int, Mapping[int, HiddenColumn]] = field(default_factory=dict)
+    """The hidden columns of the tables that have left the publications."""
+
+
+class Candidates(NamedTuple):
+    """What one column of a Relation message may be."""
+
+    hidden_as: list[HiddenAs]
+    may_be_clear: bool
+    numbers: set[int]
+    """Empty if the catalog no longer tells."""
 
 
 @dataclass
 class KnownTable:
+    """A table that a look, the checkpoint or the stream has shown."""
+
     seen: SeenTable | None = None
-    """None for a table that only the stream has shown, or that is known only from format 1."""
+    """None if no look has shown its columns."""
+    key: tuple[str, ...] = ()
+    hidden: dict[int, HiddenColumn] = field(default_factory=dict)
     is_gone: bool = False
     is_passed: bool = False
     """It is gone, and the slot holds none of its changes."""
-    key: tuple[str, ...] = ()
-    hidden: dict[int, str] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
     """The names that the table, and so its row type, has had."""
-    streamed: set[Layout] = field(default_factory=set)
-    """The layouts with hidden columns that past Relation messages have shown."""
-    previous: Layout | None = None
-    clear_before: frozenset[tuple[str, int]] = frozenset()
-    """The names and types of the columns that were already published in clear when this attempt began."""
+    partitions: Collection[int] = ()
+    """As of the last look. A table that is not partitioned is its own."""
+    lenders: set[int] = field(default_factory=set)
+    """The tables whose rows the stream has shown in a partition of it, which no look found attached."""
+    streamed: list[Layout] = field(default_factory=list)
+    """The layouts of its past Relation messages, with the latest last."""
 
-    @property
-    def recent(self) -> frozenset[int]:
-        return self.seen.recent if self.seen else frozenset()
+    @classmethod
+    def recall(cls, stored: TableDefinition) -> Self:
+        known = cls(key=stored.key, hidden=dict(stored.hidden), names={stored.name.partition(".")[2]})
+        known.partitions = tuple(stored.leaves)
+        if shape := stored.shape:
+            columns = {n: SeenColumn(it.name, it.type.oid, it.stamp) for n, it in shape.columns.items()}
+            known.seen = SeenTable(columns, shape.last_number, stored.history)
+        return known
 
-    @property
+    def follow(self, source: SourceTable, lsn: int, *, is_baseline: bool) -> SeenTable:
+        """Takes in a look. At a baseline the columns are taken to be old, though no look has shown them."""
+        attributes, traces = source.definition.attributes, source.traces
+        columns = {
+            attributes[it.name].number: SeenColumn(it.name, it.type.oid, traces.columns[it.name].stamp)
+            for it in source.table.columns
+        }
+        now = SeenTable(columns, traces.last_number)
+        before = self._guess_earlier(now) if is_baseline else self.seen or SeenTable({}, 0)
+        self.seen, self.key = before.becomes(now, lsn), source.table.key
+        self.is_gone = self.is_passed = False
+        self.partitions = tuple(leaf.oid for leaf in source.published.leaves)
+        self.names.add(source.table.name)
+        return self.seen
+
+    def _guess_earlier(self, now: SeenTable) -> SeenTable:
+        """Only the hidden columns' former names are known. The others are taken to be as they are today."""
+        columns = dict(now.columns)
+        for number, hidden in self.hidden.items():
+            if number not in columns or columns[number].name != hidden.hidden_as.column:
+                columns[number] = SeenColumn(hidden.hidden_as.column, 0, "")
+        return replace(now, columns=columns)
+
+    def hide(self, number: int, hidden_as: HiddenAs, name: str) -> bool:
+        """Notes how a column is hidden, and a name that it has had. Returns whether either is news."""
+        before = self.hidden.get(number)
+        names = before.names | {name} if before else frozenset([name])
+        self.hidden[number] = HiddenColumn(hidden_as=hidden_as, names=names)
+        return self.hidden[number] != before
+
+    def hidden_in_partition(self, numbers: Mapping[str, int]) -> dict[int, HiddenColumn]:
+        """Its hidden columns, by their numbers in a former partition whose columns have these today.
+
+        A partition has its root's names, and mostly its numbers too. So where a name is gone, the number
+        is taken to be the root's.
+        """
+        layout = self.seen.layout if self.seen else {}
+        return {numbers.get(layout[n], n): column for n, column in self.hidden.items() if n in layout}
+
+    def hidden_names(self) -> Iterator[tuple[str, HiddenAs]]:
+        """Each name that one of its hidden columns has had."""
+        for column in self.hidden.values():
+            for name in sorted(column.names):
+                yield name, column.hidden_as
+
+    def doubted_names(self) -> Iterator[tuple[str, HiddenAs]]:
+        """Like `hidden_names`, with those that may have been a hidden column's in a past message."""
+        yield from self.hidden_names()
+        for layout in self.streamed:
+            yield from ((name, hidden_as) for name, hidden_as in layout if hidden_as)
+
     def layouts(self) -> Iterator[Layout]:
-        for layout in self.seen.layouts if self.seen else ():
-            yield tuple((name, self.hidden.get(number)) for number, name in layout.items())
-        if self.seen is None and self.hidden:
-            hidden = (self.hidden.get(number + 1) for number in range(max(self.hidden)))
-            yield tuple((unmarked(name or "").rpartition(".")[2], name) for name in hidden)
+        """Those that looks and messages have shown since the slot's position."""
+        hidden = {number: column.hidden_as for number, column in self.hidden.items()}
+        if self.seen:
+            for layout in filter(None, self.seen.layouts):
+                yield tuple((name, hidden.get(number)) for number, name in layout.items())
         yield from self.streamed
 
-    def suspect(self, table: Table) -> list[Suspicion]:
-        names = [column.name for column in table.columns]
-        if self.seen is None or self.is_gone:
-            return suspect_by_place(names, table.key, list(self.layouts), self.previous)
+    def had_in_clear(self, name: str) -> bool:
+        """Whether a column was published in clear under this name before the slot's position."""
+        if self.seen is None:
+            return False
+        old_names = {n: it for n, it in self.seen.layout.items() if n not in self.seen.changes.newly_named}
+        old_columns = [*self.seen.layouts[0].items(), *old_names.items()]
+        return any(it == name and number not in self.hidden for number, it in old_columns)
+
+    def had_type(self, column: Column) -> bool:
+        """Whether a column has had this name and type since before the slot's position."""
+        if self.seen is None:
+            return False
+        return any(
+            (it.name, it.type_oid) == (column.name, column.type.oid)
+            for number, it in self.seen.columns.items()
+            if number not in self.seen.changes.recent
+        )
+
+    def candidates(self, table: Table) -> list[Candidates]:
+        """What each column may be, in a message that describes the table like this."""
+        names, found = [column.name for column in table.columns], None
+        if self.seen and not self.is_gone:
+            found = self.seen.candidates(names, set(table.key) & set(self.key))
+        if found is None:
+            return self._candidates_by_place(names, table.key)
         return [
-            Suspicion(
-                [self.hidden[number] for number in sorted(numbers) if number in self.hidden],
-                not numbers <= self.hidden.keys(),
-                numbers,
+            Candidates(
+                [self.hidden[number].hidden_as for number in sorted(numbers & self.hidden.keys())],
+                may_be_clear=not numbers <= self.hidden.keys(),
+                numbers=numbers,
             )
-            for numbers in self.seen.candidates(names, set(table.key) & set(self.key))
+            for numbers in found
         ]
 
+    def holders(self, name: str, message: Mapping[str, Candidates]) -> set[int]:
+        """The columns to hide, since the one of this name in a message had hidden values.
 
-def recall(stored: TableDefinition) -> KnownTable:
-    known = KnownTable(key=stored.key, hidden=dict(stored.hidden), names={stored.name.partition(".")[2]})
-    if shape := stored.shape:
-        columns = {n: SeenColumn(each.name, each.type.oid, each.stamp) for n, each in shape.columns.items()}
-        known.seen = SeenTable(columns, shape.last_number, stored.history)
-        known.clear_before = clear_columns_of(known.seen, known.hidden)
-    return known
+        That is each one that it may be, unless the message makes sense without hiding a published column.
+        """
+        numbers, layout = message[name].numbers, self.seen.layout if self.seen else {}
+        if already_hidden := numbers & self.hidden.keys():
+            return already_hidden
+        dropped = numbers - layout.keys()
+        for number in numbers - dropped:
+            namesake = message.get(layout[number])
+            if namesake is None or layout[number] == name or number not in namesake.numbers:
+                return numbers
+        return dropped or numbers  # the message shows each of the others under the name that it has today
 
+    def _candidates_by_place(self, names: list[str], key: tuple[str, ...]) -> list[Candidates]:
+        """For a table that is gone, so that the catalog cannot tell which columns were touched.
 
-def seen_in(source: SourceTable) -> SeenTable:
-    attributes, traces = source.definition.attributes, source.traces
-    columns = {
-        attributes[each.name].number: SeenColumn(each.name, each.type.oid, traces.columns[each.name].stamp)
-        for each in source.table.columns
-    }
-    return SeenTable(columns, traces.last_number)
-
-
-def guess_earlier(now: SeenTable, hidden: Mapping[int, str]) -> SeenTable:
-    """Format 1 has only the names of the hidden columns. The others are taken to be as they are today."""
-    columns = dict(now.columns)
-    for number, label in hidden.items():
-        if number not in columns or not label.endswith(f".{columns[number].name}"):
-            columns[number] = SeenColumn(label.rpartition(".")[2], 0, "")
-    return replace(now, columns=columns)
-
-
-def clear_columns_of(seen: SeenTable, hidden: Iterable[int]) -> frozenset[tuple[str, int]]:
-    numbers = seen.columns.keys() - hidden - seen.recent
-    return frozenset((seen.columns[number].name, seen.columns[number].type_oid) for number in numbers)
+        A layout that the message repeats is believed. If there is none, or the message before this one had
+        another, all that holds is that a column never moves to a later place.
+        """
+        layouts = list(self.layouts())
+        repeated = [each for each in layouts if [name for name, _ in each] == names[: len(each)]]
+        changed = [each for each in self.streamed[-1:] if each not in repeated] if repeated else layouts
+        found = []
+        for place, name in enumerate(names):
+            certain = [hidden for each in repeated for _, hidden in each[place : place + 1] if hidden]
+            possible = [hidden for each in changed for _, hidden in each[place:] if hidden]
+            found.append(Candidates(certain if name in key else certain + possible, not certain, set()))
+        return found

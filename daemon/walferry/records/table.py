@@ -1,5 +1,6 @@
 """What a record's shape is decided from: a table's columns and their types."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -42,15 +43,40 @@ class KeyFacts:
     can_send_generated: bool = False  # if the publication asks for that
 
 
+class HiddenBy(enum.Enum):
+    """What hides a column. Checkpoints store these values."""
+
+    SETTING = "setting"  # one of the four privacy settings
+    STEP = "step"  # a `drop` or a `mask` of TRANSFORMS
+    KEEP = "keep"  # only a `keep` step that does not name it
+
+
+@dataclass(frozen=True, slots=True)
+class HiddenAs:
+    """The name under which the settings hide a column's values, and what hides them there."""
+
+    table: str  # as schema.table
+    column: str
+    by: HiddenBy = HiddenBy.SETTING
+
+    def __str__(self) -> str:
+        return f"{self.table}.{self.column}"
+
+
 @dataclass(frozen=True, slots=True)
 class Hiding:
     """What is hidden in a table beyond the columns that the settings name."""
 
-    hidden_as: Mapping[str, str] = field(default_factory=dict)
-    """For a column that holds another's hidden values: that one's name, as schema.table.column."""
+    hidden_as: Mapping[str, HiddenAs] = field(default_factory=dict)
+    """The columns that may hold values which the settings hide under another name."""
     withheld: frozenset[str] = frozenset()
     """Columns that cannot be told from a hidden one in the changes that the slot still holds."""
     warnings: tuple[str, ...] = ()
+
+    def leaves_out(self, column: str) -> bool:
+        """Steps go by a field's present name, so a column that is hidden like a step's gets no field."""
+        hidden_as = self.hidden_as.get(column)
+        return column in self.withheld or (hidden_as is not None and hidden_as.by is not HiddenBy.SETTING)
 
 
 _NOTHING_HIDDEN = Hiding()
@@ -75,4 +101,4 @@ class Table:
 
     def private_name(self, column: str) -> str:
         """The name by which the privacy settings apply to a column."""
-        return self.hiding.hidden_as.get(column) or f"{self}.{column}"
+        return str(self.hiding.hidden_as.get(column) or f"{self}.{column}")

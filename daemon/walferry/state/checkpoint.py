@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter
 from walferry.errors import SetupError
 from walferry.kafka.topics import Layout
 from walferry.records import Record
-from walferry.state.table_definition import DEFINITION_JSON
+from walferry.state.table_definition import DEFINITION_JSON, HiddenColumn
 from walferry.state.table_state import STATE_JSON, Fault, Position, TableState
 
 FORMAT = 2
@@ -61,8 +61,8 @@ class Head(BaseModel):
     """Set while CONSUMER_METADATA is."""
     headers_from: int = 0
     """Every record from this position on has the header of CONSUMER_METADATA."""
-    unpublished_hidden: dict[int, dict[int, str]] = {}
-    """The hidden columns of each table that has left the publications, for the day that it comes back."""
+    unpublished_hidden: dict[int, dict[int, HiddenColumn]] = {}
+    """The hidden columns of each table that has left the publications. Their names stay hidden."""
     patterns: frozenset[str] | None = None
     """The patterns that shape records, as of the last start. Each has matched something."""
 

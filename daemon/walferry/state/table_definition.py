@@ -20,10 +20,13 @@ from pydantic import (
     TypeAdapter,
     field_serializer,
     field_validator,
+    model_validator,
 )
 
 from walferry.records import PgType
+from walferry.records.table import HiddenAs
 from walferry.sharing import StampedColumns, shared, shared_mapping
+from walferry.state import upgrade
 
 OUTBOX_TOPICS = ""
 """Stands for all the topics that an outbox can write to."""
@@ -93,6 +96,19 @@ class Shape:
     """The stamp of each, by oid."""
 
 
+class HiddenColumn(BaseModel, frozen=True):
+    """A column that holds hidden values, or did until it was dropped."""
+
+    hidden_as: HiddenAs
+    names: frozenset[str]
+    """Each name that it has had while it was hidden."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_earlier_form(cls, stored: object) -> object:
+        return upgrade.hidden_column(stored)
+
+
 class ColumnHistory(BaseModel, frozen=True):
     """What has happened to a table's columns since the slot's position, if the pipeline hides any."""
 
@@ -102,6 +118,8 @@ class ColumnHistory(BaseModel, frozen=True):
     """The columns that were added, altered or dropped."""
     recent: frozenset[int]
     """Those that are new or have a new type. The stream may yet show that they hold hidden values."""
+    newly_named: frozenset[int] = frozenset()
+    """Those that are new or have a new name, which may yet turn out to be a hidden column's."""
     last_number: int
     """The highest number that a column had had before."""
     until: int
@@ -117,8 +135,8 @@ class TableDefinition:
     """A digest of what decides which records the topic should hold."""
     columns: _SharedText
     """A digest of the columns' names and types."""
-    hidden: dict[int, str]
-    """The hidden columns by number, each with the name under which the privacy settings hid its values."""
+    hidden: dict[int, HiddenColumn]
+    """By number."""
     history: ColumnHistory | None = None
     leaves: dict[int, LeafState]
     shape: Shape | None = None

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from tests.integration.keys.tables import settings
 from walferry.pipeline.schema.catalog_reader import CatalogReader
+from walferry.privacy.known_tables import Remembered
 from walferry.protocol import Begin, Insert, Relation, Type
 from walferry.records import Encoder, Planner
 from walferry.replication import SqlSlots, pgoutput_options
@@ -17,7 +18,8 @@ class Follower:
 
     def __init__(self, connection, slot, **given):
         self._connection, self._slot, self._stored = connection, slot, {}
-        self.streamed, self.warnings = defaultdict(list), []
+        self.streamed, self.warnings, self._unpublished = defaultdict(list), [], {}
+        self.faults, self.expects_faults = {}, False
         connection.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [slot])
         self.restart(**given)
         self.look()
@@ -28,15 +30,27 @@ class Follower:
             self._settings = settings(slot=self._slot, **given)
         stored = {oid: DEFINITION_JSON.validate_json(text) for oid, text in self._stored.items()}
         self._planner = Planner(self._settings, "db", None)
-        self._reader, self.tables = CatalogReader(self._settings, self._planner, stored), {}
+        remembered = Remembered(stored, self._unpublished)
+        self._reader, self.tables = CatalogReader(self._settings, self._planner, stored, None, remembered), {}
+
+    def store_as_0_2_0(self):
+        """For columns that the privacy settings hide."""
+        for oid, text in self._stored.items():
+            stored = json.loads(text)
+            hidden = stored["hidden"].items()
+            stored["hidden"] = {number: "{table}.{column}".format(**it["hidden_as"]) for number, it in hidden}
+            (stored["history"] or {}).pop("newly_named", None)
+            self._stored[oid] = json.dumps(stored)
 
     def store_as_format_1(self):
+        self.store_as_0_2_0()
         new = {"shape": None, "history": None}
         self._stored = {oid: json.dumps(json.loads(text) | new) for oid, text in self._stored.items()}
 
     def look(self):
         update = self._reader.look(self._connection)
-        assert not update.faults
+        assert self.expects_faults or not update.faults
+        self.faults, self._unpublished = update.faults, update.unpublished_hidden
         self.tables = {
             oid: each for oid, each in self.tables.items() if oid not in update.gone
         } | update.tables
@@ -51,17 +65,19 @@ class Follower:
         [(end,)] = self._connection.execute("SELECT pg_current_wal_flush_lsn()::text")
         with SqlSlots(self._connection).peek(self._slot, pgoutput_options("p")) as pending:
             changes = list(pending)
-        encoder, types = Encoder(self._planner), {}
+        encoder, types, described = Encoder(self._planner), {}, []
         for change in changes:
             match message := change.message:
                 case Type():
                     types[message.oid] = message
                 case Relation():
-                    encoder.plans[message.oid] = self._plan(message, types)
+                    described.append(message)
                 case Begin():
                     encoder.begin(message.xid, message.final_lsn, 0)
                 case Insert():
-                    records = []
+                    if described:
+                        encoder.plans[message.relation_oid] = self._plan(types, *described)
+                    records, described = [], []
                     encoder.rows([b"w" + change.lsn.to_bytes(8) * 2 + bytes(8) + change.data], 0, records)
                     for topic, _, value, _ in records:
                         self.streamed[topic.rpartition(".")[2]].append(json.loads(value)["after"])
@@ -73,12 +89,15 @@ class Follower:
         rows = {}
         for table in self.tables.values():
             published = table.source.published
-            query = select_rows(published, published.leaves[0])
-            lines = [line for chunk in copy_lines(self._connection, query) for line in chunk]
+            queries = [select_rows(published, leaf) for leaf in published.leaves]
+            lines = [line for it in queries for chunk in copy_lines(self._connection, it) for line in chunk]
             rows[published.name] = [json.loads(each[2])["after"] for each in table.plan.copied(lines, 1)]
         return rows
 
-    def _plan(self, relation, types):
+    def _plan(self, types, relation, partition=None):
+        if partition:
+            self._reader.note_partition(self._connection, relation.oid, partition, types)
+            self.look()
         today = self.tables.get(relation.oid)
         if today and today.source.relation == relation:
             return today.plan

@@ -38,7 +38,7 @@ class Migrations:
 
     def step(self):
         steps = [self._rename, self._swap, self._add, self._drop, self._retype, self._rename_table]
-        steps += [self._rename, self._swap, self._copy, self._hold_rows, self._drop_table]
+        steps += [self._rename, self._swap, self._copy, self._hold_rows, self._drop_table, self._shadow]
         table = self._random.choice(self._tables)
         self._random.choice(steps)(table)
         if table in self._tables and self._random.random() < 0.7:
@@ -104,6 +104,18 @@ class Migrations:
             f"CREATE TABLE {copy.name} AS TABLE {table.name}; ALTER TABLE {copy.name} ADD PRIMARY KEY (id)"
         )
         self._tables.append(copy)
+
+    def _shadow(self, table):
+        """A copy with other columns. Those that hold the mark keep their names until it is filled."""
+        self._write(table)
+        kept = [name for name, sql in table.values.items() if CLEAR not in sql or self._random.random() < 0.5]
+        self._random.shuffle(kept)
+        shadow = _Table(f"table_{next(self._numbers)}", {name: table.values[name] for name in kept})
+        self._run(
+            f"CREATE TABLE {shadow.name} AS SELECT {', '.join(['id', *kept])} FROM {table.name};"
+            f"ALTER TABLE {shadow.name} ADD PRIMARY KEY (id)"
+        )
+        self._tables.append(shadow)
 
     def _hold_rows(self, table):
         self._write(table)

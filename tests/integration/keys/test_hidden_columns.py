@@ -21,7 +21,7 @@ SEEDS = (0, 1, 2, 3, 27, 55)  # the last two restart between a look at a copy an
 @pytest.fixture(scope="module")
 def module_db(postgres):
     db = postgres.create_database()
-    db.execute("CREATE PUBLICATION p FOR ALL TABLES")
+    db.execute("CREATE PUBLICATION p FOR ALL TABLES WITH (publish_via_partition_root)")
     yield db
     db.drop()
 
@@ -180,24 +180,130 @@ def test_a_copy_whose_hidden_column_was_dropped_at_once_keeps_its_other_columns(
     assert follower.copied()["later"] == [ANN | {"v": None}]
 
 
-def test_a_merely_equal_name_and_a_table_that_was_there_first_are_published_with_a_warning(sql):
+def test_a_column_that_was_published_first_stays_published_with_a_warning(sql):
     follower = migrate(
         sql,
         [
-            "CREATE TABLE vendors (id int PRIMARY KEY, ssn text); INSERT INTO vendors VALUES (1, 'theirs')",
-            "INSERT INTO twin (id, ssn) VALUES (1, 'theirs'); ALTER TABLE twin ADD v int",
+            "INSERT INTO twin (id, ssn) VALUES (1, 'theirs')",
+            "ALTER TABLE twin ADD v int, ALTER ssn TYPE varchar",
         ],
         tables=f"{USERS}; CREATE TABLE twin (LIKE users); CREATE TABLE audit (held users)",
     )
-    for table in ("vendors", "twin"):
-        assert follower.streamed[table][0]["ssn"] == follower.copied()[table][0]["ssn"] == "theirs"
-    for column in ("vendors.ssn", "twin.ssn", "audit.held"):
+    assert follower.streamed["twin"][0]["ssn"] == follower.copied()["twin"][0]["ssn"] == "theirs"
+    for column in ("twin.ssn", "audit.held"):
         assert any(f"public.{column} is published in clear, although" in each for each in follower.warnings)
 
     follower.warnings.clear()
-    follower.restart(**EXCLUDED, clear_columns="public.vendors.ssn,public.twin.ssn,public.audit.held")
+    follower.restart(**EXCLUDED, clear_columns="public.twin.ssn,public.audit.held")
     follower.look()
     assert follower.warnings == []
+
+
+@pytest.mark.parametrize("given", [EXCLUDED, DROPPED, BY_STEPS[2]])
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "CREATE TABLE later (LIKE users); ALTER TABLE later RENAME name TO nick;"
+        "INSERT INTO later TABLE users",
+        "CREATE TABLE later (LIKE users); ALTER TABLE later DROP city;"
+        "INSERT INTO later SELECT id, name, ssn FROM users",
+        "ALTER TABLE users ADD v int; CREATE TABLE later AS TABLE users; ALTER TABLE users DROP name",
+        'CREATE TABLE later AS SELECT id, ssn AS "SSN" FROM users',
+        "CREATE TABLE later AS SELECT id, ssn FROM users; DROP TABLE users",
+        "CREATE TYPE pair AS (ssn text); CREATE TABLE later AS SELECT id, ROW(ssn)::pair FROM users",
+        "CREATE TABLE later AS SELECT id, name, ssn FROM users; ALTER TABLE later DROP name;"
+        "ALTER TABLE later RENAME ssn TO name; ALTER TABLE later ADD v int",
+    ],
+)
+def test_a_shadow_table_keeps_the_column_hidden_whatever_its_other_columns(sql, statements, given):
+    follower = migrate(sql, [ROW, statements], given=given)
+    assert [row["id"] for row in follower.streamed["later"] + follower.copied()["later"]] == [1, 1]
+    assert MARK not in f"{follower.streamed} {follower.copied()}"
+
+
+@pytest.mark.parametrize("given", [EXCLUDED, DROPPED])
+@pytest.mark.parametrize("migration", ["DROP TABLE users", "ALTER TABLE users DROP ssn"])
+def test_a_name_stays_hidden_after_its_column_is_gone_until_it_is_cleared(sql, migration, given):
+    follower = migrate(sql, [migration], tables=f"{USERS}; CREATE TABLE vendors (id int)", given=given)
+    follower.catch_up()
+    follower.restart()
+    sql.execute("ALTER TABLE vendors ADD ssn text; INSERT INTO vendors VALUES (1, 'theirs')")
+    follower.catch_up()
+    assert follower.streamed["vendors"] == follower.copied()["vendors"] == [{"id": 1}]
+    assert "public.vendors.ssn is hidden like public.users.ssn" in follower.warnings[-1]
+
+    follower.restart(**given, clear_columns="public.vendors.ssn")
+    follower.catch_up()
+    assert follower.copied()["vendors"] == [{"id": 1, "ssn": "theirs"}]
+
+
+def test_a_column_that_the_last_release_published_in_clear_stays_so(sql):
+    sql.execute(USERS)
+    follower = follow(sql, **EXCLUDED, clear_columns="public.vendors.ssn")
+    sql.execute("CREATE TABLE vendors (id int PRIMARY KEY, ssn text); INSERT INTO vendors VALUES (1, 'a')")
+    follower.look()  # the slot has not passed the new table
+    follower.store_as_0_2_0()
+
+    follower.restart(**EXCLUDED)
+    follower.catch_up()
+
+    assert follower.streamed["vendors"] == follower.copied()["vendors"] == [{"id": 1, "ssn": "a"}]
+
+
+def test_a_hashed_id_is_hashed_in_a_copy_and_in_no_other_new_table(sql):
+    follower = migrate(
+        sql,
+        [ROW, "CREATE TABLE later AS TABLE users; CREATE TABLE orders AS SELECT 7 AS id, 'x' AS name"],
+        given={"hash_columns": "public.users.id", "hash_key": "pepper"},
+    )
+    for rows in (follower.streamed, follower.copied()):
+        assert (rows["later"], rows["orders"]) == (rows["users"], [{"id": 7, "name": "x"}])
+
+
+def test_a_new_table_whose_key_has_an_excluded_name_is_a_fault_that_names_the_setting(sql):
+    follower = migrate(sql, [])
+    follower.expects_faults = True
+    sql.execute("CREATE TABLE taxes (ssn text PRIMARY KEY)")
+    follower.look()
+    [fault] = follower.faults.values()
+    assert "add public.taxes.ssn to WALFERRY_CLEAR_COLUMNS" in fault.error.fix
+
+
+PARTITIONED = f"""
+    {USERS} PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF users FOR VALUES FROM (0) TO (10);
+    CREATE TABLE archive (LIKE users INCLUDING ALL) PARTITION BY RANGE (id);
+    CREATE TABLE archive_rest PARTITION OF archive DEFAULT"""
+ARCHIVE = "ALTER TABLE archive ATTACH PARTITION part FOR VALUES FROM (0) TO (10)"
+WRITE = f"INSERT INTO part VALUES (2, 'Bo', '{MARK}')"
+
+
+@pytest.mark.parametrize("given", [EXCLUDED, DROPPED])
+@pytest.mark.parametrize("looks_between", [True, False])
+@pytest.mark.parametrize(
+    "statements",
+    [
+        f"{ARCHIVE}; {WRITE}",
+        f"{ARCHIVE}; {WRITE}; DROP TABLE users",
+        f"{ARCHIVE}; {WRITE}; ALTER TABLE archive DETACH PARTITION part",
+        f"{ARCHIVE}; {WRITE}; ALTER TABLE archive DETACH PARTITION part;"
+        + ARCHIVE.replace("archive", "users"),
+        f"ALTER TABLE part DROP city; {WRITE}",
+        f"ALTER TABLE part RENAME ssn TO code; {WRITE}",
+    ],
+)
+def test_a_detached_partition_keeps_its_column_hidden(sql, statements, looks_between, given):
+    sql.execute(PARTITIONED)
+    follower = follow(sql, **given)
+    sql.execute(f"{ROW}; ALTER TABLE users DETACH PARTITION part")
+    if looks_between:
+        follower.catch_up()
+    sql.execute(statements)
+    follower.restart()
+    follower.catch_up()
+
+    for rows in (follower.streamed, follower.copied()):
+        assert "Bo" in str(rows)
+        assert MARK not in str(rows)
 
 
 @pytest.mark.parametrize("given", BY_STEPS)
@@ -260,10 +366,15 @@ def test_a_kept_column_and_its_keep_step_can_be_renamed_together(sql):
     assert follower.copied()["users"] == [{"id": 1, "town": "Oslo"}]
 
 
-@pytest.mark.parametrize(("excluded", "added"), [("", {"city": MARK}), ("public.users.ssn", {})])
-def test_a_column_that_is_swapped_in_for_a_kept_one_is_published_unless_it_is_excluded(sql, excluded, added):
+@pytest.mark.parametrize(
+    ("settings", "added"),
+    [({}, {}), ({"exclude_columns": "public.users.ssn"}, {}), ({"clear_columns": "*.city"}, {"city": MARK})],
+)
+def test_a_column_that_is_swapped_in_for_a_kept_one_is_published_only_once_it_is_cleared(
+    sql, settings, added
+):
     swap = "ALTER TABLE users DROP city; ALTER TABLE users RENAME ssn TO city"
-    follower = migrate(sql, [ROW, swap], given={"transforms": "keep id, city", "exclude_columns": excluded})
+    follower = migrate(sql, [ROW, swap], given={"transforms": "keep id, city", **settings})
     assert follower.copied()["users"] == [{"id": 1} | added]
 
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.integration.keys.random_ddl import CLEAR, HIDINGS, MARK, Migrations
+from tests.integration.keys.tables import LONG
 from tests.support.pipelines import away, succeed
 
 
@@ -87,6 +88,48 @@ def test_a_table_that_is_attached_as_a_partition_keeps_its_column_hidden(db, pip
     with away(pipeline):
         db.execute(f"INSERT INTO people VALUES (13, '{MARK}', 'Cy')")
     pipeline.assert_mirrors("people", columns=["id", "name"])
+    assert MARK not in everything_published(pipeline)
+
+
+def test_ddl_between_two_looks_that_leaves_the_changes_as_they_looked_leaks_nothing(db, pipeline):
+    db.execute("""
+        CREATE TABLE users (id int PRIMARY KEY, note text, ssn text);
+        CREATE TABLE staged (id int PRIMARY KEY, code text, name text);
+        CREATE TABLE people (LIKE staged INCLUDING ALL) PARTITION BY RANGE (id);
+        CREATE TABLE people_first PARTITION OF people FOR VALUES FROM (0) TO (10)""")
+    pipeline.configure(exclude_columns="public.users.ssn,public.staged.code", check_seconds=300)
+    pipeline.publish("FOR ALL TABLES WITH (publish_via_partition_root)")
+    daemon = pipeline.start()
+    db.execute(f"INSERT INTO users VALUES (1, 'old', '{MARK}'); INSERT INTO people VALUES (1, 'a', 'Ann')")
+    daemon.wait_until(lambda: pipeline.records("people"), "the first changes", timeout=15)
+
+    db.execute("""
+        ALTER TABLE users DROP note; ALTER TABLE users RENAME ssn TO note; ALTER TABLE users ADD ssn text;
+        UPDATE users SET ssn = 'new'""")
+    daemon.wait_until(lambda: len(pipeline.records("users")) > 1, "the update", timeout=15)
+    passing = f"""
+        ALTER TABLE people ATTACH PARTITION staged FOR VALUES FROM (10) TO (20);
+        INSERT INTO people VALUES (11, '{MARK}', 'Bo'); ALTER TABLE people DETACH PARTITION staged"""
+    with away(pipeline):
+        db.execute(passing)
+        peeked = succeed(pipeline, "peek")
+    daemon.wait_until(lambda: "Bo" in str([it.after for it in pipeline.records("people")]), "Bo", timeout=15)
+
+    assert "Bo" in peeked
+    assert MARK not in peeked + everything_published(pipeline)
+
+
+@pytest.mark.extended
+def test_a_large_value_is_not_read_again_from_a_hidden_column_that_took_its_name(db, pipeline):
+    db.execute("CREATE TABLE users (id int PRIMARY KEY, n int, note text, ssn text)")
+    db.execute(f"INSERT INTO users VALUES (1, 1, {LONG}, '{MARK}')")
+    pipeline.publish()
+    pipeline.start(exclude_columns="public.users.ssn", check_seconds=300)
+    pipeline.drain()
+
+    db.execute("UPDATE users SET n = 2; ALTER TABLE users DROP note; ALTER TABLE users RENAME ssn TO note")
+
+    pipeline.daemon.wait_until(lambda: len(pipeline.records("users")) > 1, "the update", timeout=15)
     assert MARK not in everything_published(pipeline)
 
 

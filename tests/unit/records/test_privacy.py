@@ -77,6 +77,9 @@ def test_hiding_a_key_column_other_than_by_hmac_is_refused(settings):
         ("clients", "client_secret"),
         ("django_session", "session_data"),
         ("sessions", "session_id"),
+        ("webhooks", "hmac_key"),
+        ("integrations", "secrets"),
+        ("clients", "api_keys"),
     ],
 )
 def test_a_column_that_looks_like_a_secret_is_warned_of_until_it_is_hidden(name, column):

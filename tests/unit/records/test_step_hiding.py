@@ -6,10 +6,10 @@ import pytest
 
 from tests.support.wire import encoder, planner, run, table, update
 from walferry.errors import Advice, SetupError
-from walferry.records.table import Hiding
+from walferry.privacy.hiding_rules import HidingRules
+from walferry.records.table import HiddenAs, HiddenBy, Hiding
 from walferry.records.transforms.hiding import step_hiding
 from walferry.records.transforms.unused import unused_steps
-from walferry.records.types.privacy import BY_STEP, NOT_KEPT, strictest
 
 USERS = table("public.users", full=True, id="text", ssn="text", city="text")
 ROW = ("<id>", "<ssn>", "<city>")
@@ -46,19 +46,21 @@ def test_a_column_counts_as_hidden_if_no_key_or_value_shows_it(steps, settings, 
     found = step_hiding(USERS, planner(transforms=steps, **settings).settings)
 
     absent = [cell.strip("<>") for cell in ROW if cell.encode() not in key + value]
-    assert list(found.names) == absent == hidden.split()
+    assert list(found.hidden) == absent == hidden.split()
 
 
 def test_a_table_that_a_step_does_not_fit_or_skips_still_has_its_hidden_columns():
     settings = planner(transforms="key extract code; skip in public.users; drop ssn").settings
-    assert step_hiding(USERS, settings).names == {"ssn": f"public.users.ssn{BY_STEP}"}
+    assert step_hiding(USERS, settings).hidden == {"ssn": HiddenAs("public.users", "ssn", HiddenBy.STEP)}
 
 
 def test_a_drop_outranks_a_pattern_that_shows_something_and_a_keep_outranks_none():
-    settings = planner(truncate_columns="*.bio=9", exclude_columns="*.ssn").settings
-    assert strictest(settings, ["s.t.bio", f"s.t.bio{BY_STEP}"]) == f"s.t.bio{BY_STEP}"
-    assert strictest(settings, [f"s.t.x{BY_STEP}", "s.t.ssn"]) == "s.t.ssn"
-    assert strictest(settings, [f"s.t.x{NOT_KEPT}", "s.t.bio"]) == "s.t.bio"
+    rules = HidingRules(planner(truncate_columns="*.bio=9", exclude_columns="*.ssn").settings)
+    bio, ssn = HiddenAs("s.t", "bio"), HiddenAs("s.t", "ssn")
+    dropped, not_kept = HiddenAs("s.t", "bio", HiddenBy.STEP), HiddenAs("s.t", "x", HiddenBy.KEEP)
+    assert rules.strictest([bio, dropped]) == dropped
+    assert rules.strictest([dropped, ssn]) == ssn
+    assert rules.strictest([not_kept, bio]) == bio
 
 
 @pytest.mark.parametrize(
@@ -76,5 +78,5 @@ def test_a_drop_outranks_a_pattern_that_shows_something_and_a_keep_outranks_none
 )
 def test_a_step_whose_column_was_renamed_does_not_stop_the_start(steps, findings):
     plans = planner(transforms=steps)
-    renamed = replace(USERS, hiding=Hiding({"ssn": f"public.people.tax_id{BY_STEP}"}))
+    renamed = replace(USERS, hiding=Hiding({"ssn": HiddenAs("public.people", "tax_id", HiddenBy.STEP)}))
     assert [type(each) for each in unused_steps(plans.settings, [plans.plan(renamed)])] == findings

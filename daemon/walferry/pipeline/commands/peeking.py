@@ -9,10 +9,11 @@ from walferry.errors import OutageError, SetupError
 from walferry.pipeline.continuity import slot_position
 from walferry.pipeline.planning import plan_for_command, remembered_tables
 from walferry.pipeline.servers import Servers
+from walferry.postgres import server
 from walferry.postgres.definitions import describe_past
 from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.protocol import Begin, Commit, Delete, Insert, Message, Origin, Relation, Truncate, Type, Update
-from walferry.records import Encoder, Incomplete, Planner, Record
+from walferry.records import Encoder, Incomplete, Planner, Record, Table
 from walferry.records.types.privacy import hides_any
 from walferry.replication import Change, SqlSlots
 from walferry.settings.records import REGISTRY_FORMATS
@@ -30,11 +31,13 @@ def peek(servers: Servers, limit: int) -> list[Record]:
     if (slot := servers.slot()) is None:
         raise SetupError(f"slot {settings.slot} does not exist", fix="check WALFERRY_NAME and WALFERRY_SLOT")
     slot_position(slot, settings.slot)
+    # A later change could follow DDL that the look at the catalog does not show.
+    until = server.wal_mark(servers.sql)
     hidden = _hidden_columns(servers)
     wanted = limit * 4
     with slots.temporary_copy(settings.slot) as copy:
         while True:  # the server counts messages, and many give no record
-            with slots.peek(copy, servers.stream_options(), upto_nchanges=wanted) as changes:
+            with slots.peek(copy, servers.stream_options(), upto_lsn=until, upto_nchanges=wanted) as changes:
                 records, read = _Peeker(servers, hidden).records(changes, limit)
             if len(records) >= limit or read < wanted:
                 return records[:limit]
@@ -68,6 +71,7 @@ class _Peeker:
         self._planner = Planner(settings, servers.database.name, None)
         self._encoder = Encoder(self._planner)
         self._types: dict[int, Type] = {}
+        self._described: list[Relation] = []  # since the last change
 
     def records(self, changes: Iterable[Change], limit: int) -> tuple[list[Record], int]:
         records: list[Record] = []
@@ -83,6 +87,7 @@ class _Peeker:
         encoder = self._encoder
         match message := change.message:
             case Insert() | Update() | Delete():
+                self._plan_described(message.relation_oid)
                 out: list[Record | Incomplete] = []
                 encoder.rows([b"w" + change.lsn.to_bytes(8) * 2 + bytes(8) + change.data], 0, out)
                 return cast("list[Record]", out)
@@ -91,6 +96,7 @@ class _Peeker:
             case Commit():
                 return encoder.commit(message.end_lsn)
             case Truncate():
+                self._plan_described(None)
                 return encoder.truncate(message, change.lsn)
             case Message():
                 return encoder.message(message)
@@ -98,9 +104,22 @@ class _Peeker:
                 encoder.origin(message)
             case Type():
                 self._types[message.oid] = message
-            case Relation() if self._servers.settings.selects(f"{message.namespace}.{message.name}"):
-                table = describe_past(self._servers.sql, message, self._types, ())
-                encoder.plans[message.oid] = self._planner.plan(self._hidden.past(self._servers.sql, table))
             case Relation():
-                encoder.plans[message.oid] = None
+                self._described.append(message)
         return []
+
+    def _plan_described(self, changed: int | None) -> None:
+        """Before a partition's change, the stream describes the root that it names, and the partition."""
+        connection, described, self._described = self._servers.sql, self._described, []
+        for relation in reversed(described):
+            if changed is not None and changed != relation.oid:
+                if self._hidden.knows(relation.oid):
+                    self._hidden.note_partition(connection, changed, self._table(relation))
+            elif self._servers.settings.selects(f"{relation.namespace}.{relation.name}"):
+                table = self._hidden.past(connection, self._table(relation))
+                self._encoder.plans[relation.oid] = self._planner.plan(table)
+            else:
+                self._encoder.plans[relation.oid] = None
+
+    def _table(self, relation: Relation) -> Table:
+        return describe_past(self._servers.sql, relation, self._types, ())

@@ -25,7 +25,7 @@ from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.checkpoint import CatalogMark, Checkpoint
 from walferry.state.status import command
-from walferry.state.table_definition import OUTBOX_TOPICS
+from walferry.state.table_definition import OUTBOX_TOPICS, HiddenColumn
 from walferry.state.table_state import Position
 from walferry.state.transitions import Remedy
 
@@ -55,7 +55,7 @@ class CatalogReport:
     """Tables with a fault whose topic's settings have changed."""
     event_limits: dict[str, int] = field(default_factory=dict)
     """The new size limits of the topics that outboxes write to."""
-    unpublished_hidden: dict[int, dict[int, str]] = field(default_factory=dict)
+    unpublished_hidden: dict[int, dict[int, HiddenColumn]] = field(default_factory=dict)
 
     def followed_by(self, later: "CatalogReport") -> "CatalogReport":
         earlier = {

@@ -91,7 +91,7 @@ class CatalogJobs:
         relation: Relation,
         types: Mapping[int, Type],
         xid: int,
-        partition: int | None,
+        partition: Relation | None,
         *,
         publishes: bool,
     ) -> PlanJob:

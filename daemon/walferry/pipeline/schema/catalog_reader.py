@@ -27,7 +27,7 @@ from walferry.protocol import Relation, Type
 from walferry.records import Plan, PlanKind, Planner
 from walferry.records.plans.topics import clash_name
 from walferry.settings import Settings
-from walferry.state.table_definition import TableDefinition
+from walferry.state.table_definition import HiddenColumn, TableDefinition
 from walferry.state.transitions import Remedy
 
 log = structlog.get_logger()
@@ -56,7 +56,7 @@ class CatalogUpdate:
     """The catalog that was read is no older than this."""
     complete: bool
     """False if a lock hid a table. The next look tries it again."""
-    unpublished_hidden: dict[int, dict[int, str]]
+    unpublished_hidden: dict[int, dict[int, HiddenColumn]]
     """The hidden columns of tables that are no longer published, for the checkpoint to keep."""
 
 
@@ -124,6 +124,13 @@ class CatalogReader:
         return CatalogUpdate(
             publications, tables, faults, gone, snapshot, not self._unread, unpublished_hidden
         )
+
+    def note_partition(
+        self, connection: Connection, root: int, partition: Relation, types: Mapping[int, Type]
+    ) -> None:
+        """Takes in a partition that no look had shown, since it may bring hidden columns to its root."""
+        if self._hidden.knows(partition.oid):
+            self._hidden.note_partition(connection, root, describe_past(connection, partition, types, ()))
 
     def plan_past(self, connection: Connection, relation: Relation, types: Mapping[int, Type]) -> PastPlan:
         """Plans the changes of a table that has been renamed, altered or dropped since they were made."""

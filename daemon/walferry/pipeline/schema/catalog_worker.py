@@ -111,14 +111,20 @@ class CatalogWorker:
         relation: Relation,
         types: Mapping[int, Type],
         xid: int,
-        partition: int | None,
+        partition: Relation | None,
         publishes: bool,
     ) -> CatalogAnswer:
         """`partition` is the one that the change was made in, if no look had shown it."""
         report = None
-        if (partition or not self._is_current(relation)) and not self._seen.sees(xid):
+        # DDL can move hidden values to another column's name, and leave the message as it was.
+        is_plain = self._is_current(relation) and not self._carried[relation.oid].definition.hidden
+        if (partition or not is_plain) and not self._seen.sees(xid):
             await_visible(self._connection, [xid], self._watchdog)  # its DDL may be in this very transaction
             report = self.look(order)
+        if partition:
+            self._reader.note_partition(self._connection, relation.oid, partition, types)
+            if self._reader.is_outdated:
+                report = report.followed_by(self.look(order)) if report else self.look(order)
         name, is_current = f"{relation.namespace}.{relation.name}", self._is_current(relation)
         past = None if is_current else (relation.oid, name, server.reachable_mark(self._connection))
         if report and relation.oid in report.faults:
@@ -158,10 +164,10 @@ class CatalogWorker:
     def _is_current(self, relation: Relation) -> bool:
         return relation.oid in self._carried and self._carried[relation.oid].source.relation == relation
 
-    def _remedy_if_gone(self, root: int, partition: int | None) -> Remedy | None:
+    def _remedy_if_gone(self, root: int, partition: Relation | None) -> Remedy | None:
         """A partition can come and go between two looks, and only the stream then shows its rows."""
         table = self._carried.get(root)
-        if table and partition and table.lacks_partition(partition):
+        if table and partition and table.lacks_partition(partition.oid):
             return after_losing_partition(table, self._settings)
         return None
 

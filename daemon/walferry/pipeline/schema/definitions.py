@@ -15,6 +15,7 @@ from walferry.sharing import StampedColumns, shared
 from walferry.state.table_definition import (
     ColumnDefinition,
     ColumnHistory,
+    HiddenColumn,
     LeafState,
     Shape,
     TableDefinition,
@@ -33,7 +34,7 @@ def define(
     plan: Plan,
     settings: Settings,
     old: TableDefinition | None = None,
-    hidden: Mapping[int, str] | None = None,
+    hidden: Mapping[int, HiddenColumn] | None = None,
     history: ColumnHistory | None = None,
 ) -> TableDefinition:
     published, shape = source.published, _shape(source, plan, settings)

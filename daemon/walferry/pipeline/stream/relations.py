@@ -24,7 +24,8 @@ class Relations:
     ) -> None:
         self._settings, self._store, self._catalog, self._follower = settings, store, catalog, follower
         self._previous_oid = 0
-        self._unseen: tuple[int, int] | None = None  # a root, and a partition of it that no look has shown
+        self._unseen: tuple[int, Relation] | None = None  # a root, and a partition that no look has shown
+        self._unconfirmed: set[int] = set()  # tables with hidden columns, whose message waits for a look
         # The server never says when it has done with a relation. As bytes, each takes very little room.
         self._messages: dict[int, bytes] = {}
         self._types: dict[int, Type] = {}
@@ -45,9 +46,11 @@ class Relations:
         """
         root, self._previous_oid = self._previous_oid, relation.oid
         self._follower.note_relation(root, relation)
-        self._unseen = (root, relation.oid) if self._may_be_unseen_partition(root, relation.oid) else None
+        self._unseen = (root, relation) if self._may_be_unseen_partition(root, relation.oid) else None
         outdated = [root] if self._unseen else []
-        if self._messages.get(relation.oid) != message:
+        if self._has_hidden_columns(relation.oid):
+            self._unconfirmed.add(relation.oid)
+        if self._messages.get(relation.oid) != message or relation.oid in self._unconfirmed:
             self._messages[relation.oid] = message
             self.forget(relation.oid)
             outdated.append(relation.oid)
@@ -70,6 +73,7 @@ class Relations:
         if job and job.oid == oid and job.publishes >= publishes:
             answer, self._unseen = job.future.result(), None
             if job.publishes and not answer.error:
+                self._unconfirmed.discard(oid)
                 self._answers[oid] = (today, answer.plan)
                 if answer.past and answer.plan:
                     self._follower.note_past_plan(answer.plan, commit_lsn)
@@ -79,7 +83,7 @@ class Relations:
         partition = self._unseen[1] if self._unseen and self._unseen[0] == oid else None
         if not partition and oid in self._answers and self._answers[oid][0] is today:
             return Resolved(self._answers[oid][1])
-        needs_worker = partition or (publishes and self._settings.uses_registry)
+        needs_worker = partition or (publishes and (self._settings.uses_registry or oid in self._unconfirmed))
         if today and today.source.relation == relation and not needs_worker:
             return Resolved(today.plan)
         types = {
@@ -90,7 +94,12 @@ class Relations:
         self._job = self._catalog.plan(relation, types, xid, partition, publishes=publishes)
         return None
 
+    def _has_hidden_columns(self, oid: int) -> bool:
+        state = self._store.states.get(oid)
+        return bool(state and state.definition.hidden)
+
     def _may_be_unseen_partition(self, root: int, oid: int) -> bool:
         if table := self._store.carried.get(root):
             return table.lacks_partition(oid)
-        return root not in (0, oid) and root not in self._answers  # the root may be new too
+        may_be_new = root not in self._answers
+        return root not in (0, oid) and (may_be_new or self._has_hidden_columns(oid))

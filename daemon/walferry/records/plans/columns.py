@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -52,7 +51,7 @@ class Columns:
         self._settings = settings
         self._types = types
         self._compat = settings.compat == "debezium"
-        self.warnings = [*table.hiding.warnings, *_hiding_warnings(table)]
+        self.warnings = list(table.hiding.warnings)
         self.key_may_repeat = False
         found = (self._publish(position, column) for position, column in enumerate(table.columns))
         self.published = {each.name: shared(each) for each in found if each}
@@ -97,7 +96,7 @@ class Columns:
     def _is_left_out(self, column: Column) -> bool:
         hiding = self._table.hiding
         treatment = privacy.treatment(self._settings, self._table.private_name(column.name))
-        if column.name in hiding.withheld or treatment is Treatment.EXCLUDED:
+        if hiding.leaves_out(column.name) or treatment is Treatment.EXCLUDED:
             return True
         # It holds a hidden column's values. Leave it out if that column's pattern no longer hides them.
         can_shorten = type_name(column.type) in (*CHARACTER_TYPES, "bytea")
@@ -229,20 +228,6 @@ def _as_key(mapping: TypeMapping, *, is_required: bool) -> TypeMapping:
     """It holds nulls, because an array that became null as a whole would give several rows one key."""
     schema = replace(mapping.schema, optional=mapping.schema.optional and not is_required)
     return replace(mapping, schema=schema, holds_nulls=True)
-
-
-def _hiding_warnings(table: Table) -> Iterator[str]:
-    for name, origin in table.hiding.hidden_as.items():
-        yield (
-            f"column {table}.{name} is hidden like {origin}, whose values it seems to hold through a rename, "
-            f"a copy or a row type; add {table}.{name} to the setting that should hide it, "
-            "or to WALFERRY_CLEAR_COLUMNS to publish it"
-        )
-    for name in sorted(table.hiding.withheld):
-        yield (
-            f"column {table}.{name} is left out until the stream has passed the table's last migration, "
-            "since the changes from before it do not tell this column from a hidden one"
-        )
 
 
 def _default(mapping: TypeMapping, column: Column) -> object:

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from walferry.records.plans import topics
-from walferry.records.table import Column, Table
+from walferry.records.table import Column, HiddenAs, HiddenBy, Table
 from walferry.records.transforms import chain, reshaping
 from walferry.records.transforms.parts import Path
-from walferry.records.types.privacy import BY_STEP, NOT_KEPT, unmarked
 from walferry.settings.records import RecordSettings
 from walferry.settings.steps import HIDING_VERBS, Step
 from walferry.settings.values import matches_any
@@ -20,39 +19,39 @@ from walferry.settings.values import matches_any
 
 @dataclass(frozen=True)
 class StepHiding:
-    names: dict[str, str]
-    """For each column that no record shows in clear, the name that it is hidden as."""
+    """What the steps of TRANSFORMS do to the columns of one table."""
+
+    hidden: dict[str, HiddenAs]
+    """The columns that no record shows in clear."""
     kept: frozenset[str]
     """The published columns that a `keep` step names."""
 
 
 def step_hiding(table: Table, settings: RecordSettings) -> StepHiding:
-    if matches_any(settings.outbox_tables, str(table)):
+    if not settings.transforms or matches_any(settings.outbox_tables, str(table)):
         return StepHiding({}, frozenset())
     steps, key = list(_applying_steps(table, settings)), _key_names(table, settings)
-    names, kept = {}, set()
-    for column in table.columns if steps else ():
+    hidden, kept = {}, set()
+    for column in table.columns:
         trail = _Trail(column, is_key=column.name.lower() in key, is_flat=settings.envelope == "flat")
         for step in steps:
             trail.follow(step)
-        if trail.is_shown:
-            kept |= {column.name} if trail.is_kept else set()
-        elif trail.hidden_by:
-            names[column.name] = (
-                f"{table}.{column.name}{NOT_KEPT if trail.hidden_by == {'keep'} else BY_STEP}"
-            )
-    return StepHiding(names, frozenset(kept))
+        if trail.is_shown and trail.is_kept:
+            kept.add(column.name)
+        elif not trail.is_shown and trail.hidden_by:
+            by = HiddenBy.KEEP if trail.hidden_by == {"keep"} else HiddenBy.STEP
+            hidden[column.name] = HiddenAs(str(table), column.name, by)
+    return StepHiding(hidden, frozenset(kept))
 
 
-def former_fields(table: Table, column: Column, hidden_as: str, settings: RecordSettings) -> set[str]:
+def former_fields(table: Table, column: Column, hidden_as: HiddenAs, settings: RecordSettings) -> set[str]:
     """The names that the steps knew a column by, while it and its table had the names in `hidden_as`."""
-    qualified, _, name = unmarked(hidden_as).rpartition(".")
-    schema, _, table_name = qualified.partition(".")
-    former = replace(column, name=name, in_identity=True)
+    schema, _, table_name = hidden_as.table.partition(".")
+    former = replace(column, name=hidden_as.column, in_identity=True)
     trail = _Trail(former, is_key=False, is_flat=settings.envelope == "flat")
     for step in _applying_steps(replace(table, schema=schema, name=table_name), settings):
         trail.follow(step)
-    return trail.field_names | {name}
+    return trail.field_names | {hidden_as.column}
 
 
 def _applying_steps(table: Table, settings: RecordSettings) -> Iterator[Step]:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 from walferry.errors import Advice, SetupError
 from walferry.records.plans.plan import Plan
+from walferry.records.table import HiddenBy
 from walferry.records.transforms import reshaping
 from walferry.records.transforms.hiding import former_fields
-from walferry.records.types.privacy import is_by_steps
 from walferry.settings.records import RecordSettings
 from walferry.settings.steps import HIDING_VERBS, Step
 
@@ -14,11 +14,12 @@ from walferry.settings.steps import HIDING_VERBS, Step
 def unused_steps(settings: RecordSettings, plans: Collection[Plan]) -> Iterator[SetupError | Advice]:
     """A step that was meant to hide something stops the start, unless that is hidden under another name."""
     followed = {
-        (name.rpartition(".")[0], field)
+        (hidden_as.table, field)
         for plan in plans
         for column in plan.table.columns
-        if is_by_steps(name := plan.table.hiding.hidden_as.get(column.name, ""))
-        for field in former_fields(plan.table, column, name, settings)
+        if (hidden_as := plan.table.hiding.hidden_as.get(column.name))
+        and hidden_as.by is not HiddenBy.SETTING
+        for field in former_fields(plan.table, column, hidden_as, settings)
     }
     matched = {each for plan in plans for each in plan.matched_steps}
     for step in settings.transforms:

@@ -18,9 +18,6 @@ from walferry.settings.steps import HIDING_VERBS
 from walferry.settings.values import Pattern, matches_any
 
 MASKED = replace(STRING, parameters={"masked": "true"})
-# One of these follows the name of a column that TRANSFORMS hides. Checkpoints store them.
-BY_STEP = " (dropped or masked by a step)"
-NOT_KEPT = " (left out by a keep step)"
 
 
 class Treatment(enum.IntEnum):
@@ -37,34 +34,15 @@ def length_for(pairs: Iterable[tuple[Pattern, str]], column: str) -> int | None:
     return next((int(length) for pattern, length in pairs if pattern.matches(column)), None)
 
 
-def is_by_steps(column: str) -> bool:
-    return column.endswith((BY_STEP, NOT_KEPT))
-
-
-def unmarked(column: str) -> str:
-    return column.removesuffix(BY_STEP).removesuffix(NOT_KEPT)
-
-
 def treatment(settings: RecordSettings, column: str) -> Treatment:
-    # The steps go by a field's present name, so a column that only holds such values is left out.
-    if is_by_steps(column) or matches_any(settings.exclude_columns, column):
+    """What the privacy settings do to a column of this name, as schema.table.column."""
+    if matches_any(settings.exclude_columns, column):
         return Treatment.EXCLUDED
     if length_for(settings.mask_columns, column) is not None:
         return Treatment.MASKED
     if matches_any(settings.hash_columns, column):
         return Treatment.HASHED
     return Treatment.CLEAR if length_for(settings.truncate_columns, column) is None else Treatment.SHORTENED
-
-
-def strictest(settings: RecordSettings, columns: Iterable[str]) -> str | None:
-    """Of these column names, the one that the settings hide most. In a tie, the first."""
-    return max(columns, key=partial(_strictness, settings), default=None)
-
-
-def _strictness(settings: RecordSettings, column: str) -> tuple[Treatment, int]:
-    if column.endswith(NOT_KEPT):  # a `keep` that names the column undoes this, so it displaces no pattern
-        return Treatment.CLEAR, 1
-    return (Treatment.MASKED, 1) if column.endswith(BY_STEP) else (treatment(settings, column), 0)
 
 
 def hides_any(settings: RecordSettings) -> bool:

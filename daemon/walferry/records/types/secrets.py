@@ -7,9 +7,10 @@ from walferry.records.types.types import CHARACTER_TYPES, type_name
 
 _SECRET = re.compile(
     r"(.*_)?("
-    r"pass_?(word|wd|phrase|hash)|pwd|secret|credentials?|ssn|cvv|cvc|(credit_)?card_number"
-    r"|(api|access|private|secret|session|signing|encryption)_?key|session_data"
-    r"|(api|access|auth|authentication|bearer|confirmation|password|refresh|remember|reset|session)_?token"
+    r"pass_?(words?|wd|phrase|hash)|pwd|secrets?|credentials?|ssn|cvv|cvc|(credit_)?card_number"
+    r"|(api|access|private|secret|session|signing|encryption|hmac|master|auth|app)_?keys?"
+    r"|session_data"
+    r"|(api|access|auth|authentication|bearer|confirmation|password|refresh|remember|reset|session)_?tokens?"
     r")(_?(hash|digest|salt|encrypted))?|token"
 )
 _TABLE_OF_SECRETS = re.compile(r"(.*_)?(session|(auth|access)?token|api_?key)s?")
