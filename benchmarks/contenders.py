@@ -11,7 +11,7 @@ from tests.support.debezium import Connect, source_options
 from tests.support.kafka import Kafka
 from tests.support.postgres import Database
 from tests.support.process import Process
-from tests.support.release import released_walferry
+from tests.support.release import RELEASES, released_walferry
 from tests.support.waiting import wait_until
 
 TUNED_OPTIONS = {
@@ -59,7 +59,7 @@ class Release(Walferry):
 
     def pipeline(self, db: Database, job: str, **settings: object) -> Pipeline:
         pipeline = super().pipeline(db, job, **settings)
-        pipeline.program = released_walferry()
+        pipeline.program = released_walferry(RELEASES[-1])
         return pipeline
 
 

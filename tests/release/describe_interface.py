@@ -1,16 +1,17 @@
-"""Prints, as JSON, what the walferry on the path offers to programs. Both versions run this same file.
+"""Prints, as JSON, what the walferry on the path offers to programs. Every version runs this same file.
 
-Its standard input has the environments to load, by name.
+Its standard input has the environments to load, by name, and its arguments are the public packages.
 """
 
 import dataclasses
+import importlib
 import inspect
 import json
 import sys
 
 import typer.main
 
-from walferry import protocol, replication
+from walferry import protocol
 from walferry.cli.app import app
 from walferry.errors import SetupError
 from walferry.settings import Settings, load
@@ -27,7 +28,10 @@ def loaded(environment):
         settings = load(environment)
     except SetupError as error:
         return {"refused": str(error)}
-    return {name: plain(getattr(settings, name)) for name in Settings.model_fields}
+    values = {name: plain(getattr(settings, name)) for name in Settings.model_fields}
+    if "transforms" in values:  # how a parsed step prints is not promised
+        values["transforms"] = len(values["transforms"])
+    return values
 
 
 def commands():
@@ -59,7 +63,7 @@ def parameters(function):
 
 
 def public_names():
-    for package in (protocol, replication):
+    for package in map(importlib.import_module, sys.argv[1:]):
         for name in package.__all__:
             value, path = getattr(package, name), f"{package.__name__}.{name}"
             yield path, parameters(value) if inspect.isfunction(value) or inspect.isclass(value) else []

@@ -1,12 +1,11 @@
-"""A pipeline that was healthy under the release runs on after the upgrade, and looks the same outside."""
+"""A pipeline that was healthy under a release runs on after the upgrade, and looks the same outside."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from tests.release.steps import as_json, upgrade
+from tests.release.steps import as_json, fields, series, upgrade
 from tests.support.daemon import Pipeline
 from tests.support.release import released_walferry
 
@@ -47,13 +46,12 @@ SETTINGS = {
     "exclude_columns": "public.by_hash.secret",
     "topic_partitions": 2,
 }
+DEBEZIUM = {"compat": "debezium", "format": "json-with-schema", "unknown_types": "text"}
 SHAPES = [
-    pytest.param({}, id="defaults"),
-    pytest.param(
-        {"compat": "debezium", "format": "json-with-schema", "unknown_types": "text"},
-        id="debezium",
-        marks=pytest.mark.extended,
-    ),
+    pytest.param(("0.1.0", {}), id="0.1.0-defaults"),
+    pytest.param(("0.1.0", DEBEZIUM), id="0.1.0-debezium", marks=pytest.mark.extended),
+    pytest.param(("0.2.0", {}), id="0.2.0-defaults", marks=pytest.mark.extended),
+    pytest.param(("0.2.0", DEBEZIUM), id="0.2.0-debezium", marks=pytest.mark.extended),
 ]
 
 
@@ -80,11 +78,7 @@ def look(pipeline, change):
     assert pipeline.command("status", "--wait-drained").returncode == 0
     routes = {path: daemon.get(path) for path in ("/metrics", "/healthz", "/readyz", "/status", "/unknown")}
     return View(
-        metrics={
-            (sample.name, family.type, *sorted(labels_of(sample)))
-            for family in text_string_to_metric_families(routes["/metrics"].text)
-            for sample in family.samples
-        },
+        metrics=series(routes["/metrics"].text),
         routes={path: (each.status_code, each.headers["Content-Type"]) for path, each in routes.items()},
         answers={
             "/status": routes["/status"].json(),
@@ -94,21 +88,9 @@ def look(pipeline, change):
     )
 
 
-def labels_of(sample):
-    return (f"{name}={value}" for name, value in sample.labels.items())
-
-
-def fields(value, path=""):
-    """Each path into a JSON value, with the kind of what is there."""
-    if isinstance(value, dict):
-        return {each for name, inner in value.items() for each in fields(inner, f"{path}.{name}")}
-    if isinstance(value, list):
-        return {each for inner in value for each in fields(inner, f"{path}[]")}
-    return {(path, "number" if type(value) in (int, float) else type(value).__name__)}
-
-
 @pytest.fixture(scope="module", params=SHAPES)
 def upgraded(request, postgres, kafka):
+    release, shape = request.param
     db = postgres.create_database()
     db.execute(f"CREATE TYPE mood AS ENUM ('calm'); CREATE DOMAIN code AS int; {OTHER_TABLES}")
     for table, (kind, value) in KEYS.items():
@@ -116,9 +98,9 @@ def upgraded(request, postgres, kafka):
             f"CREATE TABLE {table} (id {kind} PRIMARY KEY, n int); INSERT INTO {table} VALUES ({value})"
         )
     db.execute("; ".join(f"INSERT INTO {table} VALUES ('1', 0)" for table in FILLED_ALIKE))
-    with Pipeline(db, kafka, **SETTINGS, **request.param) as pipeline:
+    with Pipeline(db, kafka, **SETTINGS, **shape) as pipeline:
         pipeline.publish("FOR ALL TABLES WITH (publish_via_partition_root)")
-        pipeline.program = released_walferry()
+        pipeline.program = released_walferry(release)
         pipeline.start()
         before = look(pipeline, 1)
         assert pipeline.daemon.stop() == 0

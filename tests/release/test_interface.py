@@ -1,13 +1,15 @@
-"""The release's settings, commands and public names mean today what they meant then."""
+"""Each release's settings, commands and public names mean today what they meant then."""
 
 import json
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.release import released_python
+from tests.support.release import RELEASES, released_manual, released_python
 
 REQUIRED = {"POSTGRES_URL": "postgresql://app@db:5432/shop", "KAFKA_BOOTSTRAP_SERVERS": "a:9092,b:9092"}
 REGISTRY = {"SCHEMA_REGISTRY_URL": "https://registry:8081/"}
@@ -70,37 +72,86 @@ EXAMPLES = {
         SCHEMA_REGISTRY_USERNAME=me SCHEMA_REGISTRY_PASSWORD=secret SCHEMA_REGISTRY_CA_LOCATION=ca.pem
         SCHEMA_REGISTRY_CERTIFICATE_LOCATION=me.pem SCHEMA_REGISTRY_KEY_LOCATION=me.key""",
     "registry with a token": "SCHEMA_REGISTRY_TOKEN=token",
-    **{f"{name}={choice}": f"{name}={choice}" for name, each in CHOICES.items() for choice in each.split()},
 }
-ENVIRONMENTS = {
-    example: {
-        f"WALFERRY_{name}": value
-        for name, value in (REQUIRED | REGISTRY | dict(each.split("=", 1) for each in text.split())).items()
+CHOICES_SINCE_0_2 = {
+    "ON_SCHEMA_CHANGE": "backfill report",
+    "ON_TABLE_FAULT": "pause block",
+    "FORMAT": "protobuf",
+    "KEY_FORMAT": "protobuf string integer long",
+    "OUTBOX_FORMAT": "protobuf",
+    "OUTBOX_KEY_FORMAT": "protobuf",
+}
+EXAMPLES_SINCE_0_2 = {
+    "copies": "SNAPSHOT_WORKERS=2 SCRATCH_BYTES=10Gi",
+    "consumers": "CONSUMER_METADATA=true CLEAR_COLUMNS=public.users.token",
+    "steps": "TRANSFORMS='rename a=b; key extract id; skip on *.audit_*'",
+    "outbox times": "OUTBOX_TABLES=public.outbox OUTBOX_TIME_COLUMN=sent OUTBOX_TOMBSTONES=true",
+}
+PACKAGES = ["walferry.protocol", "walferry.replication"]
+
+
+def environments(examples, choices):
+    """An environment for each example, and for each choice of each setting."""
+    chosen = [f"{name}={choice}" for name, each in choices.items() for choice in each.split()]
+    return {
+        example: {
+            f"WALFERRY_{name}": value
+            for name, value in (
+                REQUIRED | REGISTRY | dict(each.split("=", 1) for each in shlex.split(text))
+            ).items()
+        }
+        for example, text in (examples | {each: each for each in chosen}).items()
     }
-    for example, text in EXAMPLES.items()
-}
 
 
-def describe(*python):
-    command = [*python, Path(__file__).with_name("describe_interface.py")]
-    return json.loads(subprocess.check_output(command, input=json.dumps(ENVIRONMENTS), text=True))
+def offered_by(release):
+    """The environments that the release takes, and its public packages."""
+    first = environments(EXAMPLES, CHOICES)
+    if release == "0.1.0":
+        return first, PACKAGES
+    return first | environments(EXAMPLES_SINCE_0_2, CHOICES_SINCE_0_2), [*PACKAGES, "walferry.consumer"]
+
+
+def describe(python, release):
+    examples, packages = offered_by(release)
+    command = [*python, Path(__file__).with_name("describe_interface.py"), *packages]
+    return json.loads(subprocess.check_output(command, input=json.dumps(examples), text=True))
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def then():
-    return describe(*released_python())
+def then(release):
+    described = describe(released_python(release), release)
+    keep_to_the_manual(described["names"], released_manual(release, "consumers.md"))
+    return described
 
 
 @pytest.fixture(scope="module")
-def today(then):
-    described = describe(sys.executable)
+def today(then, release):
+    described = describe([sys.executable], release)
     assert described["file"] != then["file"]
     return described
 
 
-def test_the_examples_are_valid_in_the_release_and_use_each_of_its_settings(then):
+def keep_to_the_manual(names, manual):
+    """Of the consumer's classes, only the members and constructors that the manual shows are promised."""
+    words = set(re.findall(r"\w+", manual))
+    for path in [each for each in names if each.startswith("walferry.consumer.")]:
+        name, _, member = path.removeprefix("walferry.consumer.").partition(".")
+        if member and member not in words:
+            del names[path]
+        elif not member and f"`{name}(" not in manual:
+            names[path] = None
+
+
+def test_the_examples_are_valid_in_the_release_and_use_each_of_its_settings(then, release):
     assert [each for each in then["settings"].values() if "refused" in each] == []
-    used = {name.removeprefix("WALFERRY_").lower() for each in ENVIRONMENTS.values() for name in each}
+    examples, _ = offered_by(release)
+    used = {name.removeprefix("WALFERRY_").lower() for each in examples.values() for name in each}
     assert then["settings"]["defaults"].keys() - used == {"librdkafka"}  # every other name under KAFKA_
 
 
@@ -123,8 +174,18 @@ def test_each_public_name_is_still_there_and_takes_the_same_arguments(then, toda
     assert "walferry.replication.ReplicationConnection.start_logical" in then["names"]
     assert then["names"].keys() - today["names"].keys() == set()
     for name, old in then["names"].items():
+        if old is None:
+            continue
         new = today["names"][name]
         in_order = [each for each in old if each[1].startswith("POSITIONAL")]
         assert new[: len(in_order)] == in_order, name
         assert [each for each in old if each not in new] == [], name
         assert [each for each in new if each not in old and each[2] is None] == [], name
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_the_consumer_and_the_mirror_are_among_what_is_compared(then):
+    assert {"--to", "--until-caught-up", "--port"} < then["commands"]["mirror"].keys()
+    for name in ("Consumer", "Consumer.batches", "Consumer.from_environment", "SchemaChange"):
+        assert then["names"][f"walferry.consumer.{name}"]
+    assert "walferry.consumer.ConsumerProgress.consistent" in then["names"]

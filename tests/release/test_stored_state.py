@@ -1,4 +1,4 @@
-"""Whatever the release stored, at whichever moment, today's code opens whole and goes on from."""
+"""Whatever a release stored, at whichever moment, today's code opens whole and goes on from."""
 
 import os
 import signal
@@ -73,6 +73,7 @@ def test_a_keyless_copy_that_the_release_left_unfinished_ends_with_each_row_once
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("release", ["0.1.0"])  # later ones publish no copy ahead of the stream
 def test_changes_that_the_releases_keyless_copy_saw_are_not_published_on_top_of_it(released, db):
     create(db, "t", 10, key="")
     released.publish()
@@ -112,6 +113,7 @@ def test_a_transaction_that_the_release_published_in_part_is_finished_with_no_re
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("release", ["0.1.0"])
 def test_keys_that_the_release_wrote_by_its_search_path_are_replaced_and_not_doubled(released, db):
     """The one kind of key whose bytes must change, since the release's depended on the session."""
     db.execute(

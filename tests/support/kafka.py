@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -114,23 +114,31 @@ class KafkaClient:
 
     def scan(self, topic: str, isolation: str = "read_committed", timeout: float = 120) -> Iterator[Record]:
         """Yield the records up to each partition's end, in order within it. A missing topic has none."""
-        metadata = self.topics().get(topic)
-        if metadata is None:
+        return self.scan_all([topic], isolation, timeout)
+
+    def scan_all(
+        self, topics: Collection[str], isolation: str = "read_committed", timeout: float = 120
+    ) -> Iterator[Record]:
+        """As `scan`, for several topics at once."""
+        existing = self.topics()
+        unfinished = {
+            (name, number) for name in existing.keys() & topics for number in existing[name].partitions
+        }
+        if not unfinished:
             return
-        unfinished = set(metadata.partitions)
         deadline = time.monotonic() + timeout
         consumer = self.consumer({"isolation.level": isolation, "enable.partition.eof": True})
         try:
-            consumer.assign([TopicPartition(topic, number, OFFSET_BEGINNING) for number in unfinished])
+            consumer.assign([TopicPartition(*each, OFFSET_BEGINNING) for each in unfinished])
             while unfinished:
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"waited {timeout:g} s for the end of {topic}")
+                    raise TimeoutError(f"waited {timeout:g} s for the end of {sorted(unfinished)}")
                 for message in consumer.consume(10_000, 0.01):
                     error = message.error()
                     if error is None:
                         yield _record(message)
                     elif error.code() == KafkaError._PARTITION_EOF:
-                        unfinished.discard(message.partition())
+                        unfinished.discard((message.topic(), message.partition()))
                     else:
                         raise KafkaException(error)
         finally:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from psycopg.sql import SQL, Identifier
@@ -15,10 +15,20 @@ Row = dict[str, Any]
 # How a column of each type looks in the default format. Any other type is its text.
 _SAME_AS_POSTGRES_JSON = ["bool", "int2", "int4", "int8", "float4", "float8", "date", "time", "timestamp"]
 _RENDERINGS = {
-    **dict.fromkeys([*_SAME_AS_POSTGRES_JSON, "_bool", "_int2", "_int4", "_int8", "_text", "bpchar"], "{}"),
-    "timestamptz": """to_char({} AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')""",
-    "bytea": r"replace(encode({}, 'base64'), E'\n', '')",
+    **dict.fromkeys([*_SAME_AS_POSTGRES_JSON, "_bool", "_int2", "_int4", "_int8"], "{0}"),
+    "timestamptz": """coalesce(
+        to_char({0} AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), {0}::text)""",
+    "bytea": r"replace(encode({0}, 'base64'), E'\n', '')",
 }
+_COLUMNS = """
+    WITH RECURSIVE typed AS (
+        SELECT attnum, attname, atttypid AS type FROM pg_attribute
+        WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped
+        UNION ALL
+        SELECT attnum, attname, typbasetype FROM typed JOIN pg_type ON oid = type WHERE typtype = 'd'
+    )
+    SELECT attname, typname FROM typed JOIN pg_type ON oid = type WHERE typtype <> 'd' ORDER BY attnum
+"""
 
 
 def fold(records: Iterable[Record]) -> list[Row]:
@@ -39,22 +49,36 @@ def fold(records: Iterable[Record]) -> list[Row]:
     return keyless + [row for row in keyed.values() if row is not None]
 
 
+def column_types(db: Database, table: str) -> dict[str, str]:
+    """The name of each column's type, or of its base type if it is a domain. An array's starts with `_`."""
+    return dict(db.rows(_COLUMNS, [table]))
+
+
+def as_text(kind: str) -> str:
+    """SQL for what psql shows of a column, which a cast to text may not be. An array stays an array."""
+    return "{0}::text[]" if kind.startswith("_") else "CASE WHEN num_nulls({0}) = 0 THEN concat({0}) END"
+
+
+def select(db: Database, table: str, expressions: Mapping[str, str], where: str = "true") -> list[Row]:
+    """The rows as JSON has them. In each column's expression, `{0}` stands for that column."""
+    rendered = SQL(", ").join(
+        SQL(expression).format(Identifier(name)) + SQL(" AS ") + Identifier(name)
+        for name, expression in expressions.items()
+    )
+    query = SQL("SELECT row_to_json(_row.*) FROM (SELECT {} FROM {} WHERE {}) _row")
+    return [row for (row,) in db.rows(query.format(rendered, SQL(table), SQL(where)))]
+
+
 def table_rows(
     db: Database, table: str, columns: Sequence[str] | None = None, where: str = "true"
 ) -> list[Row]:
     """The table's rows in the default format. `table` and `where` are SQL."""
-    types = db.rows(
-        """SELECT attname, typname FROM pg_attribute JOIN pg_type ON pg_type.oid = atttypid
-           WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum""",
-        [table],
-    )
-    rendered = SQL(", ").join(
-        SQL(_RENDERINGS.get(kind, "{}::text")).format(Identifier(name)) + SQL(" AS ") + Identifier(name)
-        for name, kind in types
+    expressions = {
+        name: _RENDERINGS.get(kind, as_text(kind))
+        for name, kind in column_types(db, table).items()
         if columns is None or name in columns
-    )
-    query = SQL("SELECT row_to_json(_row.*) FROM (SELECT {} FROM {} WHERE {}) _row")
-    return [row for (row,) in db.rows(query.format(rendered, SQL(table), SQL(where)))]
+    }
+    return select(db, table, expressions, where)
 
 
 def differences(in_topic: Iterable[Row], in_table: Iterable[Row]) -> tuple[list[str], list[str]]:

@@ -19,7 +19,7 @@ def test_the_upgrade_publishes_only_what_changed_and_later_migrations_are_follow
     """)
     pipeline.publish()
     pipeline.configure(topic_partitions=1)
-    pipeline.program = released_walferry()
+    pipeline.program = released_walferry("0.1.0")
     pipeline.start()
     pipeline.drain()
     upgrade(pipeline)
