@@ -36,6 +36,7 @@ DEFAULT_JVM = ("-Xms256m", "-Xmx2g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")
 
 class Walferry:
     name = "walferry"
+    must_adopt_slots = True
 
     def __init__(self, kafka: Kafka, note: str = "", **settings: object) -> None:
         self.note = note
@@ -51,11 +52,17 @@ class Walferry:
     @contextmanager
     def running(self, db: Database, job: str, *, copy: bool, cold: bool = False) -> Iterator[Process]:
         with self.pipeline(db, job, snapshot="initial" if copy else "never", on_blocked="exit") as pipeline:
+            if self.must_adopt_slots and db.rows(
+                "SELECT FROM pg_replication_slots WHERE slot_name = %s", [job]
+            ):
+                pipeline.command("adopt", "--yes").check_returncode()
             yield pipeline.launch()
 
 
 class Release(Walferry):
     """The latest release of walferry, to which the working tree is compared."""
+
+    must_adopt_slots = False
 
     def pipeline(self, db: Database, job: str, **settings: object) -> Pipeline:
         pipeline = super().pipeline(db, job, **settings)

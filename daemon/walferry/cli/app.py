@@ -31,7 +31,7 @@ app = typer.Typer(
 for command in (
     *(commands.run, doctor.doctor, status.status, copies.snapshot, verify.verify),
     *(pausing.pause, pausing.resume),
-    *(commands.reset, commands.drop, commands.peek, mirror.mirror, import_debezium),
+    *(commands.reset, commands.adopt, commands.drop, commands.peek, mirror.mirror, import_debezium),
 ):
     app.command()(command)
 

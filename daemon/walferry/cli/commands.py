@@ -1,4 +1,4 @@
-"""The commands that only hand over to a lower layer: run, reset, drop and peek."""
+"""The commands that only hand over to a lower layer: run, reset, adopt, drop and peek."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from walferry.cli.session import open_servers
 from walferry.cli.terminal import say
 from walferry.errors import SetupError
 from walferry.pipeline.commands import maintenance, peeking
+from walferry.pipeline.startup.slot_ownership import FORGOTTEN
 from walferry.service.daemon import Daemon
 
 Yes = Annotated[bool, typer.Option("--yes", help="Confirm that you mean it.")]
@@ -41,6 +42,19 @@ def reset(
             say(sentence)
         lsn, copies = maintenance.reset(servers, snapshot=not no_snapshot)
         say(f"Slot {servers.settings.slot} starts anew at {lsn}. Tables that the daemon will copy: {copies}.")
+
+
+def adopt(yes: Yes = False) -> None:
+    """Take a slot that has no checkpoint, and go on from its position.
+
+    That is a slot which something else created, or whose pipeline has lost its state topic. A blocked daemon
+    may keep running, and carries on afterwards.
+    """
+    _require(yes, "adopt", f"No other program can use the slot afterwards. {FORGOTTEN}")
+    with open_servers() as servers:
+        lsn, copies = maintenance.adopt(servers)
+        say(FORGOTTEN)
+        say(f"Adopted slot {servers.settings.slot} at {lsn}. Tables that the daemon will copy: {copies}.")
 
 
 def drop(

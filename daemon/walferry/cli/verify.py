@@ -15,7 +15,7 @@ from walferry.cli.status import AsJson
 from walferry.cli.terminal import progress_bar, say, show_table
 from walferry.errors import SetupError
 from walferry.kafka.requests import Request
-from walferry.pipeline.commands.verification import Report, verify_table
+from walferry.pipeline.commands.verification import Report, check_settings_agree, verify_table
 from walferry.pipeline.planning import carried_tables, named_oids
 from walferry.pipeline.servers import Servers
 from walferry.state.reader import read_checkpoint
@@ -61,6 +61,8 @@ def _verify(servers: Servers, names: list[str]) -> list[Report]:
     oids = named_oids({oid: str(plan.table) for oid, plan in plans.items()}, names) if names else plans
     sources = [catalog.tables[oid] for oid in oids]
     checkpoint = read_checkpoint(servers.clients)
+    for source in sources:
+        check_settings_agree(servers.settings, source, plans[source.table.oid], checkpoint)
     with progress_bar() as show:
         return [
             verify_table(
@@ -89,13 +91,14 @@ def _repair(servers: Servers, reports: list[Report]) -> list[Report]:
     return _verify(servers, names)
 
 
+def _counts(report: Report) -> tuple[int | str, ...]:
+    return (report.rows, report.missing, report.stale, report.extra) if report.judged else ("-",) * 4
+
+
 def _show(reports: list[Report]) -> None:
     show_table(
-        ("table", "rows", "missing", "stale", "extra"),
-        (
-            (each.table, *((each.rows, each.missing, each.stale, each.extra) if each.judged else "----"))
-            for each in reports
-        ),
+        ("table", "rows", "missing", "stale", "extra", "topic"),
+        ((each.table, *_counts(each), each.topic or "-") for each in reports),
     )
     for report in reports:
         for kind, keys in report.examples.items():

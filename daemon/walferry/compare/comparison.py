@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
 import structlog
 
@@ -32,6 +32,9 @@ log = structlog.get_logger()
 
 Progress = Callable[[str, float], None]
 """Told what is being read, and how much of it is done."""
+
+Depth = Literal["values", "keys", "every key"]
+"""What is compared. Under "every key", a key counts as held if any partition has any record of it."""
 
 _CHUNK_BYTES = 2 << 20
 _LINES_AT_ONCE = 1000
@@ -71,7 +74,7 @@ class Comparison:
         plan: Plan,
         layout: Layout,
         *,
-        values: bool,
+        depth: Depth,
         rate: int = 0,
         progress: Progress = lambda _phase, _ratio: None,
     ) -> None:
@@ -79,10 +82,10 @@ class Comparison:
         self.differences = Differences(clients.settings.scratch_bytes)
         self.scanned_lsn = 0
         """The topic's later records are all there once the stream has passed this."""
-        self.rows = self.unreadable = self.truncates = 0
+        self.rows = self.unreadable = self.truncates = self.misplaced = 0
         self._connection, self._clients, self._registry = connection, clients, registry
         self._watchdog, self._source, self._plan, self._layout = clients.watchdog, source, plan, layout
-        self._values, self._rate, self._progress = values, rate, progress
+        self._depth, self._rate, self._progress = depth, rate, progress
         self._reader = TopicReader(clients, plan.topic or "", layout)
 
     def __enter__(self) -> Self:
@@ -92,7 +95,7 @@ class Comparison:
         self._reader.__exit__(*exception)
         self.differences.close()
 
-    def read_topic(self) -> None:
+    def _read_topic(self) -> None:
         if self._registry:
             self._registry.register(self._plan)
         total, read = sum(self._reader.ends().values()) or 1, 0
@@ -103,7 +106,7 @@ class Comparison:
 
     def compare(self, writers_seconds: float | None = None) -> None:
         """Raises TableUnavailable if the table is altered meanwhile."""
-        self.read_topic()
+        self._read_topic()
         self._scan_digests(self.differences.add_rows, writers_seconds)
         self._progress("comparing", 1)
         self.differences.compare()
@@ -153,10 +156,12 @@ class Comparison:
         return messages, self._plan.digests(map(Message.value, messages))
 
     def _placed(self, messages: list[Message], digests: list[int | None]) -> _Entries:
-        """A record outside its key's partition has no order against the others, and is kept apart."""
+        """A record outside its key's partition has no order against the others, and is only counted."""
         keys = [key or b"" for key in map(Message.key, messages)]
         self.unreadable += digests.count(UNREADABLE)
-        if not self._values:
+        if self._depth == "every key":
+            return keys, [PRESENT] * len(keys)
+        if self._depth == "keys":
             digests = [None if digest is None else PRESENT for digest in digests]
 
         found, chosen = list(map(Message.partition, messages)), partitions_of(keys, self._layout.partitions)
@@ -168,7 +173,7 @@ class Comparison:
                 placed[0].append(key)
                 placed[1].append(digest)
             else:
-                self.differences.add_misplaced(partition or 0, key, has_row=digest is not None)
+                self.misplaced += 1
         return placed
 
     def _scan_digests(
@@ -183,7 +188,10 @@ class Comparison:
         digests: list[int | None] = []
         for rows in self._converted(lines):
             keys += [row[1] or b"" for row in rows]
-            digests += self._plan.digests([row[2] for row in rows]) if self._values else [PRESENT] * len(rows)
+            if self._depth == "values":
+                digests += self._plan.digests([row[2] for row in rows])
+            else:
+                digests += [PRESENT] * len(rows)
         return keys, digests
 
     def _converted(self, lines: list[memoryview]) -> Iterator[list[Record]]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Literal
 
 from walferry.compare.buckets import TABLE, TOPIC, Buckets, Digests
+from walferry.errors import SetupError
 from walferry.records import PRESENT
 
 Kind = Literal["missing", "stale", "extra", "changing"]
@@ -22,6 +23,16 @@ _KINDS: dict[Kind, str] = {
 _AGREE = f"(held IS actual OR (held = {PRESENT} AND actual IS NOT NULL))"
 
 
+def scratch_error(failure: Exception) -> SetupError:
+    """Explains an error of the temporary database."""
+    return SetupError(
+        f"the scratch space failed: {failure}",
+        fix="raise WALFERRY_SCRATCH_BYTES (scratch.sizeLimit in the chart) if it is set,"
+        " or point TMPDIR at a writable volume with more room",
+        reason="scratch",
+    )
+
+
 class Differences:
     def __init__(self, scratch_bytes: int | None = None) -> None:
         self.partial_rows = 0
@@ -32,7 +43,6 @@ class Differences:
             PRAGMA journal_mode = OFF;
             PRAGMA cache_size = -2000;
             CREATE TABLE differing (key BLOB PRIMARY KEY, held INT, actual INT, changed INT) WITHOUT ROWID;
-            CREATE TABLE misplaced (part INT, key BLOB, UNIQUE (part, key));
         """)
         self._seen = Buckets(self._db)
         if scratch_bytes:
@@ -51,22 +61,6 @@ class Differences:
 
     def add_rows(self, keys: Collection[bytes], digests: Iterable[int | None]) -> None:
         self._seen.add(TABLE, keys, digests)
-
-    def add_misplaced(self, partition: int, key: bytes, *, has_row: bool) -> None:
-        """For a record in another partition than its key's. Only the last one there counts."""
-        forget = "DELETE FROM misplaced WHERE part = ? AND key = ?"
-        self._db.execute(
-            "INSERT OR IGNORE INTO misplaced VALUES (?, ?)" if has_row else forget, (partition, key)
-        )
-
-    def count_misplaced(self) -> int:
-        return int(self._db.execute("SELECT count(*) FROM misplaced").fetchone()[0])
-
-    def misplaced(self, limit: int, after: int) -> tuple[int, list[tuple[int, bytes]]]:
-        """Some partitions and keys, with the number to give as `after` for the next ones."""
-        query = "SELECT rowid, part, key FROM misplaced WHERE rowid > ? ORDER BY rowid LIMIT ?"
-        rows = self._db.execute(query, (after, limit)).fetchall()
-        return rows[-1][0] if rows else after, [(partition, key) for _, partition, key in rows]
 
     def compare(self) -> None:
         for in_topic, in_table in self._seen.take():

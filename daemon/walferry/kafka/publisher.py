@@ -115,17 +115,14 @@ class Publisher:
             raise self._rejection(error.args[0], topic) from error
         self.poll()
 
-    def send_to(self, partition: int, records: Iterable[Record]) -> None:
-        """For keys that lie in another partition than the one that they would choose now."""
-        self.send([])
-        for topic, key, value, headers in records:
-            self.uncommitted_topics.add(topic)
-            while True:
-                try:
-                    self._producer.produce(topic, value, key, partition, headers=headers)  # type: ignore[arg-type]
-                    break
-                except BufferError:
-                    self._make_room()
+    def abort_in_state_topic(self) -> None:
+        """Has Kafka write an abort marker to the state topic, which ends any transaction of ours there."""
+        if self._transactional:
+            self.send([(self._clients.settings.state_topic, _ENLISTING_KEY, None, None)])
+            self._flush()
+            self._persist(self._producer.abort_transaction, "abort")
+            self._in_transaction = False
+            self.uncommitted_topics.clear()
 
     def _begin(self) -> None:
         self._check_epoch()

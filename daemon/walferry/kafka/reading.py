@@ -1,7 +1,7 @@
 """Reading a topic's committed records."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 from confluent_kafka import KafkaError, Message, TopicPartition
@@ -10,9 +10,10 @@ from walferry.errors import OutageError
 from walferry.kafka.clients import Clients
 from walferry.kafka.topics import Layout, Topics
 
-__all__ = ["Message", "TopicReader"]
+__all__ = ["Message", "TopicReader", "UncommittedReader"]
 
 _PATIENCE_SECONDS = 120  # a dead producer's open transaction must time out within it
+_QUIET_SECONDS = 0.5
 _NEEDLESS = (KafkaError.GROUP_AUTHORIZATION_FAILED,)  # we join no group
 
 
@@ -65,3 +66,46 @@ class TopicReader:
     def _note(self, message: Message, past: int) -> None:
         partition = message.partition() or 0
         self._reached[partition] = max(self._reached[partition], (message.offset() or 0) + past)
+
+
+class UncommittedReader:
+    """Reads other pipelines' topics, which have one partition and may be deleted or closed to us.
+
+    It waits for no transaction, so it also gives the records of open and of aborted ones.
+    """
+
+    def __init__(self, clients: Clients) -> None:
+        self.denied: set[str] = set()
+        """The topics that the last read was not allowed to read."""
+        self._clients = clients
+
+    def to_end(self, starts: Mapping[str, int]) -> Iterator[Message]:
+        """Each topic's records from the given offset to its present end."""
+        self.denied = set()
+        if not starts:
+            return
+        clients, unread = self._clients, set(starts)
+        consumer = clients.consumer(10, {"isolation.level": "read_uncommitted"})
+        try:
+            consumer.assign([TopicPartition(topic, 0, offset) for topic, offset in starts.items()])
+            progressed = looked = time.monotonic()
+            while unread:
+                for message in consumer.consume(2500, 0.01):
+                    if (topic := message.topic() or "") not in unread:
+                        continue
+                    if (error := message.error()) is None:
+                        progressed = time.monotonic()
+                        yield message
+                    elif error.code() == KafkaError._PARTITION_EOF:
+                        unread.remove(topic)
+                    elif error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+                        unread.remove(topic)
+                        self.denied.add(topic)
+                clients.check()
+                clients.watchdog.beat("reading other pipelines' checkpoints")
+                if time.monotonic() - max(progressed, looked) > _QUIET_SECONDS:
+                    unread, looked = set(Topics(clients).layouts(unread)), time.monotonic()
+                if unread and time.monotonic() - progressed > clients.request_seconds:
+                    raise OutageError(f"topic {min(unread)} could not be read to its end", reason="kafka")
+        finally:
+            consumer.close()

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from confluent_kafka import KafkaError, Message
 from pydantic import BaseModel, ConfigDict
 
 from walferry.kafka.clients import Clients
+from walferry.kafka.sending import send_now
 
 
 class Request(BaseModel):
@@ -19,17 +19,4 @@ class Request(BaseModel):
 
 def send_request(clients: Clients, request: Request) -> int:
     """Gives its offset. The checkpoint says when the daemon has passed it."""
-    topic = clients.settings.requests_topic
-    reports: list[tuple[KafkaError | None, Message]] = []
-    producer = clients.producer(
-        {"message.timeout.ms": 30_000, "compression.type": "lz4"}, {"enable.idempotence": True}
-    )
-    producer.produce(
-        topic, request.model_dump_json().encode(), on_delivery=lambda *report: reports.append(report)
-    )
-    while producer.flush(0.2):
-        clients.check()
-    [(error, message)] = reports
-    if error:
-        raise clients.explain(error, f"write to topic {topic}")
-    return message.offset() or 0
+    return send_now(clients, clients.settings.requests_topic, [(None, request.model_dump_json().encode())])

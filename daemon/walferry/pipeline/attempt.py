@@ -25,7 +25,8 @@ from walferry.pipeline.request_queue import RequestQueue
 from walferry.pipeline.restart import Restart
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.startup import leadership
+from walferry.pipeline.startup import leadership, slot_ownership
+from walferry.pipeline.startup.hanging_transactions import check_tables_settled
 from walferry.pipeline.startup.opening import Opening
 from walferry.pipeline.startup.preflight import Preflight
 from walferry.pipeline.stream.lookups import Lookups
@@ -37,7 +38,7 @@ from walferry.postgres.timeline import TimelineCheck
 from walferry.protocol import LSN
 from walferry.replication import pgoutput_options
 from walferry.settings import Settings
-from walferry.state.reader import read_checkpoint
+from walferry.state.reader import CheckpointReader
 from walferry.state.table_state import Position
 from walferry.watchdog import Stopping, Watchdog
 
@@ -62,6 +63,7 @@ class Attempt:
         self._cleanup = ExitStack()
         self._wake = threading.Event()
         self._loop: Loop | None = None
+        self._succeeds_debezium = False
         self._opened_at: Position | None = None
         self.watchdog.on_abort(self._wake.set)
 
@@ -96,8 +98,7 @@ class Attempt:
         )
         self._cleanup.callback(publisher.close)
         leadership.fence(servers, publisher)
-        opening = Opening(servers, publisher, read_checkpoint(servers.clients), self._retries)
-        first_copy = opening.take_over(self._lesson.rejection)
+        opening, first_copy = self._open(publisher)
         self._metrics.stream_is_open = True
         loop, slots = self._build(publisher, opening, first_copy)
         self._loop, self.has_started, self.can_drain = loop, True, True
@@ -115,6 +116,7 @@ class Attempt:
         preflight = Preflight(self._servers)
         if verdict := preflight.verdict():
             raise verdict
+        self._succeeds_debezium = preflight.succeeds_debezium
         for advice in preflight.advice if advise else ():
             log.warning(advice.what, **advice.details)
 
@@ -124,10 +126,33 @@ class Attempt:
                 log.info("standing by", why=rival)
                 self.has_started, self._metrics.behind_since = True, None
                 self._metrics.enter("standby")
+            if self._succeeds_debezium:
+                self._watch_predecessor()
             self.watchdog.beat("standing by")
             self.watchdog.sleep(_STANDBY_SECONDS)
         if server.database(self._servers.sql) != self._servers.database:
             raise OutageError("the server was promoted while we stood by", reason="postgres")
+
+    def _watch_predecessor(self) -> None:
+        """Once a walferry has taken the slot from Debezium, only its checkpoint lets us follow it."""
+        slot = self._servers.slot()
+        if slot and slot.active_pid and slot_ownership.reader_of(self._servers, slot) == "walferry":
+            self._succeeds_debezium = False
+
+    def _open(self, publisher: Publisher) -> tuple[Opening, FirstCopy | None]:
+        servers = self._servers
+        with CheckpointReader(servers.clients) as reader:
+            stored = reader.read()
+        if stored:
+            check_tables_settled(servers, stored)
+        elif slot := servers.slot():
+            slot_ownership.check_may_take(
+                servers, slot, reader.keys, succeeds_debezium=self._succeeds_debezium
+            )
+        opening = Opening(servers, publisher, stored, self._retries)
+        first_copy = opening.take_over(self._lesson.rejection)
+        opening.take_notes(reader.keys)
+        return opening, first_copy
 
     def _build(
         self, publisher: Publisher, opening: Opening, first_copy: FirstCopy | None

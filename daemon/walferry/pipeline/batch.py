@@ -54,15 +54,11 @@ class Batch:
     def has_records_for(self, topic: str) -> bool:
         return topic in self._publisher.uncommitted_topics
 
-    def add(self, records: list[Record], partition: int | None = None) -> None:
-        """Without a `partition`, each record's key chooses one."""
+    def add(self, records: list[Record]) -> None:
         if not records:
             return
         self._opened_at = self._opened_at or time.monotonic()
-        if partition is None:
-            self._publisher.send(self._finish(records))
-        else:
-            self._publisher.send_to(partition, self._finish(records))
+        self._publisher.send(self._finish(records))
 
     def add_changes(self, records: list[Record]) -> None:
         """For the records of a stream, whose keys a copy or a sweep may have to leave alone."""

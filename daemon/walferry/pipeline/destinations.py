@@ -1,4 +1,4 @@
-"""The topics that an attempt writes to: that they exist, and that they suit their records."""
+"""The topics that an attempt writes to: that they are ours, exist, and suit their records."""
 
 from collections.abc import Collection, Mapping
 
@@ -6,14 +6,23 @@ from walferry.errors import SetupError
 from walferry.kafka.checks import check_topic
 from walferry.kafka.topics import Layout, Purpose, Topic, Topics
 from walferry.pipeline.restart import Restart
+from walferry.pipeline.topic_claims import TopicClaims
 
 
 class Destinations:
     """One worker uses it. It remembers what it has opened, until it is told to forget."""
 
-    def __init__(self, topics: Topics, batch_bytes: int, largest_record: int) -> None:
+    def __init__(self, topics: Topics, claims: TopicClaims, batch_bytes: int, largest_record: int) -> None:
         self._topics, self._batch_bytes, self._largest_record = topics, batch_bytes, largest_record
+        self._claims = claims
         self._open: dict[str, tuple[Purpose, Topic]] = {}
+
+    def open_for_tables(self, wanted: Mapping[str, Purpose], *, lasting: bool) -> dict[str, SetupError]:
+        """Like `open`, but refuses another pipeline's topics. Those of `lasting` tables become ours."""
+        refused = self._claims.acquire(wanted) if lasting else self._claims.check(wanted)
+        unfit = self.open({name: wanted[name] for name in wanted if name not in refused})
+        self._claims.withdraw(unfit)
+        return refused | unfit
 
     def open(self, wanted: Mapping[str, Purpose]) -> dict[str, SetupError]:
         """Creates those that are missing. Gives what is wrong with each that cannot be used."""
@@ -52,6 +61,7 @@ class Destinations:
 
     def forget(self, names: Collection[str]) -> None:
         """They may be deleted now, so a later use looks at them again."""
+        self._claims.release(names)
         for name in names:
             self._open.pop(name, None)
 

@@ -4,12 +4,14 @@ A fault in the stream or in the catalog pauses its table. A fault in a copy or a
 Under ON_TABLE_FAULT=block or ON_BLOCKED=exit, either kind stops every table instead.
 """
 
+import sqlite3
 import time
 from dataclasses import dataclass
 
 import psycopg
 import structlog
 
+from walferry.compare.differences import scratch_error
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError, WalferryError, of_table
 from walferry.pipeline.table_store import TableStore
 from walferry.postgres.failures import explain
@@ -23,7 +25,7 @@ from walferry.state.table_state import Cause, Fault, Position
 
 log = structlog.get_logger()
 
-MAYBE_OF_A_TABLE = (WalferryError, ProtocolError, psycopg.Error)
+MAYBE_OF_A_TABLE = (WalferryError, ProtocolError, psycopg.Error, sqlite3.OperationalError)
 
 _REST_FOR_EACH_SECOND = 10  # a try can replay all the WAL that the slot holds
 _LONGEST_REST_CHECKS = 15
@@ -48,6 +50,8 @@ def table_error(failure: Exception, table: str) -> WalferryError:
                 fix="run a SELECT on the table as walferry's role, and mend what PostgreSQL reports",
                 reason="unreadable",
             )
+        case sqlite3.OperationalError():
+            return of_table(scratch_error(failure), table)
         case SetupError() | UnpublishableError() if failure.reason != "sign_in":
             return of_table(failure, table)
     raise failure
@@ -175,7 +179,12 @@ class TableFaults:
                 del self._retries[oid]
 
     def may_try(self, oid: int) -> bool:
-        if oid in self._of_catalog or transitions.has_lost_its_topic(self._store.states[oid]):
+        state = self._store.states[oid]
+        if (
+            oid in self._of_catalog
+            or transitions.has_lost_its_topic(state)
+            or transitions.awaits_its_topic(state)
+        ):
             return False
         return oid not in self._retries or time.monotonic() >= self._retries[oid].not_before
 

@@ -92,7 +92,11 @@ def _resume(oid: int, store: TableStore, follower: CatalogFollower) -> None:
 
 
 def _relocate(oid: int, store: TableStore, follower: CatalogFollower) -> None:
-    """Every row is copied, or a consumer that reads along could end with the delete of a misplaced one."""
-    follower.request_copy(oid, sweep=True)
-    if (table := store.carried.get(oid)) is None or table.plan.key:
-        store.apply(oid, transitions.relocation_requested)
+    """Deleting misplaced records takes others along, so every table of the topic is copied."""
+    topic = store.states[oid].definition.topic
+    for each in {oid, *(each for each, table in store.carried.items() if table.plan.topic == topic)}:
+        if (pause := store.paused.get(each)) and pause.discarded:
+            continue  # it is copied when it is resumed
+        follower.request_copy(each, sweep=True)
+        if (table := store.carried.get(each)) is None or table.plan.key:
+            store.apply(each, transitions.relocation_requested)

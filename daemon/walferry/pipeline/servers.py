@@ -11,6 +11,7 @@ from walferry.postgres.connections import Connection, Connections
 from walferry.records import Planner
 from walferry.replication import ReplicationConnection, Slot, pgoutput_options
 from walferry.settings import Settings
+from walferry.state.neighbours import Neighbours
 from walferry.watchdog import Watchdog
 
 
@@ -23,6 +24,7 @@ class Servers:
         self.connections = Connections(settings)
         self.clients = Clients(settings, self.watchdog)
         self.topics = Topics(self.clients)
+        self.neighbours = Neighbours(self.clients)
         self._read_only = read_only
         self.watchdog.on_abort(self.connections.interrupt)
 
@@ -31,6 +33,7 @@ class Servers:
 
     def __exit__(self, *exception: object) -> None:
         self.connections.__exit__(*exception)
+        self.neighbours.close()
         self.clients.close()
 
     @cached_property

@@ -5,6 +5,7 @@ from typing import Literal
 
 import psycopg
 
+from walferry.compare.differences import scratch_error
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError, WalferryError, of_table
 from walferry.kafka import failures as kafka
 from walferry.postgres import failures as postgres
@@ -41,12 +42,7 @@ def explain(error: Exception) -> WalferryError:
                 reason="protocol",
             )
         case _:
-            return SetupError(
-                f"the scratch space failed: {error}",
-                fix="raise WALFERRY_SCRATCH_BYTES (scratch.sizeLimit in the chart) if it is set,"
-                " or point TMPDIR at a writable volume with more room",
-                reason="scratch",
-            )
+            return scratch_error(error)
 
 
 def recurring(error: WalferryError, lsn: int, attempts: int) -> UnpublishableError:

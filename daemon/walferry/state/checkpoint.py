@@ -14,6 +14,7 @@ from pydantic import BaseModel, TypeAdapter
 from walferry.errors import SetupError
 from walferry.kafka.topics import Layout
 from walferry.records import Record
+from walferry.state.notes import Note
 from walferry.state.table_definition import DEFINITION_JSON, HiddenColumn
 from walferry.state.table_state import STATE_JSON, Fault, Position, TableState
 
@@ -85,6 +86,7 @@ class Checkpoint:
         self._tables: dict[int, TableState] = {}
         self._stored_topics: Mapping[str, Layout] = self.topics
         self._stored_tables: dict[int, TableState | None] = {}  # only of those that were put since
+        self._spent_notes: list[str] = []
 
     @property
     def tables(self) -> Mapping[int, TableState]:
@@ -93,6 +95,16 @@ class Checkpoint:
     @property
     def has_changes(self) -> bool:
         return bool(self._stored_tables) or self.topics is not self._stored_topics
+
+    @property
+    def owned_topics(self) -> set[str]:
+        """Those that it lists, and those of tables that are discarded or still have changes to publish."""
+        named = {state.definition.topic for state in self._tables.values()}
+        return {topic for topic in (*self.topics, *named) if topic}
+
+    def remove_notes(self, keys: Collection[str]) -> None:
+        """The next commit removes the notes among these keys."""
+        self._spent_notes += [kind.key(name) for kind in Note for name in kind.names(keys)]
 
     def put(self, oid: int, state: TableState | None) -> None:
         self._stored_tables.setdefault(oid, self._tables.pop(oid, None))
@@ -108,16 +120,21 @@ class Checkpoint:
                 self._stored_topics = {**self._stored_topics, name: Layout("", 0)}
 
     def take_changes(self, topic: str) -> Iterator[Record]:
-        """The position goes last. Without transactions, it then never gets ahead of the rest."""
+        """Without transactions, the position must not get ahead of the rest, nor a note go before both."""
         topics, stored = self.topics, self._stored_topics
         for name in topics.keys() | stored.keys() if topics is not stored else ():
             if (layout := topics.get(name)) != stored.get(name):
                 yield topic, f"topic:{name}".encode(), _LAYOUT.dump_json(layout) if layout else None, None
+                if layout:
+                    self._spent_notes.append(Note.CLAIM.key(name))
         for oid, before in self._stored_tables.items():
             for kind, value in _table_records(before, self._tables.get(oid)):
                 yield topic, f"{kind}:{oid}".encode(), value, None
         self._stored_topics, self._stored_tables = topics, {}
         yield topic, b"position", self.head.model_dump_json().encode(), None
+        spent, self._spent_notes = self._spent_notes, []
+        for key in spent:
+            yield topic, key.encode(), None, None
 
     @classmethod
     def parse(

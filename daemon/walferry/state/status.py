@@ -4,7 +4,7 @@ import shlex
 
 from walferry.errors import WalferryError
 from walferry.state.table_state import Pause, TableState
-from walferry.state.transitions import has_lost_its_topic
+from walferry.state.transitions import awaits_its_topic, has_lost_its_topic
 from walferry.table_status import TableStatus
 
 _PAUSES = {
@@ -30,6 +30,8 @@ def error_of(state: TableState) -> WalferryError | None:
     if state.fault is None:
         return None
     error = state.fault.error(state.name)
+    if awaits_its_topic(state):
+        return error
     if state.pause and state.pause.cause == "fault" and not has_lost_its_topic(state):
         discard = command("pause --discard", state.name)
         sequel = f"walferry then catches the table up. To give up its history instead, run `{discard}`"

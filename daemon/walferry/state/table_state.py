@@ -143,7 +143,7 @@ class TableState:
     keeps_keys: bool = False
     """The comparison is only to republish rows, since truncates are meant to leave their keys."""
     relocating: bool = False
-    """Keys are to be deleted from the partitions where they no longer belong, before the copy."""
+    """Records that lie outside their keys' partitions are to be deleted, before the copy."""
     why: str | None = None
     """What called for the unfinished copy or sweep."""
     incomplete: str | None = None

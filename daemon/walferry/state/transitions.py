@@ -13,8 +13,8 @@ And its topic may need work, which is done in this order, and only while the tab
 Work that is cancelled or given up leaves the table incomplete, and a change that the settings forbid
 mending leaves it stale. Either mark stays until the table is copied whole.
 
-A topic is whole when it equals its table. Relocating deletes keys from the Kafka partitions where they no
-longer belong. A leaf is a table that holds rows: a partition, or an unpartitioned table itself. A table's
+A topic is whole when it equals its table. Relocating deletes the records that lie outside their keys' Kafka
+partitions. A leaf is a table that holds rows: a partition, or an unpartitioned table itself. A table's
 generation rises whenever the rows that workers have read for it so far may no longer be published.
 """
 
@@ -37,6 +37,7 @@ from walferry.state.table_state import (
 
 CANCELLED = "cancelled"
 LOST_TOPIC = "topic_changed"
+OWNED_TOPIC = "topic_owned"
 ASKED_FOR = ("request", "discard")
 
 
@@ -281,6 +282,19 @@ def is_paused_by_fault(state: TableState) -> bool:
 def has_lost_its_topic(state: TableState) -> bool:
     """Whether its topic was deleted or repartitioned. Only a discard gets such a table going again."""
     return bool(state.fault and state.fault.reason == LOST_TOPIC)
+
+
+def awaits_its_topic(state: TableState) -> bool:
+    """Whether it is paused because its topic is another pipeline's."""
+    return bool(state.pause and state.fault and state.fault.reason == OWNED_TOPIC)
+
+
+def wait_for_topic_ended(state: TableState, lsn: int) -> TableState:
+    """Drops its changes from before `lsn`, which the topic's former owner may have published.
+
+    The caller asks for a copy, which stands in for them.
+    """
+    return _changed(state, pause=None, fault=None, overlap=Overlap(until=lsn, muted=True))
 
 
 def paused(

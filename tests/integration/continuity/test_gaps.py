@@ -112,12 +112,12 @@ def test_a_reset_without_a_snapshot_copies_nothing_and_streams_what_follows(runn
 
 
 @pytest.mark.parametrize("while_away", [False, True], ids=["running", "away"])
-def test_a_slot_whose_state_topic_was_deleted_is_adopted_and_its_tables_are_copied_and_swept(
+def test_a_slot_whose_state_topic_was_deleted_blocks_until_it_is_adopted_and_is_then_copied_and_swept(
     running, while_away
 ):
     running.drain()
     daemon, state_topic = running.daemon, f"{running.name}.walferry-state"
-    adoptions, sweeps = len(daemon.logs("adopted a slot")), len(daemon.logs("swept a table"))
+    sweeps = len(daemon.logs("swept a table"))
     if while_away:
         with away(running):
             running.db.execute(MISSED_CHANGES)
@@ -127,9 +127,10 @@ def test_a_slot_whose_state_topic_was_deleted_is_adopted_and_its_tables_are_copi
         running.kafka.admin.delete_topics([state_topic])[state_topic].result()
         running.db.execute(MISSED_CHANGES)
 
-    daemon.wait_until(lambda: len(daemon.logs("swept a table")) > sweeps, "a sweep")
+    assert_blocked(running, "no_checkpoint", "walferry adopt --yes", RESET)
+    assert "has forgotten" in succeed(running, "adopt", "--yes")
 
-    assert len(daemon.logs("adopted a slot")) == adoptions + 1
+    daemon.wait_until(lambda: len(daemon.logs("swept a table")) > sweeps, "a sweep")
     assert_recovers(running, "t")
 
 
@@ -170,6 +171,7 @@ def test_changes_from_before_the_publication_are_copied_or_explained(pipeline):
     pipeline.db.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [pipeline.slot])
     pipeline.db.execute("INSERT INTO t VALUES (1, 'before the publication')")
     pipeline.publish("FOR TABLE t")
+    succeed(pipeline, "adopt", "--yes")
 
     pipeline.launch()
 

@@ -1,7 +1,8 @@
 import pytest
 from confluent_kafka import Producer
 
-from tests.support.pipelines import assert_recovers, away, publish_t
+from tests.support.copies import produce
+from tests.support.pipelines import assert_blocked, assert_recovers, away, publish_t
 
 
 @pytest.mark.extended
@@ -19,10 +20,31 @@ def test_a_transaction_that_no_fence_ends_is_named_until_it_is_aborted(pipeline)
     [offset] = (
         record.offset
         for record in pipeline.kafka.read(f"{pipeline.name}.walferry-state", "read_uncommitted")
-        if record.raw_value == b"{}"
+        if (record.raw_key, record.raw_value) == (b"position", b"{}")
     )
     remedy = f"abort --topic {pipeline.name}.walferry-state --partition 0 --start-offset {offset}`"
     daemon.wait_until(lambda: remedy in (daemon.status().get("detail") or ""), "the remedy to be named")
+    assert_blocked(pipeline, "hanging_transaction")
     assert len(pipeline.records("t")) == 20
+    produce(pipeline, pipeline.topic("t"), ({"id": 1}, None))  # stands for a record that the abort undid
     stranger.abort_transaction(60)
+    daemon.wait_log("republished the rows that differed")
+    assert_recovers(pipeline, "t")
+
+
+@pytest.mark.extended
+def test_an_open_transaction_in_a_tables_topic_is_named_and_the_table_is_compared_afterwards(pipeline):
+    daemon = publish_t(pipeline).start(stall_seconds=4)
+    pipeline.drain()
+    stranger = Producer({**pipeline.kafka.config, "transactional.id": f"{pipeline.name}.stranger"})
+    stranger.init_transactions(60)
+    stranger.begin_transaction()
+
+    with away(pipeline):
+        stranger.produce(pipeline.topic("t"), None, b'{"id":1}')
+        assert stranger.flush(60) == 0
+
+    assert_blocked(pipeline, "hanging_transaction", f"abort --topic {pipeline.topic('t')} --partition 0")
+    stranger.commit_transaction(60)
+    daemon.wait_log("republished the rows that differed")
     assert_recovers(pipeline, "t")

@@ -13,8 +13,8 @@ def topics(pipeline):
     }
 
 
-@pytest.mark.parametrize("command", ["reset", "drop"])
-def test_neither_command_reaches_for_a_server_without_yes(pipeline, command):
+@pytest.mark.parametrize("command", ["reset", "adopt", "drop"])
+def test_no_command_reaches_for_a_server_without_yes(pipeline, command):
     done = pipeline.command(command, postgres_url=None, kafka_bootstrap_servers=None)
 
     assert done.returncode == 2

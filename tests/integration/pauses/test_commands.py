@@ -1,10 +1,10 @@
 """`walferry pause` and `walferry resume`."""
 
 import pytest
-from confluent_kafka.admin import NewPartitions
+from confluent_kafka.admin import ConfigResource, NewPartitions
 
-from tests.support.copies import events, request
-from tests.support.pauses import add_table, assert_other_flows, await_paused, history, status
+from tests.support.copies import events, produce, request
+from tests.support.pauses import add_table, assert_other_flows, await_paused, configure_topic, history, status
 from tests.support.pipelines import assert_blocked, assert_recovers, away, succeed
 from tests.support.waiting import wait_until
 
@@ -12,6 +12,13 @@ from tests.support.waiting import wait_until
 def add_partitions(pipeline, table):
     topic = pipeline.topic(table)
     pipeline.kafka.admin.create_partitions([NewPartitions(topic, 5)])[topic].result()
+
+
+def cleanup_policy(pipeline, table):
+    [config] = pipeline.kafka.admin.describe_configs(
+        [ConfigResource("topic", pipeline.topic(table))]
+    ).values()
+    return config.result()["cleanup.policy"].value
 
 
 def delete_topic(pipeline, table):
@@ -49,8 +56,7 @@ def test_a_paused_table_holds_the_slot_through_a_restart_and_then_gets_its_whole
     running.db.execute("INSERT INTO other VALUES (1, 1000)")
 
 
-@pytest.mark.parametrize("change", [add_partitions, delete_topic])
-@pytest.mark.extended
+@pytest.mark.parametrize("change", [add_partitions, pytest.param(delete_topic, marks=pytest.mark.extended)])
 def test_a_topic_is_changed_between_a_discard_and_a_resume_and_no_other_table_notices(running, t, change):
     running.db.execute(f"INSERT INTO {t} SELECT generate_series(4, 60)")
     others = len(history(running, "other"))
@@ -62,6 +68,10 @@ def test_a_topic_is_changed_between_a_discard_and_a_resume_and_no_other_table_no
     succeed(running, "resume", t, "--wait")
 
     latest = {(each.partition, each.key["id"]): each.after for each in running.records(t)}
+    assert len(latest) == len({key for _, key in latest}), "a key has records in two partitions"
+    if change is add_partitions:  # a consumer that reads along learns of the rows that vanished
+        assert {key for (_, key), row in latest.items() if row is None} == set(range(1, 10))
+    assert cleanup_policy(running, t) == "compact"
     rows = sorted((key, row["n"]) for (_, key), row in latest.items() if row)
     assert rows == [(key, 1) for key in range(10, 61)]
     assert "No differences found." in succeed(running, "verify", t)
@@ -197,3 +207,12 @@ def test_a_successor_is_copied_only_after_the_paused_table_whose_name_it_took(ru
     assert f"public.{t}_old" in succeed(running, "resume", t, "--wait")
     running.assert_mirrors(t)
     running.assert_mirrors(f"{t}_old")
+
+
+def test_a_crash_while_misplaced_records_are_deleted_does_not_leave_the_topic_expiring(running, t):
+    with away(running):
+        produce(running, f"{running.name}.walferry-state", (f"policy:{running.topic(t)}".encode(), b"{}"))
+        configure_topic(running, t, "cleanup.policy", "compact,delete")
+        wait_until(lambda: cleanup_policy(running, t) == "compact,delete", "the policy to change")
+
+    wait_until(lambda: cleanup_policy(running, t) == "compact", "the policy to be restored")

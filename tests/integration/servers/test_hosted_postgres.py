@@ -45,6 +45,7 @@ def test_an_administrator_who_is_no_superuser_can_set_up_a_pipeline_on_a_slot_ma
     as_admin.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [pipeline.slot])
 
     pipeline.configure(postgres_url=db.url.replace("postgres@", f"{role}@"))
+    succeed(pipeline, "adopt", "--yes")
     succeed(pipeline, "doctor")
     pipeline.start()
     db.execute("INSERT INTO t VALUES (2)")

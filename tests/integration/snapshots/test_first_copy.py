@@ -180,6 +180,7 @@ def test_an_adopted_slot_gets_a_copy_beside_its_pending_changes(pipeline, db):
     pipeline.publish()
     db.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [pipeline.slot])
     db.execute("UPDATE t SET n = 1 WHERE id = 1; INSERT INTO keyless VALUES (101, 0, 'pending')")
+    assert "will copy: 2" in pipeline.command("adopt", "--yes").stdout
     pipeline.start()
     pipeline.assert_mirrors("t")
     pipeline.assert_mirrors("keyless")

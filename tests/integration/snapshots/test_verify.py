@@ -55,12 +55,19 @@ def test_a_repair_takes_rows_out_of_other_partitions_and_then_publishes_them_aga
             producer.produce(live.topic(t), third.raw_value, key, partition)
     assert producer.flush(60) == 0
 
-    with new_records(live, t) as records:
-        found = as_json(live.command("verify", t, "--repair", "--json"))
+    found = as_json(live.command("verify", t, "--repair", "--json"))
     [before], [after] = found["tables"], found["after_repair"]
     assert (before["misplaced"], after["misplaced"], counts(after)) == (2, 0, (0, 0, 0))
-    ops = {(record.partition == third.partition, record.op) for record in records if record.key == third.key}
-    assert ops == {(False, "d"), (False, None), (True, "r")}
+    assert {record.partition for record in live.records(t) if record.key == third.key} == {third.partition}
+    live.assert_mirrors(t)
+
+
+def test_settings_that_disagree_with_the_checkpoint_are_refused_and_the_topic_is_named(live, t):
+    assert live.topic(t) in live.command("verify", t).stdout
+    elsewhere = live.command("verify", t, topic_routes=f"public.{t}={live.name}.elsewhere")
+    assert (elsewhere.returncode, f"to topic {live.topic(t)}" in elsewhere.stderr) == (2, True)
+    rekeyed = live.command("verify", t, key_format="json-with-schema")
+    assert (rekeyed.returncode, "the daemon's settings" in rekeyed.stderr) == (2, True)
 
 
 def test_writers_raise_no_false_alarm_and_hide_no_real_difference(live, name):

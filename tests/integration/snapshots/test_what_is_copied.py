@@ -81,15 +81,3 @@ def test_each_row_of_a_family_of_tables_comes_once_under_the_name_that_the_strea
         "leafy_low": [1],
         "leafy_high": [11],
     }
-
-
-def test_a_pipeline_that_would_share_a_split_tables_topic_is_refused(pipeline, own_pipeline, db, kafka):
-    create(db, "t", 10)
-    pipeline.publish("FOR TABLE t WHERE (id % 2 = 0)")
-    pipeline.start()
-    other = own_pipeline(db, kafka, topic_prefix=pipeline.name)
-    other.publish("FOR TABLE t WHERE (id % 2 = 1)")
-    refused = other.launch()
-    assert refused.wait_exit() == 2
-    assert f"belongs to pipeline {pipeline.name}" in refused.output
-    pipeline.assert_mirrors("t", where="id % 2 = 0")

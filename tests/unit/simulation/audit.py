@@ -114,14 +114,20 @@ class TableAudit:
     def check_end(self):
         name, fold, rows = self.heap.name, Counter(self._fold()), Counter(self._rows_at(math.inf).values())
         require(fold == rows, "the topic ends equal to its table", name, fold - rows, rows - fold)
-        places = self._held if self.heap.has_key else ()
         require(
-            all(at == partition_of(key, self.topic.partitions) for at, key in places),
+            all(at == partition_of(key, self.topic.partitions) for _, at, key, _ in self.topic.kept()),
             "each key lives in one partition",
             name,
         )
+        if self.topic.firsts:
+            latest = {key: value for _, _, key, value in self.topic.kept() if self._is_own(key)}
+            ids = {row[0] for value in latest.values() if value and (row := _row(json.loads(value)["after"]))}
+            require(ids == {row[0] for row in rows}, "a new consumer gets every row", name)
         waiting = self.heap.has_key and self.first_unpublished
         require(not waiting, "each change comes once and in order", name, waiting)
+
+    def _is_own(self, key):
+        return json.loads(key).get("table", self.heap.name) == self.heap.name
 
     def _rows_at(self, lsn):
         return next(rows for commit_lsn, rows in reversed(self._states) if commit_lsn < lsn)
@@ -129,15 +135,13 @@ class TableAudit:
     def _fold(self):
         """The rows that a consumer has."""
         records, self._folded = self.topic.records[self._folded :], len(self.topic.records)
-        for partition, key, value in records:
+        for _, key, value in records:
             if key is None:
                 self._fold_keyless(json.loads(value))
-            elif json.loads(key).get("table", self.heap.name) == self.heap.name:
-                before = self._held.pop((partition, key), None)
+            elif self._is_own(key):
+                before = self._held.pop(key, None)
                 if row := value and _row(json.loads(value)["after"]):
-                    self._held[partition, key] = (
-                        (*row[:2], before[2]) if before and row[2] == _PLACEHOLDER else row
-                    )
+                    self._held[key] = (*row[:2], before[2]) if before and row[2] == _PLACEHOLDER else row
         return self._held.values()
 
     def _fold_keyless(self, value):

@@ -27,6 +27,13 @@ class Topic:
     rejects: bool = False
     records: list[tuple[int, bytes | None, bytes | None]] = field(default_factory=list)
     """Partition, key and value, of those that are committed."""
+    firsts: dict[int, int] = field(default_factory=dict)
+    """For a partition whose oldest records were deleted, the place in `records` where the others begin."""
+
+    def kept(self, start=0):
+        """Each record that has not been deleted, after its place in `records`."""
+        numbered = enumerate(self.records[start:], start)
+        return [(offset, *record) for offset, record in numbered if offset >= self.firsts.get(record[0], 0)]
 
 
 @dataclass
@@ -83,12 +90,9 @@ class Producer:
             partitions = self._partitions[record[0]]
             is_current = partitions == self._world.kafka.topics[record[0]].partitions
             require(is_current, "only a new producer writes to a topic that was changed", record[0])
-            self.send_to(partition_of(record[1], partitions), [record])
-
-    def send_to(self, partition, records):
-        for topic, key, value, _ in records:
+            topic, key, value, _ = record
             self.uncommitted_topics.add(topic)
-            self._open.append((topic, partition, key, value))
+            self._open.append((topic, partition_of(key, partitions), key, value))
 
     def poll(self):
         pass

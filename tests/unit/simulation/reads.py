@@ -128,17 +128,17 @@ class Chunks(Reads):
 
 
 class Comparisons(Reads):
-    def open(self, table, *, values):
-        return Comparison(self._world, self._lanes, table, values)
+    def open(self, table, *, depth):
+        return Comparison(self._world, self._lanes, table, depth)
 
 
 class Comparison(Reads):
     """Stands in for `SweepRead`, around the real `Differences`."""
 
-    def __init__(self, world, lanes, table, values):
+    def __init__(self, world, lanes, table, depth):
         super().__init__(world, lanes)
-        self._plan, self._values, self._topic = table.plan, values, world.kafka.topics[table.plan.topic]
-        self._differences, self._offset, self._last_key, self._last_misplaced = Differences(), 0, None, 0
+        self._plan, self._depth, self._topic = table.plan, depth, world.kafka.topics[table.plan.topic]
+        self._differences, self._offset, self._last_key = Differences(), 0, None
         world.cleanup.callback(self._differences.close)
 
     def compare(self):
@@ -167,15 +167,24 @@ class Comparison(Reads):
             line for line, each in zip(lines, records, strict=True) if self._differences.needs_row(each[1])
         ]
 
-    def misplaced_keys(self):
+    def misplaced_ends(self):
         def read():
-            if not self._last_misplaced:
-                self._read_topic()
-            self._last_misplaced, found = self._differences.misplaced(3, self._last_misplaced)
+            ends = {
+                partition: offset + 1
+                for offset, partition, key, _ in self._topic.kept()
+                if key and partition != partition_of(key, self._topic.partitions)
+            }
             yield
-            return found
+            return ends
 
         return self._lanes.start("sweep", read())
+
+    def delete_records(self, ends):
+        def delete():
+            yield
+            self._topic.firsts |= ends
+
+        return self._lanes.start("sweep", delete())
 
     def close(self):
         """Its jobs run on, and the end of the run closes its scratch space."""
@@ -195,16 +204,16 @@ class Comparison(Reads):
         return lsn, differences.count() > 0
 
     def _read_topic(self):
-        records, self._offset, entries = self._topic.records[self._offset :], len(self._topic.records), []
-        for partition, key, value in records:
+        records, self._offset, entries = self._topic.kept(self._offset), len(self._topic.records), []
+        for _, partition, key, value in records:
             if not (key and self._plan.owns(key)):
                 continue
-            if partition == partition_of(key, self._topic.partitions):
+            if self._depth == "every key":
+                entries.append((key, PRESENT))
+            elif partition == partition_of(key, self._topic.partitions):
                 entries.append((key, self._digest(value)))
-            else:
-                self._differences.add_misplaced(partition, key, has_row=self._digest(value) is not None)
         return [key for key, _ in entries], [digest for _, digest in entries]
 
     def _digest(self, value):
         [digest] = self._plan.digests([value])
-        return digest if self._values or digest is None else PRESENT
+        return digest if self._depth == "values" or digest is None else PRESENT

@@ -1,13 +1,14 @@
 """A worker's side of a sweep: one table's comparison with its topic, and then its findings piece by piece."""
 
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cached_property
 
-from walferry.compare.comparison import Comparison
+from walferry.compare.comparison import Comparison, Depth
 from walferry.kafka.clients import Clients
 from walferry.kafka.registry import Registry
-from walferry.kafka.topics import Topics
+from walferry.kafka.topics import Layout, Topics
+from walferry.pipeline.backfill import misplaced_records
 from walferry.pipeline.table_store import CarriedTable
 from walferry.pipeline.workers import Workers
 from walferry.postgres.connections import Connections
@@ -21,12 +22,12 @@ _KEYS_AT_ONCE = 4000
 class SweepRead:
     """Its jobs run one after another. It can be stopped without ending the attempt."""
 
-    def __init__(self, reads: "SweepReads", table: CarriedTable, *, values: bool) -> None:
-        self._reads, self._table, self._values = reads, table, values
+    def __init__(self, reads: "SweepReads", table: CarriedTable, *, depth: Depth) -> None:
+        self._reads, self._table, self._depth = reads, table, depth
+        self._topic = table.plan.topic or ""
         self._watchdog = Watchdog(reads.settings.stall_seconds)
         self._resources = ExitStack()
         self._last_key: bytes | None = None
-        self._last_misplaced = 0
         reads.attempt.on_abort(self._stop)
 
     def compare(self) -> Future[tuple[int, bool]]:
@@ -59,18 +60,20 @@ class SweepRead:
         records, differences = self._table.plan.copied(lines, 0, limited=False), self._comparison.differences
         return [line for line, record in zip(lines, records, strict=True) if differences.needs_row(record[1])]
 
-    def misplaced_keys(self) -> Future[list[tuple[int, bytes]]]:
-        """The next keys that have a row in another partition than their own, each with that partition."""
+    def misplaced_ends(self) -> Future[dict[int, int]]:
+        """The offset after the last record that lies outside its key's partition, by partition."""
+        return self._reads.worker.submit(
+            None, lambda: misplaced_records.misplaced_ends(self._clients, self._topic, self._layout())
+        )
 
-        def read() -> list[tuple[int, bytes]]:
-            if not self._last_misplaced:
-                self._comparison.read_topic()
-            self._last_misplaced, found = self._comparison.differences.misplaced(
-                _KEYS_AT_ONCE, self._last_misplaced
-            )
-            return found
+    def delete_records(self, ends: dict[int, int]) -> Future[None]:
+        """It uses the attempt's watchdog, so that stopping this sweep cannot leave it half done."""
 
-        return self._reads.worker.submit(None, read)
+        def delete() -> None:
+            with closing(Clients(self._reads.settings, self._reads.attempt)) as clients:
+                misplaced_records.delete_misplaced(clients, self._topic, ends)
+
+        return self._reads.worker.submit(None, delete)
 
     def close(self) -> None:
         self._reads.attempt.forget(self._stop)
@@ -81,13 +84,19 @@ class SweepRead:
         self._watchdog.abort(Stopping())
 
     @cached_property
-    def _comparison(self) -> Comparison:
-        reads, topic = self._reads, self._table.plan.topic or ""
-        clients, connection = Clients(reads.settings, self._watchdog), reads.connections.sql()
-        self._resources.callback(clients.close)
-        self._resources.callback(reads.connections.close, connection)
-        if (layout := Topics(clients).layouts([topic]).get(topic)) is None:
+    def _clients(self) -> Clients:
+        return self._resources.enter_context(closing(Clients(self._reads.settings, self._watchdog)))
+
+    def _layout(self) -> Layout:
+        if (layout := Topics(self._clients).layouts([self._topic]).get(self._topic)) is None:
             raise TableUnavailable("its topic is missing")
+        return layout
+
+    @cached_property
+    def _comparison(self) -> Comparison:
+        reads, clients, layout = self._reads, self._clients, self._layout()
+        connection = reads.connections.sql()
+        self._resources.callback(reads.connections.close, connection)
         rate = reads.settings.snapshot_rows_per_second
         comparison = Comparison(
             connection,
@@ -96,7 +105,7 @@ class SweepRead:
             self._table.source,
             self._table.plan,
             layout,
-            values=self._values,
+            depth=self._depth,
             rate=rate,
         )
         self._watchdog.on_abort(comparison.differences.interrupt)
@@ -115,5 +124,5 @@ class SweepReads:
         self.settings, self.worker, self.connections = settings, worker, connections
         self.registry, self.attempt = registry, attempt
 
-    def open(self, table: CarriedTable, *, values: bool) -> SweepRead:
-        return SweepRead(self, table, values=values)
+    def open(self, table: CarriedTable, *, depth: Depth) -> SweepRead:
+        return SweepRead(self, table, depth=depth)

@@ -6,7 +6,6 @@ brings a key back has then either been seen by one of them, or follows the delet
 """
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import TypeVar
 
 import structlog
 
+from walferry.compare.comparison import why_incomparable
 from walferry.pipeline.backfill.backfill import surviving
 from walferry.pipeline.backfill.copies import Copies
 from walferry.pipeline.backfill.sweep_reads import SweepRead, SweepReads
@@ -124,7 +124,9 @@ class Sweeps:
             elif self._is_due(oid) and self._faults.may_try(oid):
                 del self._queue[oid]
                 state, table = self._store.states[oid], self._store.carried[oid]
-                read = self._reads.open(table, values=state.sweep == "values" and not state.relocating)
+                read = self._reads.open(
+                    table, depth="every key" if state.relocating else state.sweep or "keys"
+                )
                 steps = (
                     self._relocate(oid, table, read) if state.relocating else self._sweep(oid, table, read)
                 )
@@ -171,18 +173,28 @@ class Sweeps:
             deleted += count
 
     def _relocate(self, oid: int, table: CarriedTable, read: SweepRead) -> Steps[None]:
-        """It comes before the copy, so that a consumer which is reading along ends with the row."""
-        deleted = 0
-        while misplaced := (yield from _result(read.misplaced_keys())):
-            yield lambda: self._main.is_between_transactions
-            by_partition = defaultdict(list)
-            for partition, key in misplaced:
-                by_partition[partition].append(key)
-            for partition, keys in by_partition.items():
-                self._batch.add(self._deletes(table, keys), partition)
-            deleted += len(misplaced)
-        log.info("deleted keys from their former partitions", table=table.definition.name, deleted=deleted)
+        """Has Kafka delete the misplaced records, before the copy that brings the rows back."""
+        name, topic = table.definition.name, table.plan.topic or ""
+        yield lambda: not self._batch.has_records_for(topic)
+        ends = yield from _result(read.misplaced_ends())
+        if ends and (why := why_incomparable(table.source, table.plan)):
+            log.warning("misplaced records stay, as no copy could replace them", table=name, why=why)
+        elif ends:
+            # A consumer that is reading along must learn of vanished keys, which no later sweep would find.
+            scanned_lsn, _ = yield from _result(read.compare())
+            yield lambda: self._main.cursor.stored.lsn >= scanned_lsn
+            self._batch.note_read(scanned_lsn)
+            yield from self._delete_extra_keys(table, read)
+            if not self._others_relocate(oid, topic):
+                yield from _result(read.delete_records(ends))
+                log.info("deleted the records that lay outside their keys' partitions", topic=topic)
+        self._store.apply(oid, transitions.work_recovered)
         self._store.apply(oid, transitions.relocated)
+
+    def _others_relocate(self, oid: int, topic: str) -> bool:
+        """Tables that share a topic each need its records for their deletes, so the last one removes them."""
+        others = (self._store.states[each] for each in self._store.sweeping if each != oid)
+        return any(state.relocating and state.definition.topic == topic for state in others)
 
     def _deletes(self, table: CarriedTable, keys: list[bytes]) -> list[Record]:
         self._batch.note_landing(lsn := self._main.cursor.lsn)

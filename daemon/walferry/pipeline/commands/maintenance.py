@@ -1,8 +1,8 @@
-"""`reset` and `drop`. Each takes the lead as the daemon would, so neither can run beside a healthy one."""
+"""`reset`, `adopt` and `drop`. Each takes the lead as the daemon would, so none runs beside a healthy one."""
 
 import time
-from collections.abc import Callable, Collection
-from contextlib import closing, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from walferry.errors import SetupError
@@ -10,14 +10,15 @@ from walferry.kafka.publisher import Publisher
 from walferry.pipeline.continuity import changed_topics, check_origin, origin_of
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.startup import leadership
+from walferry.pipeline.startup import leadership, slot_ownership
 from walferry.pipeline.startup.opening import Opening
 from walferry.pipeline.startup.preflight import Preflight
 from walferry.postgres import server
 from walferry.protocol import LSN
 from walferry.records import PlanKind
+from walferry.replication import Slot
 from walferry.state.checkpoint import Checkpoint
-from walferry.state.reader import CheckpointReader, UnreadableState
+from walferry.state.reader import CheckpointReader, UnreadableState, read_checkpoint
 from walferry.state.transitions import has_lost_its_topic, relocation_requested
 
 _LEAD_SECONDS = 5  # a blocked daemon takes the lead for a moment at each check
@@ -29,22 +30,67 @@ def reset(servers: Servers, *, snapshot: bool) -> tuple[LSN, int]:
 
     Until its last step the old checkpoint stands, so a reset that is cut short leaves the gap in view.
     """
-    settings = servers.settings
-    if verdict := Preflight(servers, history=False).verdict():
-        raise verdict
-    _take_lead(servers, partial(leadership.rival, servers))
-    publisher = Publisher(servers.clients, _SMALL_BATCH_BYTES, transactional=settings.transactional)
-    with closing(publisher), CheckpointReader(servers.clients) as reader:
-        leadership.fence(servers, publisher)
+    with _leading(servers) as (publisher, reader):
         old = _readable(reader)
         opening = Opening(servers, publisher, None, {}, superseded=old)
         opening.replace_slot(copy=snapshot)
         if old:
             _carry_work_over(old, changed_topics(servers.topics, old.topics, servers.watchdog), opening)
-        checkpoint = opening.checkpoint
-        checkpoint.supersede(reader.keys)
-        publisher.commit(checkpoint.take_changes(settings.state_topic))
-        reader.read(settled=False)  # so that a daemon which is started next cannot see the old one
+        return _store(opening, publisher, reader)
+
+
+def adopt(servers: Servers) -> tuple[LSN, int]:
+    """Makes a first checkpoint at the slot's position. Gives that, and how many tables are to be copied."""
+    _slot_to_adopt(servers, read_checkpoint(servers.clients))
+    with _leading(servers) as (publisher, reader):
+        slot = _slot_to_adopt(servers, reader.read())
+        opening = Opening(servers, publisher, None, {})
+        opening.adopt_slot(slot)
+        return _store(opening, publisher, reader)
+
+
+def _slot_to_adopt(servers: Servers, checkpoint: Checkpoint | None) -> Slot:
+    settings = servers.settings
+    if checkpoint:
+        raise SetupError(
+            f"pipeline {settings.name} has a checkpoint already",
+            fix="start `walferry run`; if that reports a gap, run `walferry reset --yes`",
+        )
+    if (slot := servers.slot()) is None:
+        raise SetupError(
+            f"slot {settings.slot} does not exist",
+            fix="correct WALFERRY_SLOT, or start `walferry run`, which makes a slot",
+        )
+    return slot
+
+
+@contextmanager
+def _leading(servers: Servers) -> Iterator[tuple[Publisher, CheckpointReader]]:
+    preflight = Preflight(servers, history=False)
+    if verdict := preflight.verdict():
+        raise verdict
+    _check_slot_is_ours(servers, preflight.checkpoint)
+    _take_lead(servers, partial(leadership.rival, servers))
+    publisher = Publisher(servers.clients, _SMALL_BATCH_BYTES, transactional=servers.settings.transactional)
+    with closing(publisher), CheckpointReader(servers.clients) as reader:
+        leadership.fence(servers, publisher)
+        yield publisher, reader
+
+
+def _check_slot_is_ours(servers: Servers, checkpoint: Checkpoint | None) -> None:
+    """Unless our own checkpoint names the slot, no other pipeline's may."""
+    stored, found = checkpoint.head.origin if checkpoint else None, origin_of(servers)
+    if servers.slot() and not (stored and (stored.system_id, stored.slot) == (found.system_id, found.slot)):
+        slot_ownership.check_not_a_neighbours(servers)
+
+
+def _store(opening: Opening, publisher: Publisher, reader: CheckpointReader) -> tuple[LSN, int]:
+    """Replaces all that the state topic holds with the new checkpoint."""
+    checkpoint = opening.checkpoint
+    opening.take_notes(reader.keys)
+    checkpoint.supersede(reader.keys)
+    publisher.commit(checkpoint.take_changes(opening.settings.state_topic))
+    reader.read(settled=False)  # so that a daemon which is started next cannot see the old one
     return LSN(checkpoint.head.position.lsn), len(opening.store.copying)
 
 
@@ -52,7 +98,8 @@ def losses(servers: Servers) -> list[str]:
     """What a reset would give up, as whole sentences."""
     with CheckpointReader(servers.clients) as reader:
         checkpoint = _readable(reader)
-    slot, sentences = servers.slot(), []
+    _check_slot_is_ours(servers, checkpoint)
+    slot, sentences = servers.slot(), [] if checkpoint else [slot_ownership.FORGOTTEN]
     if slot and slot.confirmed_flush_lsn and not slot.invalidation_reason:
         waiting = max(0, server.wal_end(servers.sql) - slot.confirmed_flush_lsn)
         sentences.append(
@@ -90,12 +137,14 @@ def _carry_work_over(old: Checkpoint, changed: Collection[str], opening: Opening
 
 
 def drop(servers: Servers, *, keep_slot: bool) -> list[str]:
-    """Gives what was removed. The slot goes first: without its checkpoint it would be adopted again."""
+    """Gives what was removed. The slot goes first: without its checkpoint, nothing says whose it is."""
     settings, removed = servers.settings, []
     with CheckpointReader(servers.clients) as reader:
         checkpoint = _readable(reader)
     if checkpoint:
         check_origin(checkpoint.head.origin, origin_of(servers), settings.name)
+    if not keep_slot:
+        _check_slot_is_ours(servers, checkpoint)
     _take_lead(servers, lambda: leadership.bystander(servers) or leadership.rival(servers))
     if not keep_slot and (slot := servers.slot()):
         if slot.database != servers.database.name:

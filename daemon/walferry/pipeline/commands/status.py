@@ -72,7 +72,11 @@ def existing(checkpoint: Checkpoint | None, servers: Servers) -> Checkpoint:
         raise SetupError(
             what,
             why=f"Slot {slot.name} is in use by server process {slot.active_pid}.",
-            fix="if that is Debezium, `walferry run` stands by until it stops; otherwise check WALFERRY_NAME",
+            fix="if that is Debezium, follow docs/from-debezium.md; otherwise check WALFERRY_NAME",
+        )
+    if slot:
+        raise SetupError(
+            what, why=f"Slot {slot.name} exists.", fix="run `walferry doctor`, which says what to do"
         )
     raise SetupError(what, fix="start `walferry run`, or set WALFERRY_NAME to a pipeline that has run")
 

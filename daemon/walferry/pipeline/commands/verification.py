@@ -8,14 +8,18 @@ from psycopg import sql
 
 from walferry.compare.comparison import Comparison, Progress, why_incomparable
 from walferry.compare.differences import Kind
+from walferry.errors import SetupError
 from walferry.kafka.topics import Topic
+from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.servers import Servers
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.scanning import TableUnavailable
 from walferry.records import Plan
 from walferry.replication.copying import select_rows
+from walferry.settings import Settings
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.reader import CheckpointReader
+from walferry.state.transitions import is_new
 
 _EXAMPLES = 5
 _KEYS_LOOKED_INTO = 100
@@ -35,7 +39,7 @@ class Report:
     stale: int = 0
     extra: int = 0
     misplaced: int = 0
-    """Rows that lie in another partition than the one that walferry would choose for their key."""
+    """Records that lie in another partition than the one that walferry would choose for their key."""
     rekeyed: int = 0
     """Rows that the topic holds under other key bytes than walferry would give them."""
     columns: list[str] = field(default_factory=list)
@@ -46,6 +50,27 @@ class Report:
     @property
     def differs(self) -> bool:
         return bool(self.missing or self.stale or self.extra or self.misplaced)
+
+
+def check_settings_agree(
+    settings: Settings, source: SourceTable, plan: Plan, checkpoint: Checkpoint | None
+) -> None:
+    """Under other settings than the daemon's, a comparison would judge the wrong topic or the wrong keys."""
+    state = checkpoint.tables.get(plan.table.oid) if checkpoint else None
+    if state is None or is_new(state):
+        return
+    stored, ours = state.definition, define(source, plan, settings)
+    if stored.topic != ours.topic:
+        what = f"publishes {stored.name} to topic {stored.topic}, and these settings give topic {ours.topic}"
+    elif stored.shape and ours.shape and stored.shape.key_settings != ours.shape.key_settings:
+        what = f"writes the keys of {stored.name} in another way than these settings give"
+    else:
+        return
+    raise SetupError(
+        f"pipeline {settings.name} {what}",
+        fix="run the command with the daemon's settings."
+        " If the table has just been altered, first run `walferry status --wait-drained`",
+    )
 
 
 def verify_table(
@@ -66,7 +91,7 @@ def verify_table(
             source,
             plan,
             topic.layout,
-            values=True,
+            depth="values",
             progress=progress,
         ) as comparison:
             try:
@@ -152,7 +177,7 @@ def _conclude(servers: Servers, comparison: Comparison, plan: Plan, topic: Topic
         doubts["missing"] = "with no record, as the topic's retention has dropped history"
     if comparison.truncates:
         doubts["extra"] = "that the table lacks, as the topic has truncate records"
-    report.judged, report.rows, report.misplaced = True, comparison.rows, differences.count_misplaced()
+    report.judged, report.rows, report.misplaced = True, comparison.rows, comparison.misplaced
     for kind in get_args(Kind):
         if not (count := differences.count(kind)):
             continue

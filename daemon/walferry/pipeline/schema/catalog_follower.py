@@ -112,6 +112,9 @@ class CatalogFollower:
                 store.put(oid, transitions.unplanned(error.table))
             elif store.states[oid].gone_at:
                 store.apply(oid, transitions.returned_unplanned)
+        for oid in store.faulty - report.faults.keys():
+            if transitions.awaits_its_topic(store.states[oid]):
+                self._end_wait_for_topic(oid, span[1])
         self._faults.take_catalog_faults(report.faults, position)
         for oid in report.reconfigured:
             self._faults.cause_changed(oid)
@@ -292,6 +295,14 @@ class CatalogFollower:
         """Does the work that the remedy asks for, but does not mark the table stale."""
         if remedy.copy or remedy.sweep or remedy.compare:
             self.remedy(oid, replace(remedy, stale=False))
+
+    def _end_wait_for_topic(self, oid: int, lsn: int) -> None:
+        """Nothing says how far the topic's former owner published the table, so it is copied and swept."""
+        self._store.apply(oid, transitions.wait_for_topic_ended, lsn)
+        self._faults.cause_changed(oid)
+        if (table := self._store.carried.get(oid)) and table.plan.topic:
+            log.info("a table no longer waits for its topic", table=table.definition.name)
+            self.request_copy(oid, sweep=True)
 
     def _warn_of_new_topic(self, oid: int, former: str | None) -> None:
         definition = self._store.states[oid].definition

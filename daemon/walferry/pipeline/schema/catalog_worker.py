@@ -83,7 +83,7 @@ class CatalogWorker:
         faults: dict[int, WalferryError] = {
             oid: of_table(each.error, each.name) for oid, each in update.faults.items()
         }
-        faults |= self._prepare(opened)
+        faults |= self._prepare(opened, lasting=True)
         self._unfit = {oid: table for oid, table in wanted.items() if oid in faults}
         tables = {oid: table for oid, table in wanted.items() if oid not in faults}
         self._carried |= tables
@@ -171,9 +171,11 @@ class CatalogWorker:
             return after_losing_partition(table, self._settings)
         return None
 
-    def _prepare(self, plans: Mapping[int, Plan]) -> dict[int, WalferryError]:
+    def _prepare(self, plans: Mapping[int, Plan], *, lasting: bool) -> dict[int, WalferryError]:
         """Gives the fault of each table whose topic cannot take its records."""
-        problems = self._destinations.open(table_topics(self._settings, plans.values()))
+        problems = self._destinations.open_for_tables(
+            table_topics(self._settings, plans.values()), lasting=lasting
+        )
         for plan in plans.values():
             if plan.topic and plan.topic not in problems:
                 plan.size_limit = self._destinations.size_limit(plan.topic)
@@ -185,7 +187,7 @@ class CatalogWorker:
 
     def _make_ready(self, plan: Plan) -> None:
         is_former = plan.topic and not self._destinations.layouts([plan.topic])
-        faults = self._prepare({plan.table.oid: plan})
+        faults = self._prepare({plan.table.oid: plan}, lasting=False)
         self._destinations.forget([plan.topic] if is_former and plan.topic else [])
         for fault in faults.values():
             raise fault

@@ -4,18 +4,16 @@ A process takes the lead through an advisory lock in PostgreSQL. It then fences 
 means that Kafka refuses any further commit from that one.
 """
 
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Literal
 
 import structlog
 
-from walferry.errors import OutageError
 from walferry.kafka.publisher import Publisher
-from walferry.kafka.tools import abort_command
 from walferry.pipeline.continuity import origin_of
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.startup.hanging_transactions import settle_state
 from walferry.postgres import server
 from walferry.postgres.catalog import publication_oids
 from walferry.postgres.creation import NewPublication
@@ -57,30 +55,7 @@ def fence(servers: Servers, publisher: Publisher) -> None:
     servers.topics.ensure(own_topics(servers.settings))
     servers.watchdog.beat("fencing the previous producer")
     publisher.fence()
-    _await_settled_state(servers)
-
-
-def _await_settled_state(servers: Servers) -> None:
-    """Waits until the state topic has no open transaction.
-
-    A broker that crashes as a transaction ends can leave it open for good, and fencing does not mend that.
-    """
-    topic = servers.settings.state_topic
-    layouts = servers.topics.layouts([topic])
-    end = servers.topics.offsets(layouts)[topic][0]
-    deadline = time.monotonic() + servers.clients.request_seconds
-    while (settled := servers.topics.offsets(layouts, settled=True)[topic][0]) < end:
-        servers.watchdog.beat("waiting for the previous transaction to end")
-        if time.monotonic() > deadline:
-            raise OutageError(
-                f"topic {topic} has a transaction that Kafka has not ended, at offset {settled}",
-                why="The last checkpoint is unknown until it ends, and consumers wait for it too.",
-                fix=f"if it lasts, run `{abort_command(topic, settled)}`, do likewise for any other that"
-                " `kafka-transactions.sh find-hanging --broker-id N` lists,"
-                " and run `walferry verify --repair`",
-                reason="kafka",
-            )
-        servers.watchdog.sleep(0.05)
+    settle_state(servers, publisher)
 
 
 def create_publications(servers: Servers) -> None:

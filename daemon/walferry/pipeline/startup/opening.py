@@ -7,6 +7,7 @@ import structlog
 
 from walferry.errors import SetupError, WalferryError
 from walferry.kafka.publisher import Publisher
+from walferry.kafka.record_deletion import restore_compaction
 from walferry.pipeline.backfill.first_copy import FirstCopy
 from walferry.pipeline.batch import Batch
 from walferry.pipeline.continuity import changed_topics, check_continuity, slot_position
@@ -19,11 +20,15 @@ from walferry.pipeline.schema.catalog_reader import CatalogReader
 from walferry.pipeline.schema.catalog_worker import CatalogWorker
 from walferry.pipeline.schema.schema_topic import SchemaTopic
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.startup import leadership
+from walferry.pipeline.startup import leadership, slot_ownership
+from walferry.pipeline.startup.hanging_transactions import remedy_after_hanging
 from walferry.pipeline.table_store import TableStore
+from walferry.pipeline.topic_claims import TopicClaims
 from walferry.postgres.scanning import Scanner
+from walferry.replication import Slot
 from walferry.state import transitions
 from walferry.state.checkpoint import Checkpoint
+from walferry.state.notes import Note
 from walferry.state.table_state import Position
 
 log = structlog.get_logger()
@@ -57,7 +62,12 @@ class Opening:
             self.settings = settings = settings.model_copy(update={"publications": tuple(known)})
         self.witnessed = known.keys() == set(settings.publications)
         leadership.create_publications(servers)
-        self.destinations = Destinations(servers.topics, publisher.batch_bytes, publisher.largest_record)
+        claims = TopicClaims(
+            servers.clients, servers.neighbours, checkpoint, (superseded or checkpoint).owned_topics
+        )
+        self.destinations = Destinations(
+            servers.topics, claims, publisher.batch_bytes, publisher.largest_record
+        )
         self.destinations.require(own_topics(settings))
         self.faults = TableFaults(settings, self.store, checkpoint.head, retries)
         registry, head = servers.registry, checkpoint.head
@@ -92,6 +102,16 @@ class Opening:
             self.faults.note_rejection(*rejection, position)
         return None
 
+    def take_notes(self, keys: Collection[str]) -> None:
+        """Acts on the notes that earlier attempts left in the state topic. Call it after the first look."""
+        for topic in Note.POLICY.names(keys):
+            restore_compaction(self._servers.clients, topic)
+        hanging = Note.HANGING.names(keys)
+        for oid, table in self.store.carried.items():
+            if table.plan.topic and hanging & {self.settings.state_topic, table.plan.topic}:
+                self.follower.remedy(oid, remedy_after_hanging(table, self.settings))
+        self.checkpoint.remove_notes(keys)
+
     def replace_slot(self, *, copy: bool) -> None:
         """Replaces the slot for `reset`, and stores the tables as they are when the new slot starts."""
         report = self._look(strict=True)
@@ -101,16 +121,30 @@ class Opening:
         self.follower.copies_new_tables = copy
         self._take(report.followed_by(self._look()))
 
+    def adopt_slot(self, slot: Slot) -> None:
+        """Begins at the position of a slot that exists. The tables are copied beside the stream."""
+        report = self._look(strict=True)
+        self._start_at(slot_position(slot, slot.name))
+        log.info("adopted a slot that has no checkpoint", slot=slot.name)
+        if outboxes := [table.definition.name for table in report.tables.values() if table.plan.outbox]:
+            log.warning("events from before the slot's position are not published", tables=outboxes)
+        self._take(report)
+
+    def _note_slot(self) -> None:
+        """After a crash before the first commit, the note tells the next attempt that the slot is ours."""
+        name = slot_ownership.noted_name(self.checkpoint.head.origin)
+        Note.SLOT.write(self._servers.clients, [name])
+        self.checkpoint.remove_notes([Note.SLOT.key(name)])
+
     def _begin_history(self) -> FirstCopy | None:
-        """Makes or adopts the slot. The topics come first, so that a problem with one leaves no slot."""
-        servers, settings, report = self._servers, self.settings, self._look(strict=True)
+        """Makes the slot, or adopts one that the caller has found to be ours."""
+        servers, settings = self._servers, self.settings
         if slot := servers.slot():
-            self._start_at(slot_position(slot, settings.slot))
-            log.info("adopted a slot that has no checkpoint", slot=settings.slot)
-            if outboxes := [table.definition.name for table in report.tables.values() if table.plan.outbox]:
-                log.warning("events from before the slot's position are not published", tables=outboxes)
-            self._take(report)
+            self._note_slot()
+            self.adopt_slot(slot)
             return None
+        report = self._look(strict=True)  # the topics come first, so that a problem with one leaves no slot
+        self._note_slot()
         created = leadership.create_slot(servers, "export" if settings.snapshot == "initial" else "nothing")
         self._start_at(created.consistent_point)
         if created.snapshot_name is None:
@@ -142,12 +176,18 @@ class Opening:
         self.checkpoint.head.headers_from = int(lsn)
 
     def _look(self, *, strict: bool = False, lost: Collection[str] = ()) -> CatalogReport:
-        """Reads the catalog. `strict` raises a table's fault, so that no pipeline begins with one."""
+        """Reads the catalog. `strict` raises a table's fault, so that no pipeline begins with one.
+
+        Waiting for another pipeline's topic is the exception, since that is how a table moves.
+        """
         report = self.catalog.look(look_order(self.checkpoint.head, self.store, lost))
-        if strict and report.faults:
-            raise SetupError.of_all(
-                [error for error in report.faults.values() if isinstance(error, SetupError)]
-            )
+        faults = [
+            error
+            for error in report.faults.values()
+            if isinstance(error, SetupError) and error.reason != transitions.OWNED_TOPIC
+        ]
+        if strict and faults:
+            raise SetupError.of_all(faults)
         return report
 
     def _take(self, report: CatalogReport) -> None:

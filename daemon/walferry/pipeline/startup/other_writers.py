@@ -1,17 +1,17 @@
 """Whether another program's records in our topics, past or future, would clash with ours."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from psycopg import sql
 
-from walferry.errors import Advice, OutageError, SetupError
+from walferry.errors import Advice, SetupError
 from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout, partition_of
 from walferry.pipeline.servers import Servers
-from walferry.postgres.catalog import Catalog, SourceTable
+from walferry.pipeline.topic_claims import owned_topic_error
+from walferry.postgres.catalog import SourceTable
 from walferry.records import Plan
 from walferry.replication.copying import copy_lines, select_rows
-from walferry.state.reader import read_checkpoint
 
 _SAMPLE = 2000
 _FIX = (
@@ -20,34 +20,12 @@ _FIX = (
 )
 
 
-def check_sole_writer(
-    servers: Servers, catalog: Catalog, plans: Mapping[int, Plan]
-) -> Iterator[SetupError | Advice]:
-    """Checks that no other pipeline writes to our topics.
-
-    Only tables with a row filter are checked, since the mistake is likely where pipelines split a table.
-    """
-    settings = servers.settings
-    filtered = [oid for oid, source in catalog.tables.items() if source.published.row_filter]
-    topics = {plan.topic for oid in filtered if (plan := plans.get(oid)) and plan.topic}
-    if all(topic.startswith(f"{settings.name}.") for topic in topics):
-        return
-    suffix = settings.state_topic.removeprefix(settings.name)
-    for state_topic in servers.topics.names():
-        if not state_topic.endswith(suffix) or state_topic == settings.state_topic:
-            continue
-        try:
-            other = read_checkpoint(servers.clients, state_topic)
-        except (SetupError, OutageError) as error:
-            yield Advice(f"whether another pipeline shares our topics is unknown: {error.what}")
-            continue
-        for topic in sorted(topics & other.topics.keys()) if other else ():
-            yield SetupError(
-                f"topic {topic} belongs to pipeline {state_topic.removesuffix(suffix)}",
-                why="Each pipeline's sweeps would delete the other's keys.",
-                fix="give this pipeline a WALFERRY_TOPIC_PREFIX of its own",
-                reason="topic",
-            )
+def check_sole_writer(servers: Servers, plans: Iterable[Plan]) -> Iterator[SetupError | Advice]:
+    """Checks that no other pipeline has one of these tables' topics."""
+    neighbours = servers.neighbours
+    for topic, holder in sorted(neighbours.holders({plan.topic for plan in plans if plan.topic}).items()):
+        yield owned_topic_error(topic, holder)
+    yield from neighbours.blind_spots() or neighbours.hidden_pipelines()
 
 
 def check_sample(

@@ -19,7 +19,7 @@ from walferry.pipeline.planning import (
     unmatched_patterns,
 )
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.startup import intent
+from walferry.pipeline.startup import intent, slot_ownership
 from walferry.pipeline.startup.other_writers import check_sample, check_sole_writer
 from walferry.postgres import checks
 from walferry.postgres.catalog import Catalog, SourceTable, load_catalog, source_tables
@@ -31,8 +31,9 @@ from walferry.postgres.table_checks import left_out
 from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.records import Plan
 from walferry.records.transforms.unused import unused_steps
+from walferry.replication import Slot
 from walferry.state.checkpoint import Checkpoint
-from walferry.state.reader import UnreadableState, read_checkpoint
+from walferry.state.reader import CheckpointReader, UnreadableState, read_checkpoint
 
 _SAMPLED_TABLES = 20
 
@@ -47,6 +48,8 @@ class Preflight:
         self.plans: dict[int, Plan] = {}
         self.existing_topics: set[str] = set()
         self.checkpoint: Checkpoint | None = None
+        self.succeeds_debezium = False
+        """The pipeline has no checkpoint, and Debezium is reading its slot."""
         self._servers, self._settings, self._thorough = servers, servers.settings, thorough
         self._reached: set[str] = set()
 
@@ -125,7 +128,19 @@ class Preflight:
             if self._thorough:
                 self.findings += lasting_troubles(self._servers, self.checkpoint)
         elif slot:
-            slot_position(slot, self._settings.slot)
+            self._check_unclaimed(slot)
+
+    def _check_unclaimed(self, slot: Slot) -> None:
+        """The state is read again, as a leader may have noted and made the slot since the first read."""
+        servers = self._servers
+        with CheckpointReader(servers.clients) as reader:
+            self.checkpoint = reader.read()
+        if self.checkpoint is None:
+            self.succeeds_debezium = slot_ownership.is_read_by_debezium(servers, slot)
+            slot_ownership.check_may_take(
+                servers, slot, reader.keys, succeeds_debezium=self.succeeds_debezium
+            )
+            slot_position(slot, slot.name)
 
     def _check_tables(self, history: bool) -> None:
         settings, sql = self._settings, self._servers.sql
@@ -183,7 +198,8 @@ class Preflight:
             self.findings += servers.topics.rehearse_creation(dict(list(missing.items())[:_SAMPLED_TABLES]))
         if self.catalog is None or "checkpoint" not in self._reached:
             return
-        self.findings += check_sole_writer(servers, self.catalog, self.plans)
+        if self._thorough:
+            self.findings += check_sole_writer(servers, self.plans.values())
         if self.checkpoint is None and not any(isinstance(each, SetupError) for each in self.findings):
             layouts = {name: topic.layout for name, topic in topics.items()}
             written = servers.topics.ever_written(layouts)
