@@ -56,11 +56,9 @@ def remembered_tables(checkpoint: Checkpoint | None, origin: SourceIdentity | No
     if checkpoint is None:
         return Remembered()
     was, now = checkpoint.head.origin, origin or checkpoint.head.origin
-    # In another database an oid means nothing, and a table can only be known as a copy of the old one.
-    sign = 1 if (was.system_id, was.database_oid) == (now.system_id, now.database_oid) else -1
-    tables = {sign * oid: state.definition for oid, state in checkpoint.tables.items()}
-    unpublished = {sign * abs(oid): each for oid, each in checkpoint.head.unpublished_hidden.items()}
-    return Remembered(tables, checkpoint.head.unpublished_hidden if sign > 0 else unpublished)
+    tables = {oid: state.definition for oid, state in checkpoint.tables.items()}
+    is_same_database = (was.system_id, was.database_oid) == (now.system_id, now.database_oid)
+    return Remembered(tables, checkpoint.head.unpublished_hidden, is_same_database)
 
 
 def carried_tables(servers: Servers) -> tuple[Catalog, dict[int, Plan]]:

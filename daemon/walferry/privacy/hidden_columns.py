@@ -6,7 +6,7 @@ from dataclasses import replace
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
-from walferry.postgres.definitions import definitions
+from walferry.postgres.definitions import Definition, definitions
 from walferry.postgres.row_types import RowType, row_types
 from walferry.privacy.hidden_values import HiddenValues
 from walferry.privacy.hiding_rules import HidingRules
@@ -45,6 +45,12 @@ class HiddenColumns:
         for oid in remembered.unpublished.keys() - planned.keys():
             hidden = dict(remembered.unpublished[oid])
             self._known[oid] = KnownTable(hidden=hidden, is_gone=True, is_passed=True)
+        self._restored: dict[str, KnownTable] = {}
+        if not remembered.is_same_database:
+            # Its tables are found by name. Under negative oids, which no table has, they keep names hidden.
+            self._restored = {planned[oid].name: it for oid, it in self._known.items() if oid in planned}
+            self._known = {-abs(oid): replace(it, partitions=()) for oid, it in self._known.items()}
+            self._without_shape.clear()
         self.outdated: set[int] = set()
         """The tables to pass through `today` again, although the catalog shows no change to them."""
 
@@ -157,7 +163,7 @@ class HiddenColumns:
         gone = {oid: each for oid, each in self._known.items() if each.is_gone and each.hidden}
         if not gone:
             return {}
-        existing = {oid for (oid,) in connection.execute(_EXISTING, [list(gone)])}
+        existing = {oid for (oid,) in connection.execute(_EXISTING, [[oid for oid in gone if oid > 0]])}
         for oid in sorted(gone.keys() - existing):
             if gone[oid].is_passed and not self._has_last_of_a_name(oid):
                 del gone[oid], self._known[oid]
@@ -187,10 +193,10 @@ class HiddenColumns:
         if not detached and not attached:
             return
         for oid, definition in definitions(connection, {*detached, *attached}).items():
-            numbers = {name: attribute.number for name, attribute in definition.attributes.items()}
+            numbers = _numbers(definition)
             partition = self._known.setdefault(oid, KnownTable(is_gone=True, is_passed=True))
             if oid in detached:
-                brought = detached[oid].hidden_in_partition(numbers)
+                brought = detached[oid].hidden_by_number(numbers)
                 partition.hidden = brought | partition.hidden
             for name, number in numbers.items():
                 if number in partition.hidden:
@@ -200,8 +206,12 @@ class HiddenColumns:
         """The first rule: a hidden column stays hidden under any name."""
         table, rules = source.table, self._rules
         known = self._known.setdefault(table.oid, KnownTable())
-        seen = known.follow(source, lsn, is_baseline=self._is_first_look or table.oid in self._without_shape)
+        is_baseline = self._is_first_look or table.oid in self._without_shape
         self._without_shape.discard(table.oid)
+        original = self._restored.pop(str(table), None)
+        if original and original.has_every_name(table):
+            known.hidden, is_baseline = original.hidden_by_number(_numbers(source.definition)), True
+        seen = known.follow(source, lsn, is_baseline=is_baseline)
         for number in (source.traces.dropped_numbers - seen.changes.touched) & known.hidden.keys():
             if not rules.would_hide(known.hidden[number].hidden_as):  # or its names would still be hidden
                 del known.hidden[number]
@@ -290,6 +300,10 @@ def _inherited_warning(label: str, hidden_as: HiddenAs) -> str:
         f"after a rename, a copy or a change of type; add {label} to the setting that should hide it, "
         "or to WALFERRY_CLEAR_COLUMNS to publish it"
     )
+
+
+def _numbers(definition: Definition) -> dict[str, int]:
+    return {name: attribute.number for name, attribute in definition.attributes.items()}
 
 
 def _row_types(connection: Connection, tables: Iterable[Table]) -> dict[int, list[RowType]]:

@@ -20,6 +20,8 @@ class Remembered:
     tables: Mapping[int, TableDefinition] = field(default_factory=dict)
     unpublished: Mapping[int, Mapping[int, HiddenColumn]] = field(default_factory=dict)
     """The hidden columns of the tables that have left the publications."""
+    is_same_database: bool = True
+    """False at a reset after a restore or a major upgrade, where oids mean nothing any more."""
 
 
 class Candidates(NamedTuple):
@@ -90,14 +92,18 @@ class KnownTable:
         self.hidden[number] = HiddenColumn(hidden_as=hidden_as, names=names)
         return self.hidden[number] != before
 
-    def hidden_in_partition(self, numbers: Mapping[str, int]) -> dict[int, HiddenColumn]:
-        """Its hidden columns, by their numbers in a former partition whose columns have these today.
+    def hidden_by_number(self, numbers: Mapping[str, int]) -> dict[int, HiddenColumn]:
+        """Its hidden columns, by their numbers in a former partition or a restored copy of it.
 
-        A partition has its root's names, and mostly its numbers too. So where a name is gone, the number
-        is taken to be the root's.
+        `numbers` are that table's today. It began with the same names, and mostly with the same numbers
+        too, so where a name is gone, the number is taken to be this table's.
         """
         layout = self.seen.layout if self.seen else {}
         return {numbers.get(layout[n], n): column for n, column in self.hidden.items() if n in layout}
+
+    def has_every_name(self, table: Table) -> bool:
+        """Whether it had a column under each name that this table has."""
+        return self.seen is not None and {it.name for it in table.columns} <= set(self.seen.layout.values())
 
     def hidden_names(self) -> Iterator[tuple[str, HiddenAs]]:
         """Each name that one of its hidden columns has had."""

@@ -33,6 +33,13 @@ class Follower:
         remembered = Remembered(stored, self._unpublished)
         self._reader, self.tables = CatalogReader(self._settings, self._planner, stored, None, remembered), {}
 
+    def reset_in_another_database(self):
+        stored = {oid: DEFINITION_JSON.validate_json(text) for oid, text in self._stored.items()}
+        remembered = Remembered(stored, self._unpublished, is_same_database=False)
+        self._reader = CatalogReader(self._settings, self._planner, {}, None, remembered)
+        self.tables, self._stored = {}, {}
+        self.look()
+
     def store_as_0_2_0(self):
         """For columns that the privacy settings hide."""
         for oid, text in self._stored.items():

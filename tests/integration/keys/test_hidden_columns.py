@@ -250,6 +250,22 @@ def test_a_column_that_the_last_release_published_in_clear_stays_so(sql):
     assert follower.streamed["vendors"] == follower.copied()["vendors"] == [{"id": 1, "ssn": "a"}]
 
 
+def test_a_restored_database_hides_the_same_columns_and_no_others(sql):
+    vendors = "CREATE TABLE vendors (id int PRIMARY KEY, ssn text)"
+    follower = migrate(sql, ["ALTER TABLE users RENAME ssn TO code"], tables=f"{USERS}; {vendors}")
+    sql.execute(f"""
+        DROP TABLE users, vendors; {vendors}; INSERT INTO vendors VALUES (1, 'theirs');
+        CREATE TABLE users AS SELECT 1 AS id, '{MARK}' AS code, 'Ann' AS name;
+        CREATE TABLE later AS TABLE users""")
+
+    follower.reset_in_another_database()
+    follower.restart()
+    follower.look()
+
+    ann = [{"id": 1, "name": "Ann"}]
+    assert follower.copied() == {"users": ann, "later": ann, "vendors": [{"id": 1, "ssn": "theirs"}]}
+
+
 def test_a_hashed_id_is_hashed_in_a_copy_and_in_no_other_new_table(sql):
     follower = migrate(
         sql,
