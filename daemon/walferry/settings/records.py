@@ -284,7 +284,7 @@ class PrivacySettings(SettingsGroup):
     clear_columns: Items[Pattern] = Field(
         (),
         description="Patterns for columns that are meant to be published in clear. walferry then neither "
-        "warns that they look secret, nor hides them as renamed or copied hidden columns.",
+        "warns that they look secret, nor hides them for having a hidden column's name or past.",
     )
 
 
