@@ -77,9 +77,11 @@ def load_tables(
 def source_tables(
     connection: Connection, published: Sequence[PlannedTable], publications: Sequence[str] = ()
 ) -> dict[int, SourceTable]:
+    """Describes these tables, except any that has been dropped or has lost a column since it was listed."""
     tables: dict[int, SourceTable] = {}
     for start in range(0, len(published), _TABLES_AT_ONCE):
-        tables |= _described(connection, published[start : start + _TABLES_AT_ONCE], publications)
+        with connection.transaction():
+            tables |= _described(connection, published[start : start + _TABLES_AT_ONCE], publications)
     return tables
 
 
@@ -87,6 +89,11 @@ def _described(
     connection: Connection, published: Sequence[PlannedTable], publications: Sequence[str]
 ) -> dict[int, SourceTable]:
     defined = definitions(connection, (each.oid for each in published))
+    published = [
+        each
+        for each in published
+        if each.oid in defined and defined[each.oid].attributes.keys() >= set(each.columns)
+    ]
     types = Types(connection, (a.type_oid for each in defined.values() for a in each.attributes.values()))
     facts = key_facts(connection, published)
     tables, traces = {}, read_traces(connection, published, publications)

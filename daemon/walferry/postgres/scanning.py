@@ -52,7 +52,12 @@ def reading_table() -> Iterator[None]:
         yield
     except errors.LockNotAvailable as error:
         raise TableUnavailable("it is locked") from error
-    except (errors.UndefinedTable, errors.UndefinedColumn, errors.InvalidSchemaName) as error:
+    except (
+        errors.UndefinedTable,
+        errors.UndefinedColumn,
+        errors.InvalidSchemaName,
+        errors.WrongObjectType,
+    ) as error:
         raise TableUnavailable("it was altered") from error
 
 
@@ -189,7 +194,9 @@ class Scanner:
         result = cursor.pgresult
         found = [(result.ftype(n), result.ftablecol(n)) for n in range(result.nfields)] if result else []
         cursor.nextset()
-        [(filenode, filenode_now, oid_now, pages, leaf_numbers, root_numbers)] = cursor
+        if (row := cursor.fetchone()) is None:
+            raise TableUnavailable("it was dropped, and another table has its name")
+        filenode, filenode_now, oid_now, pages, leaf_numbers, root_numbers = row
         # Names alone would not do: two columns can swap theirs, and one of them may be hidden.
         expected = list(zip((column.type.oid for column in source.table.columns), leaf_numbers, strict=False))
         planned = [source.definition.attributes[name].number for name in published.columns]

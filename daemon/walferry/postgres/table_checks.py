@@ -1,10 +1,11 @@
-"""What the catalog says against a table's key, and which rows of a table PostgreSQL will not send."""
+"""What the catalog says against a table's key, and which of its rows and columns PostgreSQL will not send."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from psycopg.rows import class_row
+from psycopg.sql import Identifier
 
 from walferry.errors import Advice
 from walferry.postgres.connections import Connection
@@ -101,6 +102,25 @@ def _facts(table: PlannedTable, indexes: dict[int, list[_Index]], can_send_gener
     )
 
 
+def unsent_columns(table: PlannedTable, server_version: int) -> Iterator[Advice]:
+    """The table's generated columns that PostgreSQL leaves out of the stream, and that its topic so lacks."""
+    for column in table.unsent_columns:
+        what = f"generated column {table.schema}.{table.name}.{column.name} is not published"
+        if not column.is_stored:
+            yield Advice(
+                what, why="PostgreSQL never sends a virtual column.", fix="have consumers compute it"
+            )
+        elif server_version < 180000:
+            why = "PostgreSQL sends generated columns only from version 18 on."
+            yield Advice(what, why=why, fix="have consumers compute it, or upgrade PostgreSQL")
+        else:
+            statements = " ".join(
+                f"ALTER PUBLICATION {Identifier(name).as_string()} SET (publish_generated_columns = stored);"
+                for name in table.publications
+            )
+            yield Advice(what, why="Its publication leaves generated columns out.", fix=f"run: {statements}")
+
+
 def left_out(connection: Connection, settings: Settings, publications: Collection[str]) -> Iterator[Advice]:
     """The tables below a carried table whose rows do not reach its topic."""
     query = _STRAYS.format(
@@ -142,8 +162,7 @@ def _advice(stray: _Stray, publication: str, settings: Settings) -> Advice:
         steps.append(f"ALTER TABLE {table} SET LOGGED;")
         why = "It is UNLOGGED, so its changes are not in the WAL."
         return Advice(what, why=why, fix=f"run: {' '.join(steps)} or, {accept}")
-    quoted = '"' + publication.replace('"', '""') + '"'
-    steps.append(f"ALTER PUBLICATION {quoted} ADD TABLE ONLY {table};")
+    steps.append(f"ALTER PUBLICATION {Identifier(publication).as_string()} ADD TABLE ONLY {table};")
     selecting = "" if settings.selects(stray.name) else f"add {stray.name} to WALFERRY_TABLES, and "
     why = "A publication takes in only the children that a table has when it is added."
     return Advice(what, why=why, fix=f"{selecting}run: {' '.join(steps)} or, {accept}")

@@ -42,6 +42,17 @@ _UNIQUE_INDEXES = """
       AND indisunique AND indimmediate AND indisvalid AND indexprs IS NULL AND indpred IS NULL
     ORDER BY indexrelid
 """
+# TRUNCATE numbers the table's new file, and next that of its TOAST table or its first index. A rewrite gives
+# the numbers after the table's to row types.
+_FILES_OF_UNKNOWN_ORIGIN = """
+    SELECT oid, xmin::text::bigint, cmin::text::bigint FROM pg_class c
+    WHERE oid IN (SELECT unnest(%s::oid[])) AND relfilenode <> oid AND NOT EXISTS (
+        SELECT FROM pg_class
+        WHERE oid = ANY(c.reltoastrelid || ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = c.oid))
+          AND relfilenode::bigint = c.relfilenode::bigint + 1)
+"""
+# A TRUNCATE, a SET UNLOGGED and a SET LOGGED take more than this many of a transaction's command ids.
+_COMMANDS_OF_TWO_REWRITES = 8
 _LISTINGS = "SELECT prrelid, oid::text FROM pg_publication_rel WHERE prrelid IN (SELECT unnest(%s::oid[]))"
 _PUBLICATIONS = """
     SELECT oid, xmin || ':' || to_hex(hashtext(p::text)) FROM pg_publication p WHERE pubname = ANY(%s)
@@ -97,6 +108,11 @@ class Traces:
     publications: Mapping[int, str] = field(default_factory=dict)
     """The stamp of each, by oid."""
     types: Mapping[int, UserType] = field(default_factory=dict)
+    first_truncating_xid: int | None = field(default=None, compare=False)
+    """A TRUNCATE accounts for the table's present files only if this transaction or a later one ran it.
+
+    After an earlier one the table may have been rewritten, and unlogged meanwhile. None if any will do.
+    """
 
 
 def read_traces(
@@ -113,6 +129,9 @@ def read_traces(
     table_of = {leaf.oid: table.oid for table in tables for leaf in table.leaves}
     for leaf, name in connection.execute(_FILLED, [list(table_of)]):
         filled[table_of[leaf]].append(name)
+    truncating_xids = defaultdict(list)
+    for leaf, xid, command in connection.execute(_FILES_OF_UNKNOWN_ORIGIN, [list(table_of)]):
+        truncating_xids[table_of[leaf]].append(xid if command < _COMMANDS_OF_TWO_REWRITES else xid + 1)
     stamps: dict[int, str] = dict(connection.execute(_PUBLICATIONS, [list(publications)]).fetchall())
     types = _types(connection, {each[3] for columns in attributes.values() for each in columns})
 
@@ -140,6 +159,7 @@ def read_traces(
             listings=shared(frozenset(listings[table.oid])),
             publications=stamps,
             types={oid: types[oid] for column in columns.values() for oid in column.types},
+            first_truncating_xid=max(truncating_xids[table.oid], default=None),
         )
     return traces
 

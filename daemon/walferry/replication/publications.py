@@ -45,12 +45,26 @@ class PublishedTable:
     operations: frozenset[str]
 
 
+class GeneratedColumn(NamedTuple):
+    """A generated column that the stream does not send."""
+
+    name: str
+    is_stored: bool
+
+
 @dataclass(frozen=True, slots=True)
 class PlannedTable(PublishedTable):
     """A published table, with the details that copying it needs. Not part of the public library."""
 
     has_column_list: bool
     leaves: tuple[Leaf, ...]
+    publications: tuple[str, ...] = ()
+    """Those that decide its columns."""
+    unsent_columns: tuple[GeneratedColumn, ...] = ()
+    """Empty under a column list, which leaves columns out on purpose."""
+    schema_xmins: tuple[tuple[int, str], ...] = ()
+    """For each table through whose schema it is published: its oid, and the `xmin` of the row in `pg_depend`
+    that ties it to that schema. Only SET SCHEMA writes that row, whereas GRANT also writes `pg_class`."""
 
     def public(self) -> PublishedTable:
         return PublishedTable(*(getattr(self, field.name) for field in fields(PublishedTable)))
@@ -91,6 +105,7 @@ class _Route(NamedTuple):
     publication: _Publication
     level: int  # how far up the partition tree the name comes from
     membership: str
+    listed: _Relation  # the leaf or the ancestor that the publication includes
 
 
 _PUBLICATIONS = """
@@ -134,6 +149,11 @@ _LISTED_SCHEMAS = """
     SELECT pnpubid, pnnspid, oid FROM pg_catalog.pg_publication_namespace
     WHERE pnpubid = ANY(%(publications)s::oid[])
 """
+_SCHEMA_XMINS = """
+    SELECT objid, xmin::text FROM pg_catalog.pg_depend
+    WHERE classid = 'pg_catalog.pg_class'::regclass AND objid IN (SELECT pg_catalog.unnest(%s::oid[]))
+      AND refclassid = 'pg_catalog.pg_namespace'::regclass
+"""
 _COLUMNS = """
     SELECT attrelid, attnum, attname, attgenerated::text FROM pg_catalog.pg_attribute
     WHERE attrelid IN (SELECT pg_catalog.unnest(%s::oid[])) AND attnum > 0 AND NOT attisdropped
@@ -158,7 +178,7 @@ def copy_plan(
     """
     catalog = _Catalog(connection, publications, only)
     leaves: dict[int, list[Leaf]] = defaultdict(list)
-    deciding: dict[int, dict[int, _Publication]] = defaultdict(dict)
+    deciding: dict[int, dict[int, _Route]] = defaultdict(dict)
     operations: dict[int, set[str]] = defaultdict(set)
     # Partitioned tables come last, and count only if they are published as a root and have no partition.
     for leaf in sorted(catalog.relations.values(), key=lambda relation: not relation.is_leaf):
@@ -178,7 +198,7 @@ def copy_plan(
         for route in routes:
             operations[oid].update(route.publication.operations)
             if route.level == level:
-                deciding[oid][route.publication.oid] = route.publication
+                deciding[oid][route.publication.oid] = route
 
     attributes = defaultdict(list)
     for oid, *attribute in connection.cursor(row_factory=tuple_row).execute(_COLUMNS, [list(leaves)]):
@@ -231,6 +251,11 @@ class _Catalog:
         schemas = cursor.execute(_LISTED_SCHEMAS, oids).fetchall() if since_15 else []
         self._tables = {(row[0], row[1]): _Listing(*row[2:]) for row in tables}
         self._schemas = {(row[0], row[1]): _Listing(row[2]) for row in schemas}
+        listed_schemas = {schema_oid for _, schema_oid in self._schemas}
+        in_schemas = [oid for oid, each in self.relations.items() if each.schema_oid in listed_schemas]
+        self._schema_xmins: dict[int, str] = {}
+        if in_schemas:
+            self._schema_xmins.update(cursor.execute(_SCHEMA_XMINS, [in_schemas]).fetchall())
 
     def lineage(self, leaf: _Relation) -> list[_Relation]:
         lineage = [leaf]
@@ -252,7 +277,9 @@ class _Catalog:
                 if listing := self.listing(publication, lineage[level]):
                     attachments = [str(relation.attachment) for relation in lineage[:level]]
                     membership = "/".join([str(listing.catalog_row), *attachments])
-                    yield _Route(publication, level if publication.via_root else 0, membership)
+                    yield _Route(
+                        publication, level if publication.via_root else 0, membership, lineage[level]
+                    )
                     break
 
     def _excepts(self, publication: _Publication, root: _Relation) -> bool:
@@ -266,12 +293,12 @@ class _Catalog:
     def table(
         self,
         oid: int,
-        publications: list[_Publication],
+        routes: list[_Route],
         attributes: list[tuple[Any, ...]],
         operations: set[str],
         leaves: list[Leaf],
     ) -> PlannedTable:
-        relation = self.relations[oid]
+        relation, publications = self.relations[oid], [route.publication for route in routes]
         listings = [self.listing(publication, relation) or _Listing(0) for publication in publications]
         column_sets = {
             _columns(attributes, listing.columns, publication.generated_columns)
@@ -283,15 +310,25 @@ class _Catalog:
                 f"publications {names} send different columns of {relation.schema}.{relation.name}"
             )
         filters = [listing.row_filter for listing in listings]
+        columns, has_column_list = column_sets.pop(), any(listing.columns for listing in listings)
+        unsent = [
+            GeneratedColumn(name, generated == "s")
+            for _, name, generated in attributes
+            if generated and not has_column_list and name not in columns
+        ]
+        by_schema = {route.listed.oid for route in routes if route.listed.oid in self._schema_xmins}
         return PlannedTable(
             oid=oid,
             schema=shared(relation.schema),
             name=relation.name,
-            columns=shared(tuple(map(shared, column_sets.pop()))),
-            has_column_list=any(listing.columns for listing in listings),
+            columns=shared(tuple(map(shared, columns))),
+            has_column_list=has_column_list,
             row_filter=" OR ".join(f"({each})" for each in filters) if all(filters) else None,
             operations=shared(frozenset(operations)),
             leaves=tuple(leaves),
+            publications=shared(tuple(publication.name for publication in publications)),
+            unsent_columns=tuple(unsent),
+            schema_xmins=tuple((each, self._schema_xmins[each]) for each in sorted(by_schema)),
         )
 
     def _lists_differ_on_15(self, relation: _Relation, listings: list[_Listing]) -> bool:

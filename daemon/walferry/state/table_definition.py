@@ -67,8 +67,8 @@ class TypeDefinition:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shape:
-    """What decides the bytes of a table's rows and keys. It holds PostgreSQL's facts, and not how they are
-    written, so that neither a new release nor a new setting looks like a migration."""
+    """What decides the bytes of a table's rows and keys. It holds PostgreSQL's facts and the settings, and
+    not how values are written, so that a new release does not look like a migration."""
 
     columns: Annotated[
         Mapping[int, ColumnDefinition],
@@ -94,6 +94,12 @@ class Shape:
     """A digest of the row filter and the published operations."""
     publications: Annotated[Mapping[int, str], AfterValidator(shared_mapping)]
     """The stamp of each, by oid."""
+    schema_xmins: tuple[tuple[int, str], ...] = ()
+    """As in `PlannedTable`."""
+    value_settings: Annotated[Mapping[str, str], AfterValidator(shared_mapping)] = field(default_factory=dict)
+    """A digest of each setting that decides its values, by name. One that is absent is not known."""
+    omissions: Annotated[frozenset[str], AfterValidator(shared)] = frozenset()
+    """The kinds of change that the settings keep out of its topic."""
 
 
 class HiddenColumn(BaseModel, frozen=True):

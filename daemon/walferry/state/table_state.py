@@ -124,12 +124,14 @@ class Pause(BaseModel, frozen=True):
 class Suspicion(BaseModel, frozen=True):
     """A new file, which is all that a TRUNCATE leaves in the catalog, and all that some DDL does.
 
-    If the stream has no TRUNCATE of the table between the two positions, the table becomes stale.
+    If the stream has no TRUNCATE of the table between the two positions, its topic may differ from it.
     """
 
     since: int
     until: int
     why: str
+    first_xid: int | None = None
+    """A TRUNCATE by an earlier transaction than this does not account for the file."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -153,6 +155,10 @@ class TableState:
     suspicion: Suspicion | None = None
     truncated_at: int = 0
     """The commit of the last TRUNCATE that was streamed."""
+    truncated_by: int = 0
+    """The id of that transaction."""
+    named_at: int = 0
+    """From this position on, every look has found the table carried, and under its present name."""
     former_topic: str | None = None
     fault: Fault | None = None
     """Without a pause, it stops only the table's copy or sweep."""

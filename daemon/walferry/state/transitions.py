@@ -111,12 +111,17 @@ def admitted(earlier: TableState | None, definition: TableDefinition) -> TableSt
 def redefined(state: TableState, definition: TableDefinition) -> TableState:
     if definition.topic != state.definition.topic and state.definition.selection:
         state = _changed(state, former_topic=state.definition.topic)
+        state = _holding_its_topics(state)
     if state.pause:
         state = _with_pause(state, topics=state.pause.topics | definition.topics)
     if copy := state.copying:
         leaves = {leaf: part for leaf, part in copy.leaves.items() if leaf in definition.leaves}
         state = _with_work(state, copying=copy.model_copy(update={"leaves": leaves}))
     return _changed(state, definition=definition)
+
+
+def named(state: TableState, lsn: int) -> TableState:
+    return _changed(state, named_at=lsn)
 
 
 def key_identified(state: TableState, definition: TableDefinition) -> TableState:
@@ -139,22 +144,27 @@ def remedied(state: TableState, remedy: Remedy) -> TableState:
     return _changed(state, stale=remedy.why) if remedy.stale else state
 
 
-def suspected(state: TableState, why: str, since: int, until: int) -> TableState:
+def suspected(state: TableState, why: str, since: int, until: int, first_xid: int | None) -> TableState:
     since = state.suspicion.since if state.suspicion else since
-    return _changed(state, suspicion=Suspicion(since=since, until=until, why=why))
+    return _changed(state, suspicion=Suspicion(since=since, until=until, why=why, first_xid=first_xid))
 
 
 def suspicion_settled(state: TableState) -> TableState:
     return _changed(state, suspicion=None)
 
 
-def truncated(state: TableState, commit_lsn: int) -> TableState:
-    return _changed(copy_invalidated(state), truncated_at=commit_lsn)
+def truncated(state: TableState, commit_lsn: int, xid: int) -> TableState:
+    return _changed(copy_invalidated(state), truncated_at=commit_lsn, truncated_by=xid)
 
 
 def retired(state: TableState, lsn: int) -> TableState:
     """The table is no longer published. Its last changes still need the state, which stays until `lsn`."""
-    return _changed(_without_work(state), gone_at=lsn, suspicion=None)
+    return _changed(_without_work(_holding_its_topics(state)), gone_at=lsn, suspicion=None)
+
+
+def _holding_its_topics(state: TableState) -> TableState:
+    """Another table may take its topic now, and the changes that wait for its copy must get there first."""
+    return _with_pause(state, cause="resumed") if state.pause and state.pause.cause == "copy" else state
 
 
 def passed(state: TableState, lsn: int) -> TableState | None:

@@ -17,6 +17,7 @@ INHERITED = (
 )
 ENUM = "CREATE TYPE {t}_mood AS ENUM ('up', 'down')"
 RENAME_LABEL = "ALTER TYPE {t}_mood RENAME VALUE 'up' TO 'high'"
+SWAP = "ALTER TABLE {t} RENAME n TO x; ALTER TABLE {t} RENAME c TO n; ALTER TABLE {t} RENAME x TO c"
 WRITE = "UPDATE {t} SET id = id WHERE id = 1"
 
 
@@ -61,9 +62,12 @@ CHANGING = {
     "added_serial": scenario("ALTER TABLE {t} ADD c serial"),
     "dropped": scenario("ALTER TABLE {t} DROP v"),
     "renamed": scenario(WRITE, "ALTER TABLE {t} RENAME v TO w"),
-    "swapped": scenario(
-        "ALTER TABLE {t} RENAME n TO x; ALTER TABLE {t} RENAME c TO n; ALTER TABLE {t} RENAME x TO c",
-        setup=column("int", "-id"),
+    "swapped": scenario(SWAP, setup=column("int", "-id")),
+    "swap_undone": scenario(f"{SWAP}; {WRITE}; {SWAP}", setup=column("int", "-id")),
+    "attached_for_a_while": scenario(
+        "ALTER TABLE {t}_root ATTACH PARTITION {t} DEFAULT; UPDATE {t} SET n = 0;"
+        "ALTER TABLE {t}_root DETACH PARTITION {t}",
+        setup=(TABLE, ROWS, "CREATE TABLE {t}_root (LIKE {t} INCLUDING ALL) PARTITION BY RANGE (id)"),
     ),
     "dropped_and_added": scenario("ALTER TABLE {t} DROP v, ADD v varchar(10)"),
     "same_type_using": scenario("ALTER TABLE {t} ALTER n TYPE int USING n % 5"),
@@ -143,6 +147,9 @@ CHANGING = {
 
 HARMLESS = {
     "nullable_column": scenario("ALTER TABLE {t} ADD c int", "ALTER TABLE {t} ALTER c SET DEFAULT 7"),
+    "granted": scenario(
+        *["GRANT SELECT ON {t} TO PUBLIC"] * 2, "REVOKE ALL ON {t} FROM PUBLIC", "ANALYZE {t}"
+    ),
     "new_index": scenario("CREATE UNIQUE INDEX CONCURRENTLY ON {t} (n)", "REINDEX TABLE CONCURRENTLY {t}"),
     "new_constraint": scenario("ALTER TABLE {t} ADD CHECK (n > 0), ALTER n SET NOT NULL"),
     "longer_varchar": scenario(

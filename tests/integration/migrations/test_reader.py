@@ -10,9 +10,13 @@ from tests.support.postgres import MAJOR
 from walferry.pipeline.schema import catalog_reader as reader_module
 from walferry.pipeline.schema.catalog_reader import CatalogReader
 from walferry.pipeline.schema.remedies import remedy_for
+from walferry.postgres.catalog import source_tables
 from walferry.postgres.connections import Connections
+from walferry.postgres.ranges import ChunkLimits
+from walferry.postgres.scanning import Scanner, TableUnavailable
 from walferry.records import Planner
 from walferry.settings import load
+from walferry.watchdog import Watchdog
 
 pytestmark = pytest.mark.versions
 ONLY_THE_STREAM_SHOWS = {"column_came_and_went"}
@@ -114,6 +118,22 @@ def test_a_look_loads_only_what_changed_and_vacuum_changes_nothing(db, cleanup, 
         assert loaded == {table} - {None}, statement
         assert names(update) == {f"public.{each}" for each in loaded}
     assert [table.plan for table in update.tables.values()] == [plans["public.c"]]
+
+
+@pytest.mark.parametrize("successor", ["TABLE t (id int)", "VIEW t AS SELECT 1 AS id", "TYPE t AS (id int)"])
+def test_a_table_that_was_dropped_and_has_a_namesake_is_unavailable_and_no_longer_described(
+    db, cleanup, successor
+):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    publish(db)
+    watcher = Watcher(db, cleanup)
+    [source] = [table.source for table in watcher.look().tables.values()]
+    db.execute(f"DROP TABLE t; CREATE {successor}")
+    assert source_tables(watcher.connection, [source.published]) == {}
+    scanner = Scanner(watcher.connection, Watchdog(60))
+    scanner.begin()
+    with pytest.raises(TableUnavailable):
+        scanner.read(source, source.published.leaves[0], ChunkLimits(tids=range(1000), rows=10, size=1000))
 
 
 def test_a_dropped_table_is_forgotten_once_the_slot_has_passed_it(db, cleanup):

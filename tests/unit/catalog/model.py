@@ -62,7 +62,7 @@ class Model:
         self.rows, self.dropped, self.unpublished = [], set(), set()
         self.leaves = {oid: Leaf(oid, "public", "t", oid, frozenset({"1"})) for oid in leaves}
         self.labels = {"1": ["up", "5"], "2": ["down", "5"]}
-        self.attributes = [23, ENUM]
+        self.attributes, self.schema_xmin = [23, ENUM], "5"
         self.operations, self.row_filter, self.listings, self.publication = ALL_OPERATIONS, None, set(), "5:a"
         for name, kind in ({"id": "int", "n": "int", "v": "varchar(10)"} | (columns or {})).items():
             self.add(name, kind)
@@ -108,8 +108,11 @@ class Model:
         }
         definition = Definition("d", attributes, self.key)
         leaves = tuple(self.leaves.values())
+        published = PlannedTable(
+            OID, "public", self.name, names, self.row_filter, self.operations, False, leaves
+        )
         source = SourceTable(
-            PlannedTable(OID, "public", self.name, names, self.row_filter, self.operations, False, leaves),
+            replace(published, schema_xmins=((OID, self.schema_xmin),)),
             definition,
             definition.relation(OID, "public", self.name, names),
             Table(OID, "public", self.name, columns, self.key, self.key),

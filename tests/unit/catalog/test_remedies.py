@@ -5,10 +5,13 @@ from dataclasses import replace
 import pytest
 
 from tests.unit.catalog.model import ALL_OPERATIONS, OID, Model, work
+from walferry.pipeline.schema.differences import lost_history
 from walferry.pipeline.schema.remedies import remedy_for
 from walferry.replication.publications import Leaf
 from walferry.settings.records import REGISTRY_FORMATS
+from walferry.state import transitions
 from walferry.state.table_definition import DEFINITION_JSON, LeafState
+from walferry.state.table_state import Position, TableState
 from walferry.state.transitions import Remedy
 
 COLUMNS = {"price": "numeric(8,2)", "at": "timestamp", "net": "cidr", "p": "pair"}
@@ -82,7 +85,8 @@ MIGRATIONS = {
     "a key dropped and added again": (lambda t: setattr(t, "index", {30001}), COMPARE, "index"),
     "a key's index rebuilt": (lambda t: setattr(t, "index", {30000, 30001}), "nothing", ""),
     "publication options changed and back": (lambda t: setattr(t, "publication", "6:a"), COMPARE, "options"),
-    "a publication's new owner": (lambda t: setattr(t, "publication", "6:b"), "nothing", ""),
+    "a publication's new owner": (lambda t: setattr(t, "publication", "6:b"), COMPARE, "was altered"),
+    "a spell in another schema": (lambda t: setattr(t, "schema_xmin", "6"), COMPARE, "another schema"),
     "a new key": (lambda t: setattr(t, "key", ("n",)), "copy and sweep", "its key changed from (id) to (n)"),
     "a key that swaps names": (
         lambda t: (t.alter("id", name="x"), t.alter("n", name="id"), t.alter("x", name="n")),
@@ -250,9 +254,115 @@ def test_a_new_column_of_an_enum_is_doubted_only_if_a_label_may_have_been_rename
     assert work(table.remedy()) == COMPARE
 
 
-def test_a_setting_that_changes_only_values_is_no_migration():
-    before, after = Model(columns=COLUMNS), Model(columns=COLUMNS, decimal_mode="double", time_mode="connect")
-    assert remedy_for(before.stored, after.carried(), after.settings) is None
+HASHED = {"hash_columns": "public.t.v", "hash_key": "a secret that is long"}
+
+
+def after_restart(before, after, **table):
+    """The work that follows a change from these settings to those."""
+    was, now = Model(**table, **before), Model(**table, **after)
+    return work(remedy_for(was.stored, now.carried(), now.settings))
+
+
+@pytest.mark.parametrize(
+    ("setting", "kind"),
+    [
+        ({"decimal_mode": "double"}, "numeric(8,2)"),
+        ({"time_mode": "connect"}, "timestamp"),
+        ({"time_mode": "connect"}, "timestamp[]"),
+        ({"array_mode": "text"}, "timestamp[]"),
+        ({"json_mode": "embedded"}, "jsonb"),
+        ({"unknown_types": "bytes"}, "pair"),
+    ],
+)
+def test_a_new_mode_copies_the_tables_that_have_its_type_and_no_others(setting, kind):
+    assert after_restart({}, setting, columns={"c": kind}) == "copy"
+    assert after_restart({}, setting, columns={"c": "mood"}) == "nothing"
+    assert after_restart({}, setting, columns={"c": kind}, exclude_columns="public.t.c") == "nothing"
+    assert after_restart({}, setting, columns={"c": kind}, mask_columns="public.t.c=3") == "nothing"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ({"truncate_columns": "public.t.v=3"}, {"mask_columns": "public.t.v=3"}, "copy"),
+        ({"truncate_columns": "public.t.v=3"}, {"truncate_columns": "public.t.v=2"}, "copy"),
+        ({"mask_columns": "public.t.v=3"}, {"mask_columns": "public.t.v=4"}, "copy"),
+        ({"mask_columns": "public.t.v=3"}, {"mask_columns": "*.v=3"}, "nothing"),
+        (HASHED, HASHED | {"hash_key": "another secret that is long"}, "copy"),
+        (HASHED, HASHED | {"hash_algorithm": "sha-512"}, "copy"),
+        ({}, {"format": "json-with-schema", "key_format": "json"}, "copy"),
+        ({}, {"envelope": "flat"}, "copy"),
+        ({"envelope": "flat"}, {"envelope": "flat", "flat_fields": "op"}, "copy"),
+        ({}, {"envelope": "flat", "on_schema_change": "report"}, "stale"),
+        ({"skip_operations": "delete"}, {}, COMPARE),
+        ({"skip_origins": "*"}, {}, COMPARE),
+        ({"on_truncate": "skip"}, {}, COMPARE),
+        ({"unchanged_toast": "placeholder"}, {}, "copy"),
+        ({}, {"skip_operations": "delete", "unchanged_toast": "placeholder"}, "nothing"),
+        ({}, {"tombstones": "false", "check_seconds": "9"}, "nothing"),
+    ],
+)
+def test_a_setting_that_changes_what_a_topic_should_hold_is_a_migration(before, after, expected):
+    assert after_restart(before, after) == expected
+
+
+def test_a_definition_that_was_stored_without_its_settings_takes_todays_as_they_are():
+    table = Model(columns=COLUMNS, decimal_mode="double", skip_operations="delete", **HASHED)
+    stored = DEFINITION_JSON.dump_json(
+        table.stored, exclude={"shape": {"value_settings", "omissions", "schema_xmins"}}
+    )
+    table.stored = DEFINITION_JSON.validate_json(stored)
+    assert table.remedy() is None
+
+
+@pytest.mark.parametrize(
+    ("migration", "expected"),
+    [
+        ("a renamed column", "copy"),
+        ("the same type with USING", "copy"),
+        ("a spell in another schema", "copy"),
+        ("a label added, and perhaps renamed", "copy"),
+        ("VACUUM FULL, or an unlogged spell", "stale unless truncated"),
+        ("a nullable column", "nothing"),
+    ],
+)
+def test_a_keyless_table_is_copied_again_for_our_own_consumer(migration, expected):
+    table = Model(key=(), columns={"m": "mood"}, consumer_metadata="true")
+    MIGRATIONS[migration][0](table)
+    assert work(table.remedy()) == expected
+
+
+@pytest.mark.parametrize(
+    ("memberships", "expected", "loses_history"),
+    [
+        ({"1"}, "nothing", False),
+        ({"1", "2", "3"}, "nothing", False),
+        ({"1", "3"}, COMPARE, True),
+        ({"3"}, "copy and sweep", True),
+    ],
+)
+def test_a_table_may_have_missed_changes_if_it_left_one_publication_and_joined_one(
+    memberships, expected, loses_history
+):
+    table = Model()
+    table.leaves[OID] = replace(table.leaves[OID], memberships=frozenset({"1", "2"}))
+    table.store()
+    table.leaves[OID] = replace(table.leaves[OID], memberships=frozenset(memberships))
+    assert work(table.remedy()) == expected
+    assert bool(lost_history(table.stored, table.carried().definition)) == loses_history
+
+
+@pytest.mark.parametrize("leave", ["drop", "rename"])
+def test_changes_that_wait_for_a_copy_hold_their_topic_once_another_table_can_take_it(leave):
+    definition = Model(key=()).stored
+    state = transitions.paused(TableState(definition=definition), "copy", Position(lsn=1), 0)
+    assert not state.pause.holds_topics
+    if leave == "drop":
+        state = transitions.retired(state, 2)
+    else:
+        state = transitions.redefined(state, replace(definition, topic="other"))
+    assert state.pause.holds_topics
+    assert definition.topic in state.pause.topics
 
 
 @pytest.mark.extended

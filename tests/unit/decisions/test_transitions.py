@@ -71,7 +71,7 @@ def test_a_new_timeline_clamps_only_a_position_beyond_its_fork():
         to.sweep_requested,
         to.rejoined,
         to.cancelled,
-        lambda state: to.truncated(state, 150),
+        lambda state: to.truncated(state, 150, 7),
         lambda state: to.redefined(state, state.definition),
         lambda state: to.work_failed(state, OVERSIZE),
     ],

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.wire import UNCHANGED, delete, encoder, insert, numeric, planner, run, table, update
 from walferry.errors import Advice, SetupError, UnpublishableError
-from walferry.pipeline.schema.key_shape import key_shape
+from walferry.pipeline.schema.record_settings import key_shape
 from walferry.records import UNAVAILABLE
 from walferry.records.plans.table_plan import TablePlan
 from walferry.records.table import KeyFacts

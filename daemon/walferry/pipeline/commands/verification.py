@@ -14,6 +14,7 @@ from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.servers import Servers
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.scanning import TableUnavailable
+from walferry.postgres.table_checks import unsent_columns
 from walferry.records import Plan
 from walferry.replication.copying import select_rows
 from walferry.settings import Settings
@@ -112,6 +113,8 @@ def verify_table(
     state = checkpoint.tables.get(plan.table.oid) if checkpoint else None
     if state and (state.has_work or state.pause) and report.differs:
         report.notes.append("a copy or sweep of it was unfinished" if state.has_work else "it is paused")
+    for advice in unsent_columns(source.published, servers.sql.info.server_version):
+        report.notes.append(f"{advice.what}; {advice.fix}")
     return report
 
 

@@ -15,18 +15,20 @@ from walferry.errors import GapError, WalferryError
 from walferry.kafka.topics import Layout
 from walferry.pipeline.faults import TableFaults
 from walferry.pipeline.schema.definitions import only_learns_key_id
+from walferry.pipeline.schema.differences import differs_only_in_files, lost_history
 from walferry.pipeline.schema.doubted_keys import after_deletes, after_relation
-from walferry.pipeline.schema.remedies import publishes, remedy_for
+from walferry.pipeline.schema.remedies import after_unexplained_file, publishes, remedy_for
 from walferry.pipeline.schema.schema_topic import SchemaTopic
 from walferry.pipeline.table_store import CarriedTable, TableStore
+from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import Relation
 from walferry.records import Plan, PlanKind
 from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.checkpoint import CatalogMark, Checkpoint
 from walferry.state.status import command
-from walferry.state.table_definition import OUTBOX_TOPICS, HiddenColumn
-from walferry.state.table_state import Position
+from walferry.state.table_definition import OUTBOX_TOPICS, HiddenColumn, TableDefinition
+from walferry.state.table_state import Position, Suspicion, TableState
 from walferry.state.transitions import Remedy
 
 log = structlog.get_logger()
@@ -56,6 +58,8 @@ class CatalogReport:
     event_limits: dict[str, int] = field(default_factory=dict)
     """The new size limits of the topics that outboxes write to."""
     unpublished_hidden: dict[int, dict[int, HiddenColumn]] = field(default_factory=dict)
+    is_at_slot_start: bool = False
+    """The look used the snapshot of a new slot, so all that the stream will bring comes after it."""
 
     def followed_by(self, later: "CatalogReport") -> "CatalogReport":
         earlier = {
@@ -104,7 +108,10 @@ class CatalogFollower:
             if oid in store.states
         }
         for oid, table in report.tables.items():
+            earlier = store.states.get(oid)
             self._follow(oid, table, table.plan.topic in report.used_topics, span)
+            if transitions.is_new(earlier) or (earlier and earlier.name != table.definition.name):
+                store.apply(oid, transitions.named, position.lsn if report.is_at_slot_start else span[1])
         for oid in report.gone:
             self._retire(oid, span[1])
         for oid, error in report.faults.items():
@@ -127,7 +134,8 @@ class CatalogFollower:
                 left - {state.definition.topic for state in store.states.values() if not state.gone_at}
             )
 
-    def remedy(self, oid: int, remedy: Remedy) -> None:
+    def remedy(self, oid: int, remedy: Remedy, *, settles: bool = True) -> None:
+        """Applies a remedy. If it `settles`, its work waits a moment for the migration's next statement."""
         if oid not in self._store.carried or self._is_discarded(oid):
             return
         name = self._store.states[oid].name
@@ -139,7 +147,8 @@ class CatalogFollower:
         elif remedy.copy or remedy.compare:
             doing = "copying a table again" if remedy.copy else "comparing a table with its topic"
             log.info(doing, table=name, why=remedy.why)
-            self._settling.setdefault(oid, (time.monotonic(), time.monotonic()))
+            if settles:
+                self._settling.setdefault(oid, (time.monotonic(), time.monotonic()))
         elif not remedy.sweep:
             log.warning("a table changed, and its topic stays as it is", table=name, why=remedy.why)
         self._store.apply(oid, transitions.remedied, remedy)
@@ -162,6 +171,16 @@ class CatalogFollower:
         ):
             self.remedy(previous_oid, remedy)
 
+    def note_change(self, oid: int, commit_lsn: int) -> None:
+        """Called before the stream publishes a table's first change under a plan.
+
+        No look shows what became of a table before the one that found it. Its copy mends the rows that it
+        has, and a sweep the keys that such an early change gave the topic.
+        """
+        state = self._store.states.get(oid)
+        if state and commit_lsn < state.named_at and state.copying and not state.sweep:
+            self.request_sweep(oid)
+
     def note_past_plan(self, plan: Plan, commit_lsn: int) -> None:
         self._schema_topic.define(plan, commit_lsn, past=True)
 
@@ -180,9 +199,9 @@ class CatalogFollower:
             self._schema_topic.drop(oid, lsn)
             self._store.put(oid, transitions.retired(transitions.unplanned(name, topic), lsn))
 
-    def note_truncate(self, oid: int, commit_lsn: int) -> None:
+    def note_truncate(self, oid: int, commit_lsn: int, xid: int) -> None:
         if oid in self._store.carried:
-            self._store.apply(oid, transitions.truncated, commit_lsn)
+            self._store.apply(oid, transitions.truncated, commit_lsn, xid)
             if self._settings.on_truncate == "delete":
                 self.request_sweep(oid)
 
@@ -191,10 +210,12 @@ class CatalogFollower:
         store = self._store
         for oid in store.suspected - store.paused.keys():
             state = store.states[oid]
-            if state.suspicion and state.suspicion.until <= lsn:
+            if state.suspicion and state.suspicion.until <= lsn and oid in store.carried:
                 store.apply(oid, transitions.suspicion_settled)
-                if state.truncated_at < max(state.suspicion.since, 1):
-                    self.remedy(oid, Remedy(state.suspicion.why, stale=True))
+                if not _was_truncated(state, state.suspicion):
+                    why, table = state.suspicion.why, store.carried[oid]
+                    if remedy := after_unexplained_file(table, self._settings, why):
+                        self.remedy_past(oid, remedy)
         store.pass_position(lsn)
 
     def has_settled(self, oid: int) -> bool:
@@ -278,23 +299,31 @@ class CatalogFollower:
             log.info("carrying a table", table=table.definition.name, topic=plan.topic, key=list(plan.key))
             store.put(oid, transitions.admitted(earlier, table.definition))
             if self.copies_new_tables and plan.kind is PlanKind.TABLE and not self._is_discarded(oid):
-                self.request_copy(oid, sweep=topic_is_used)
+                self.request_copy(oid, sweep=topic_is_used or bool(earlier and earlier.gone_at))
         elif earlier.definition != table.definition:
-            store.apply(oid, transitions.redefined, table.definition)
-            self._warn_of_new_topic(oid, earlier.definition.topic)
-            remedy = remedy_for(earlier.definition, table, self._settings)
-            if remedy and remedy.unless_truncated:
-                store.apply(oid, transitions.suspected, remedy.why, *span)
-                self._mend(oid, remedy)
-            elif remedy:
-                self.remedy(oid, remedy)
-            if oid in self._settling:
-                self._settling[oid] = (self._settling[oid][0], time.monotonic())
+            self._redefine(oid, earlier.definition, table, span)
 
-    def _mend(self, oid: int, remedy: Remedy) -> None:
-        """Does the work that the remedy asks for, but does not mark the table stale."""
-        if remedy.copy or remedy.sweep or remedy.compare:
-            self.remedy(oid, replace(remedy, stale=False))
+    def _redefine(self, oid: int, old: TableDefinition, table: CarriedTable, span: tuple[int, int]) -> None:
+        self._store.apply(oid, transitions.redefined, table.definition)
+        self._warn_of_new_topic(oid, old.topic)
+        for why in lost_history(old, table.definition):
+            log.warning(
+                "history is lost: PostgreSQL did not send the changes, if any, that a table had meanwhile",
+                table=table.definition.name,
+                why=why,
+            )
+        # A table that is truncated again and again would never settle.
+        is_migration = not differs_only_in_files(old, table.definition)
+        remedy = remedy_for(old, table, self._settings)
+        if remedy and remedy.unless_truncated:
+            first_xid = table.source.traces.first_truncating_xid
+            self._store.apply(oid, transitions.suspected, remedy.why, *span, first_xid)
+            if remedy.copy or remedy.sweep or remedy.compare:
+                self.remedy(oid, replace(remedy, stale=False), settles=is_migration)
+        elif remedy:
+            self.remedy(oid, remedy, settles=is_migration)
+        if is_migration and oid in self._settling:
+            self._settling[oid] = (self._settling[oid][0], time.monotonic())
 
     def _end_wait_for_topic(self, oid: int, lsn: int) -> None:
         """Nothing says how far the topic's former owner published the table, so it is copied and swept."""
@@ -328,6 +357,15 @@ class CatalogFollower:
 
     def _is_discarded(self, oid: int) -> bool:
         return oid in self._store.paused and self._store.paused[oid].discarded
+
+
+def _was_truncated(state: TableState, suspicion: Suspicion) -> bool:
+    """Whether a TRUNCATE that the stream has shown accounts for the table's new file."""
+    if state.truncated_at < max(suspicion.since, 1):
+        return False
+    if suspicion.first_xid is None:
+        return True
+    return not XidSnapshot(suspicion.first_xid, frozenset()).sees(state.truncated_by)
 
 
 def lost_topic_error(what: str, table: str) -> GapError:

@@ -98,6 +98,9 @@ class CatalogJobs:
         job = partial(self._catalog.plan, self._order(), relation, types, xid, partition, publishes)
         return PlanJob(relation.oid, publishes, self._submit(job))
 
+    def look_past(self, xid: int) -> Future[CatalogAnswer]:
+        return self._submit(partial(self._catalog.look_past, self._order(), xid))
+
     def check(self, request: Request) -> Future[CatalogAnswer]:
         return self._submit(partial(self._catalog.check, self._order(), request))
 

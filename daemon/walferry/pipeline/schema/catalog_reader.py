@@ -17,7 +17,7 @@ from walferry.postgres.catalog import SourceTable, load_tables, publication_oids
 from walferry.postgres.checks import unreadable
 from walferry.postgres.connections import Connection
 from walferry.postgres.definitions import describe_past
-from walferry.postgres.table_checks import left_out
+from walferry.postgres.table_checks import left_out, unsent_columns
 from walferry.postgres.traces import type_versions
 from walferry.postgres.versions import Versions, locked_filters, read_versions
 from walferry.postgres.visibility import XidSnapshot, current_snapshot
@@ -115,10 +115,10 @@ class CatalogReader:
             problems = self._unreadable(connection, sources.values())
             self._retire(connection, gone, sources.keys())
             unpublished_hidden = self._hidden.unpublished(connection)
-            if roots:
-                self._warn_of_left_out(connection, publications)
         self._versions, self._unread = versions, wanted - roots
         tables = self._take(sources, problems)
+        if roots:
+            self._warn_of_left_out(connection, publications)
         tables |= self._with_key_ids(tables.keys())
         faults = {oid: TableFault(str(sources[oid].table), error) for oid, error in problems.items()}
         return CatalogUpdate(
@@ -201,7 +201,11 @@ class CatalogReader:
         return {oid: SetupError.of_all(each) for oid, each in problems.items()}
 
     def _warn_of_left_out(self, connection: Connection, publications: Collection[str]) -> None:
-        found = {advice.what: advice for advice in left_out(connection, self._settings, publications)}
+        with connection.transaction():
+            advice = list(left_out(connection, self._settings, publications))
+        for table in self._carried.values():
+            advice += unsent_columns(table.source.published, connection.info.server_version)
+        found = {each.what: each for each in advice}
         for what in sorted(found.keys() - self._left_out):
             log.warning(what, **found[what].details)
         self._left_out = set(found)

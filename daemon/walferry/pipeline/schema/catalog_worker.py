@@ -103,7 +103,15 @@ class CatalogWorker:
             used_topics=frozenset(self._destinations.ever_written(topics)),
             reconfigured=reconfigured,
             event_limits=event_limits,
+            is_at_slot_start=within is not None,
         )
+
+    def look_past(self, order: LookOrder, xid: int) -> CatalogAnswer:
+        """Looks at the catalog, unless the last look saw this transaction, which the stream has brought."""
+        if self._seen.sees(xid):
+            return CatalogAnswer()
+        await_visible(self._connection, [xid], self._watchdog)
+        return CatalogAnswer(self.look(order))
 
     def plan(
         self,

@@ -5,13 +5,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 
-from walferry.pipeline.schema.key_shape import key_shape
+from walferry.pipeline.schema.record_settings import key_shape, omissions, value_settings
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.traces import UserType
 from walferry.records import PgType, Plan, PlanKind
 from walferry.settings import Settings
-from walferry.sharing import StampedColumns, shared
+from walferry.sharing import StampedColumns, shared, shared_mapping
 from walferry.state.table_definition import (
     ColumnDefinition,
     ColumnHistory,
@@ -97,6 +97,11 @@ def _shape(source: SourceTable, plan: Plan, settings: Settings) -> Shape:
         value_steps=plan.value_steps,
         rows=_digest(source.published.row_filter, sorted(source.published.operations)),
         publications=traces.publications,
+        schema_xmins=source.published.schema_xmins,
+        value_settings=shared_mapping(
+            {name: _digest(value) for name, value in value_settings(plan, settings).items()}
+        ),
+        omissions=shared(omissions(plan, settings)),
     )
 
 

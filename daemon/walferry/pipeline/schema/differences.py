@@ -2,13 +2,15 @@
 
 pgoutput sends nothing for DDL, so this is all that tells us of a migration. A missed change leaves a topic
 wrong for ever, and a needless comparison only costs reads. So a difference counts as harmless only if it
-is known to be. There is no I/O here, and `changes.py` decides what to do about each difference.
+is known to be. There is no I/O here, and `remedies.py` decides what to do about each difference.
 """
 
 import enum
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
+from walferry.pipeline.schema.record_settings import LARGE_VALUES
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.traces import Traces, UserType
 from walferry.records import PgType, Plan
@@ -32,6 +34,8 @@ _PRINTED_ALIKE = (
 
 
 class Effect(enum.Enum):
+    """What a difference does to the records of the rows that a table already has."""
+
     SELECTION = enum.auto()
     """Other rows belong in the topic, or they belong in another topic."""
     KEYS = enum.auto()
@@ -40,18 +44,22 @@ class Effect(enum.Enum):
     SOME_ROWS = enum.auto()
     NEW_FILE = enum.auto()
     """Nothing changed but the table's file. Rows differ only if the table was unlogged for a while."""
+    LOGGED_FILE = enum.auto()
+    """The same, for a table that cannot have been unlogged."""
     UNLIKELY = enum.auto()
     """It is harmless, unless a second change that leaves no trace followed it before we looked."""
 
 
 class Difference(NamedTuple):
+    """One way in which a table has changed. With `moves_keys`, its topic may hold keys that it lacks."""
+
     effect: Effect
     why: str
     moves_keys: bool = False
 
 
 def differences(old: TableDefinition, new: CarriedTable, types: TypeTable) -> Iterator[Difference]:
-    """Yields every difference except for partitions that came or went, which `changes.py` handles."""
+    """Yields every difference except for partitions that came or went, which `remedies.py` handles."""
     now = new.definition
     if old.topic != now.topic:
         yield Difference(Effect.SELECTION, _moved(old, now))
@@ -66,8 +74,11 @@ def differences(old: TableDefinition, new: CarriedTable, types: TypeTable) -> It
             )
         yield from _columns(old.shape, now.shape, new, types)
         yield from _types(old.shape, now.shape, new)
-        if any(_is_undone(old.shape.publications.get(oid), it) for oid, it in now.shape.publications.items()):
-            yield Difference(Effect.SOME_ROWS, "a publication's options were changed and changed back")
+        yield from _settings(old.shape, now.shape)
+        spells, stamps = list(_unsent_spells(old, now)), old.shape.publications
+        yield from (Difference(Effect.SOME_ROWS, why) for why in spells)
+        if not spells and any(stamps.get(oid, it) != it for oid, it in now.shape.publications.items()):
+            yield Difference(Effect.UNLIKELY, "a publication was altered")
     else:
         yield from _since_format_1(old, new)
     if old.key_schema_id not in (None, now.key_schema_id) and now.key_schema_id is not None:
@@ -104,6 +115,58 @@ def past_differences(past: Plan, today: Plan, types: TypeTable) -> Iterator[Diff
     names = [column.name for column in past.published]
     if names != list(now)[: len(names)] and set(names) <= now.keys():
         yield Difference(Effect.SOME_ROWS, "rows were written while it had other columns", moves_keys=True)
+
+
+def lost_history(old: TableDefinition, now: TableDefinition) -> list[str]:
+    """Each reason to think that PostgreSQL did not send some of the table's changes."""
+    whys = list(_unsent_spells(old, now))
+    if (old.leaves.keys() & now.leaves.keys()) - published_throughout(old, now):
+        whys.append("it was not published for a time")
+    return whys
+
+
+def published_throughout(old: TableDefinition, now: TableDefinition) -> set[int]:
+    """The leaves that one and the same catalog row has kept in a publication."""
+    return {
+        oid
+        for oid in old.leaves.keys() & now.leaves.keys()
+        if old.leaves[oid].memberships & now.leaves[oid].memberships
+    }
+
+
+def differs_only_in_files(old: TableDefinition, now: TableDefinition) -> bool:
+    """Whether nothing shows but what a TRUNCATE leaves: new files for the table and its indexes."""
+    if old.shape is None or now.shape is None or old.leaves.keys() != published_throughout(old, now):
+        return False
+    shape = replace(old.shape, key_indexes=now.shape.key_indexes)
+    return (old.topic, old.leaves.keys(), shape) == (now.topic, now.leaves.keys(), now.shape)
+
+
+def _unsent_spells(old: TableDefinition, now: TableDefinition) -> Iterator[str]:
+    """The ways in which a table that is still published as it was can have missed changes meanwhile."""
+    if old.shape is None or now.shape is None:
+        return
+    if any(_is_undone(old.shape.publications.get(oid), it) for oid, it in now.shape.publications.items()):
+        yield "a publication's name or options were changed and changed back"
+    kept = published_throughout(old, now)
+    xmins = dict(old.shape.schema_xmins)
+    if kept and any(xmins.get(oid, xmin) != xmin for oid, xmin in now.shape.schema_xmins):
+        yield "it was in another schema for a time"
+    for leaf in kept:
+        before, after = old.leaves[leaf].memberships, now.leaves[leaf].memberships
+        if before - after and after - before:  # the one that lasted may send only some rows or operations
+            yield "it left one of its publications and joined one"
+            break
+
+
+def _settings(was: Shape, now: Shape) -> Iterator[Difference]:
+    for name, digest in now.value_settings.items():
+        if was.value_settings.get(name, digest) != digest:
+            yield Difference(Effect.EVERY_ROW, f"{name} changed")
+    for omission in sorted(was.omissions - now.omissions):
+        # A comparison takes a placeholder to equal any value.
+        effect = Effect.EVERY_ROW if omission == LARGE_VALUES else Effect.SOME_ROWS
+        yield Difference(effect, f"{omission} are no longer left out")
 
 
 def _moved(old: TableDefinition, now: TableDefinition) -> str:
@@ -248,7 +311,7 @@ def _files(old: TableDefinition, new: CarriedTable) -> Iterator[Difference]:
         why = f"its rows were rewritten as column {', '.join(altered)} was altered"
         yield Difference(Effect.SOME_ROWS, why, moves_keys=not altered.keys().isdisjoint(new.plan.key))
     elif old.shape and _stayed_logged(was, new.source.table.oid, traces):
-        yield Difference(Effect.UNLIKELY, "its rows were rewritten or truncated")
+        yield Difference(Effect.LOGGED_FILE, "its rows were rewritten or truncated")
     else:
         yield Difference(
             Effect.NEW_FILE, "its rows were rewritten or truncated, or it was unlogged for a time"

@@ -7,7 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 
-from walferry.pipeline.schema.differences import Difference, Effect, differences, past_differences
+from walferry.pipeline.schema.differences import (
+    Difference,
+    Effect,
+    differences,
+    past_differences,
+    published_throughout,
+)
 from walferry.pipeline.table_store import CarriedTable
 from walferry.records import Plan, PlanKind
 from walferry.records.types.types import TypeTable
@@ -49,6 +55,11 @@ def after_losing_partition(table: CarriedTable, settings: Settings) -> Remedy | 
     return _after_losing_rows(table, settings, "a partition was detached or dropped")
 
 
+def after_unexplained_file(table: CarriedTable, settings: Settings, why: str) -> Remedy | None:
+    """The remedy for a new file that was `stale` unless truncated, once no TRUNCATE has accounted for it."""
+    return _remedy(Difference(Effect.SOME_ROWS, why), table, settings)
+
+
 def _remedy(difference: Difference, table: CarriedTable, settings: Settings) -> Remedy | None:
     effect, why, moves_keys = difference
     backfills, leaves = settings.on_schema_change == "backfill", frozenset(table.definition.leaves)
@@ -59,17 +70,22 @@ def _remedy(difference: Difference, table: CarriedTable, settings: Settings) -> 
     if effect in (Effect.SELECTION, Effect.KEYS):
         # This is copied even under `report`, since a later delete would miss the row's old key.
         return full_copy(table, settings, why)
-    if backfills and table.plan.key:
-        if effect is Effect.EVERY_ROW:
-            return Remedy(why, copy=leaves)
-        # A comparison would bring back the changes that are left out on purpose.
-        if publishes(table, "insert", settings) and publishes(table, "update", settings):
+    # A keyless table's copy makes consumers drop their rows first, which only ours are known to take.
+    replaces_rows = settings.consumer_metadata and settings.envelope != "flat"
+    may_mend = backfills and (bool(table.plan.key) or replaces_rows)
+    if may_mend and effect is Effect.EVERY_ROW:
+        return Remedy(why, copy=leaves)
+    # A mere doubt is no reason to bring back the changes that are left out on purpose.
+    if may_mend and publishes(table, "insert", settings) and publishes(table, "update", settings):
+        if table.plan.key:
             # A sweep would also delete the keys that earlier truncates were meant to leave alone.
             keeps_keys = settings.on_truncate != "delete" or not publishes(table, "truncate", settings)
             return Remedy(
                 why, compare=True, sweep=_can_sweep(table, settings) and (moves_keys or not keeps_keys)
             )
-    if effect is Effect.UNLIKELY:
+        if effect in (Effect.SOME_ROWS, Effect.UNLIKELY):
+            return Remedy(why, copy=leaves)
+    if effect in (Effect.UNLIKELY, Effect.LOGGED_FILE):
         return None
     return Remedy(why, stale=True, unless_truncated=effect is Effect.NEW_FILE)
 
@@ -84,13 +100,14 @@ def _merged(table: CarriedTable, found: Iterable[Remedy | None]) -> Remedy | Non
         merged = replace(merged, compare=False, stale=False, unless_truncated=False)
         remedies = [remedy for remedy in remedies if remedy.copy]
     whys = list(dict.fromkeys(remedy.why for remedy in remedies))
-    more = [f"and {len(whys) - _MOST_REASONS} more"] * (len(whys) > _MOST_REASONS)
-    return replace(merged, why="; ".join([*whys[:_MOST_REASONS], *more]))
+    if len(whys) > _MOST_REASONS:
+        whys[_MOST_REASONS:] = [f"and {len(whys) - _MOST_REASONS} more"]
+    return replace(merged, why="; ".join(whys))
 
 
 def _follow_leaves(old: TableDefinition, table: CarriedTable, settings: Settings) -> Iterator[Remedy | None]:
     was, now = old.leaves, table.definition.leaves
-    kept = {leaf for leaf in was.keys() & now.keys() if was[leaf].memberships & now[leaf].memberships}
+    kept = published_throughout(old, table.definition)
     if arrived := now.keys() - kept:
         returned = not arrived.isdisjoint(was)
         why = "it was not published for a time" if returned else "a partition was added"

@@ -27,7 +27,7 @@ from walferry.postgres.creation import NewPublication
 from walferry.postgres.failures import explain
 from walferry.postgres.lookup import check_look_ups
 from walferry.postgres.money import check_money
-from walferry.postgres.table_checks import left_out
+from walferry.postgres.table_checks import left_out, unsent_columns
 from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.records import Plan
 from walferry.records.transforms.unused import unused_steps
@@ -160,6 +160,8 @@ class Preflight:
             self._add_table_faults(checks.check_readable(sql, list(tables.values())))
         if self._thorough:
             self.findings += left_out(sql, settings, self.catalog.publications)
+            for source in published:
+                self.findings += unsent_columns(source.published, sql.info.server_version)
             if settings.unchanged_toast == "reread":
                 self.findings += check_look_ups(sql, list(tables.values()))
         origin = origin_of(self._servers) if self.checkpoint and "replication" in self._reached else None

@@ -1,10 +1,12 @@
 """Which plan converts a relation's changes, at the moment in history where one stream stands."""
 
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 
 from walferry.errors import WalferryError
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs, PlanJob
+from walferry.pipeline.schema.catalog_worker import CatalogAnswer
 from walferry.pipeline.table_store import CarriedTable, TableStore
 from walferry.protocol import Decoder, Relation, Type
 from walferry.records import Plan
@@ -31,9 +33,12 @@ class Relations:
         self._types: dict[int, Type] = {}
         self._answers: dict[int, tuple[CarriedTable | None, Plan | None]] = {}
         self._job: PlanJob | None = None
+        self._look: tuple[int, Future[CatalogAnswer]] | None = None  # with the transaction that it must see
 
     @property
     def is_waiting(self) -> bool:
+        if self._look and not self._catalog.has_taken(self._look[1]):
+            return True
         return self._job is not None and not self._catalog.has_taken(self._job)
 
     def note_type(self, message: Type) -> None:
@@ -65,6 +70,12 @@ class Relations:
 
     def resolve(self, oid: int, xid: int, commit_lsn: int, *, publishes: bool) -> Resolved | None:
         """None while a worker finds out. Unless it `publishes`, the plan is only for counting changes."""
+        found = self._resolve(oid, xid, commit_lsn, publishes=publishes)
+        if publishes and found and found.plan:
+            self._follower.note_change(oid, commit_lsn)
+        return found
+
+    def _resolve(self, oid: int, xid: int, commit_lsn: int, *, publishes: bool) -> Resolved | None:
         relation, today = Decoder().decode(self._messages[oid]), self._store.carried.get(oid)
         assert isinstance(relation, Relation)
         if self.is_waiting:
@@ -78,6 +89,12 @@ class Relations:
                 if answer.past and answer.plan:
                     self._follower.note_past_plan(answer.plan, commit_lsn)
             return Resolved(answer.plan, answer.error if publishes else None)
+        if today and _is_renamed(relation, today) and commit_lsn >= self._store.states[oid].named_at:
+            if self._look is None or self._look[0] != xid:
+                self._look = xid, self._catalog.look_past(xid)
+                return None
+            # It had today's name both before this change and after it, so the rename was undone.
+            relation = replace(relation, namespace=today.plan.table.schema, name=today.plan.table.name)
         if not self._settings.selects(f"{relation.namespace}.{relation.name}"):
             return Resolved()
         partition = self._unseen[1] if self._unseen and self._unseen[0] == oid else None
@@ -103,3 +120,7 @@ class Relations:
             return table.lacks_partition(oid)
         may_be_new = root not in self._answers
         return root not in (0, oid) and (may_be_new or self._has_hidden_columns(oid))
+
+
+def _is_renamed(relation: Relation, today: CarriedTable) -> bool:
+    return (relation.namespace, relation.name) != (today.plan.table.schema, today.plan.table.name)

@@ -318,5 +318,5 @@ class ChangeStream:
         self._out += self.encoder.truncate(truncate, lsn)
         for oid in oids:
             if oid not in self.encoder.withheld and not self.encoder.skipping:
-                self._follower.note_truncate(oid, self._transactions[self._xid][1])
+                self._follower.note_truncate(oid, self._transactions[self._xid][1], self._xid)
         return True
