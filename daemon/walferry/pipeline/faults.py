@@ -112,6 +112,14 @@ class TableFaults:
             for other in self._tables_of(after.definition.topics):
                 if other not in self._store.paused:
                     self.pause(other, "topic", position)
+        if before.pause and before.pause.catching_up:
+            self._end_catch_up_of(before.pause.topics)
+
+    def _end_catch_up_of(self, topics: frozenset[str]) -> None:
+        """When one table stops catching up, those that share its topics must not overtake it."""
+        for oid, pause in list(self._store.paused.items()):
+            if pause.catching_up and pause.topics & topics:
+                self._store.apply(oid, transitions.catch_up_ended)
 
     def can_pause(self, topic: str) -> bool:
         return not self._stops_all and bool(self._owners_of(topic))
