@@ -5,10 +5,11 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from tests.unit.simulation.kafka import partition_of
+from tests.unit.simulation.kafka import EVENTS, partition_of
 from tests.unit.simulation.promises import Violation, require
 
 _BRACKETED = "each transaction has one BEGIN and one END"
+_OLD_EVENTS = "an event from before the slot comes once"
 _PLACEHOLDER = "__debezium_unavailable_value"
 
 
@@ -155,13 +156,55 @@ class TableAudit:
             self._held[object() if after in self._held else after] = after
 
 
+class OutboxAudit(TableAudit):
+    """An event is known by the `n` of its row. Only inserts are events, and they outlive their rows."""
+
+    def __init__(self, heap, topic, rows):
+        super().__init__(heap, topic, rows)
+        self._from_before = {row[1]: False for row in rows}
+        """Whether each row that is older than the slot has been published."""
+        self.copy_can_start_over = False
+        """It does on a server that cannot scan a range, and then repeats those rows."""
+
+    def note_commit(self, transaction):
+        for change in transaction.changes:
+            if self.heap in change.heaps and change.kind == "I":
+                self._events.append(Event(transaction.commit_lsn, (change.new[1],)))
+
+    def owns(self, number):
+        return number in self._from_before or any(each.mark == (number,) for each in self._events)
+
+    def take_event(self, number):
+        """Gives the position of its commit, or None for a row from before the slot."""
+        if number in self._from_before:
+            is_due = self.copy_can_start_over or not self._from_before[number]
+            require(is_due, _OLD_EVENTS, self.heap.name, number)
+            self._from_before[number] = True
+            return None
+        self._take_change((number,))
+        return self._events[self._next - 1].commit_lsn
+
+    def check_whole(self, lsn):
+        """Its topic is not meant to equal it."""
+
+    def check_end(self):
+        waiting = self.first_unpublished
+        require(not waiting, "each change comes once and in order", self.heap.name, waiting)
+
+    def check_old_events(self, rows):
+        """`rows` are those that it still has, and that a first copy must therefore have found."""
+        missing = [row[1] for row in rows if self._from_before.get(row[1]) is False]
+        require(not missing, _OLD_EVENTS, self.heap.name, missing)
+
+
 class Audit:
     def __init__(self, postgres, kafka, topics):
         """`topics` gives each table's, by the table's name."""
-        self.tables = {
-            heap.name: TableAudit(heap, topics[heap.name], heap.rows(postgres.snapshot().sees))
-            for heap in postgres.heaps.values()
-        }
+        self.tables = {}
+        for heap in postgres.heaps.values():
+            kind = OutboxAudit if heap.is_outbox else TableAudit
+            self.tables[heap.name] = kind(heap, topics[heap.name], heap.rows(postgres.snapshot().sees))
+        self._last_event_lsn = 0
         self.checkpoint = None
         """As Kafka has it."""
         self.refused = []
@@ -177,6 +220,8 @@ class Audit:
         for topic, partition, key, value in records:
             if topic == "shop.transaction":
                 self._take_boundary(json.loads(value))
+            elif topic == EVENTS:
+                self._take_event(int(value.removeprefix(b"big ").rstrip(b".")))
             elif value:
                 envelope = json.loads(value)
                 self.tables[envelope["source"]["table"]].take(partition, key, envelope)
@@ -224,6 +269,15 @@ class Audit:
                 for table in (each for each in self.tables.values() if each.topic is topic):
                     table.given_up_until = math.inf
         self.requests_taken = taken
+
+    def _take_event(self, number):
+        owners = [each for each in self.tables.values() if each.heap.is_outbox and each.owns(number)]
+        require(owners, "an event is a committed insert", number)
+        lsn = owners[0].take_event(number)
+        self.seen["event" if lsn else "old event"] += 1
+        if lsn:
+            require(lsn >= self._last_event_lsn, "outboxes that share a topic keep commit order", number, lsn)
+            self._last_event_lsn = lsn
 
     def _take_boundary(self, value):
         status, lsn = value["status"], int(value["id"].split(":")[1])

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from tests.unit.simulation.kafka import EVENTS
 from walferry.errors import SetupError
 from walferry.pipeline.schema.catalog_follower import CatalogReport
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer
@@ -70,7 +71,7 @@ class Catalog:
     """Stands in for `CatalogWorker`."""
 
     def __init__(self, world):
-        self._world, self._carried = world, {}
+        self._world, self._carried, self._event_limits = world, {}, {}
 
     def look(self, order):
         postgres, topics = self._world.postgres, self._world.kafka.topics
@@ -85,11 +86,17 @@ class Catalog:
                 continue
             if self._carried.get(oid) is not table:
                 tables[oid] = self._carried[oid] = table
+            if heap.is_outbox:
+                if oid in order.suspects and self._event_limits and self._event_limits != self._read_limits():
+                    reconfigured.add(oid)
+                continue
             limit = topics[table.plan.topic].size_limit
             if oid in order.suspects and limit != table.plan.size_limit:
                 reconfigured.add(oid)
             if oid in tables or oid in reconfigured:
                 table.plan.size_limit = limit
+        if any(postgres.heaps[oid].is_outbox for oid in reconfigured):
+            self._event_limits = self._read_limits()
         if tables:
             postgres.flush()
         return CatalogReport(
@@ -102,7 +109,12 @@ class Catalog:
             faults=faults,
             used_topics=frozenset(name for name, topic in topics.items() if topic.records),
             reconfigured=frozenset(reconfigured),
+            event_limits=self._event_limits,
         )
+
+    def open_event_topics(self, _names):
+        self._event_limits = self._read_limits()
+        return CatalogAnswer(event_limits=self._event_limits)
 
     def plan(self, order, relation, _types, _xid, _partition, _publishes):
         report = self.look(order)
@@ -118,6 +130,9 @@ class Catalog:
         return CatalogAnswer(
             report, oids=(heap.oid,), error=None if heap.oid in self._carried else denied(heap)
         )
+
+    def _read_limits(self):
+        return {EVENTS: self._world.kafka.topics[EVENTS].size_limit}
 
     def _table(self, heap):
         filenode = heap.file(self._world.postgres.snapshot().sees).node

@@ -44,6 +44,9 @@ class Daemon:
             store.apply(oid, transitions.catch_up_ended)
         worker = Catalog(world)
         follower.take(worker.look(look_order(head, store)), head.position)
+        if world.scenario.creates_slot and not world.audit.checkpoint:
+            for oid in [oid for oid, table in store.carried.items() if table.plan.outbox]:
+                follower.request_copy(oid, sweep=False, where=world.exported.row_condition())
         if lesson.rejection:
             faults.note_rejection(*lesson.rejection, head.position)
 

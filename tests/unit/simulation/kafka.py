@@ -10,6 +10,8 @@ from walferry.state.checkpoint import Checkpoint
 from walferry.state.table_state import STATE_JSON
 
 ROOMY = 1 << 20
+EVENTS = "shop.events"
+"""The topic of every outbox."""
 
 
 class Crash(Exception):
@@ -66,7 +68,9 @@ class Committed:
     def __str__(self):
         lines = [f"Kafka commits at {self.checkpoint.head.position}"]
         for topic, _, _, value in self.records:
-            if "op" in (fields := json.loads(value or "{}")):
+            if topic == EVENTS:
+                lines.append(f"{topic} {value[:12]}")
+            elif "op" in (fields := json.loads(value or "{}")):
                 row, source = fields["after"] or fields["before"], fields["source"]
                 lines.append(f"{topic} {fields['op']} {row!s:.60} xid={source['txId']} lsn={source['lsn']}")
         for state in self.checkpoint.tables.values():
@@ -91,6 +95,8 @@ class Producer:
             is_current = partitions == self._world.kafka.topics[record[0]].partitions
             require(is_current, "only a new producer writes to a topic that was changed", record[0])
             topic, key, value, _ = record
+            fits = len(key or b"") + len(value or b"") <= self._world.kafka.topics[topic].size_limit
+            require(fits, "no record is sent that is too large for its topic", topic)
             self.uncommitted_topics.add(topic)
             self._open.append((topic, partition_of(key, partitions), key, value))
 

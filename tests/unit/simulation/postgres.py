@@ -48,6 +48,11 @@ class Heap:
     is_readable: bool = True
     is_published: bool = True
 
+    @property
+    def is_outbox(self):
+        """Its rows are inserted and deleted, and never updated."""
+        return self.name.startswith("outbox")
+
     def leaf_of(self, row):
         return self.leaves[row[0] % len(self.leaves)]
 
@@ -128,7 +133,7 @@ class Postgres:
         file = heap.file(sees)
         live = {each.row[0]: each for each in file.seen_by(sees)}
         old, new, dice = live.get(key), self._row(key, is_huge), random.random()
-        if old and dice < 0.2:
+        if old and (dice < 0.2 or heap.is_outbox):
             new = None
         elif old:
             new_key = other_key if dice < 0.4 and other_key not in live else key

@@ -101,6 +101,8 @@ class Chunks(Reads):
             for each in file.seen_by(snapshot.sees)
             if each.tid in tids and heap.leaf_of(each.row) == order.leaf.oid
         ]
+        if order.where:  # the only condition here is that of an outbox's first copy
+            versions = [each for each in versions if self._world.exported.sees(each.xmin)]
         fitting = min(order.limits.rows, random.choice([1, 2, 4, 8]))  # as the budget of bytes cuts a page
         if rest := versions[fitting:]:
             tids = range(tids.start, rest[0].tid)

@@ -9,6 +9,7 @@ from tests.unit.simulation.world import ORDINARY, World, simulated_time
 from walferry.errors import GapError
 from walferry.pipeline.backfill import backfill, sweeps
 from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream import streams
 from walferry.pipeline.stream.roles import MainRole
 from walferry.pipeline.stream.slots import SlotReader
@@ -18,6 +19,7 @@ from walferry.state.table_state import Position
 LANDING = "as the table has it where it lands"
 FOLD = "called whole only if it is|ends equal to its table"
 KEYLESS = {"tables": ("keyless",)}
+OUTBOXES = {"tables": ("outbox", "outbox_2")}
 
 _pause, _open_second, _truncate = TableFaults.pause, SlotReader.open_second, ChangeStream._truncate
 
@@ -96,6 +98,21 @@ RULES = {
         (ChangeStream, "_truncate", _skip_a_truncate_whole),
         {"troubles": ("truncate", "pause"), "tables": ("a", "b")},
         FOLD,
+    ),
+    "one outbox's fault pauses every outbox": (
+        (TableFaults, "_tables_of", lambda *_: []),
+        {"troubles": ("oversize",), **OUTBOXES},
+        "share a topic keep commit order",
+    ),
+    "outboxes stop catching up together": (
+        (TableFaults, "_end_catch_up_of", lambda *_: None),
+        {"troubles": ("oversize", "pause"), "steps": 100, "trouble_rate": 0.2, **OUTBOXES},
+        "share a topic keep commit order",
+    ),
+    "an event waits until its topic's limit is known": (
+        (CatalogJobs, "admits_events", lambda *_: True),
+        {"troubles": ("oversize",), **OUTBOXES},
+        "too large for its topic",
     ),
 }
 

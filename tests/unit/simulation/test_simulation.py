@@ -32,6 +32,12 @@ NARROW = {
         "steps": 100,
         "trouble_rate": 0.06,
     },
+    "an outbox fails again while it catches up beside another": {
+        "troubles": ("oversize", "pause"),
+        "tables": ("outbox", "outbox_2"),
+        "steps": 100,
+        "trouble_rate": 0.2,
+    },
     "a sweep is due before the rows that it must delete are committed": {
         "troubles": ("truncate",),
         "longest_batch_seconds": 15,
@@ -64,5 +70,5 @@ def test_every_promise_holds_when(scenario):
 
 def test_every_promise_holds_through_any_interleaving():
     seen = run(SEEDS)
-    assert seen.keys() >= {"c", "u", "d", "t", "r*", "d*", "t*", "cut", "catching up"}
+    assert seen.keys() >= {"c", "u", "d", "t", "r*", "d*", "t*", "cut", "catching up", "event", "old event"}
     assert seen.keys() >= {"request", "discard", "fault", "lock", "copy"}

@@ -11,7 +11,7 @@ from unittest.mock import patch
 from tests.unit.simulation.audit import Audit
 from tests.unit.simulation.catalog import planner_for
 from tests.unit.simulation.daemon import Daemon
-from tests.unit.simulation.kafka import ROOMY, Crash, Kafka, Topic, partition_of
+from tests.unit.simulation.kafka import EVENTS, ROOMY, Crash, Kafka, Topic, partition_of
 from tests.unit.simulation.postgres import HUGE, Postgres
 from tests.unit.simulation.promises import require
 from tests.unit.simulation.workers import Clock
@@ -24,7 +24,18 @@ from walferry.pipeline.restart import Restart
 _CLOCK = Clock()
 _JUNK = b'{"before":null,"after":{"id":%d,"n":0,"big":""},"source":{"version":""}}'
 _PATIENCE = 1500  # turns
+_TABLES = (("a", "b"), ("a", "keyless"), ("a", "b", "keyless"), ("a", "late"), ("outbox", "outbox_2", "a"))
+_OUTBOXES = {
+    "outbox_tables": "public.outbox*",
+    "outbox_topic": EVENTS,
+    "outbox_key_column": "id",
+    "outbox_id_column": "n",
+    "outbox_payload_column": "big",
+}
 _REQUESTS = ("copy", "repair", "cancel", "pause", "discard")
+# A copy or a repair of an outbox is refused, and cancelling its first copy gives events up. So does a rewrite
+# during that copy, which goes by each row's xmin.
+_NOT_OF_OUTBOXES = ("copy", "repair", "cancel", "rewrite")
 _TROUBLES = (*_REQUESTS, "crash", "truncate", "rewrite", "lock", "oversize", "revoke", "reject")
 
 
@@ -63,7 +74,10 @@ class Scenario:
             "route_key_field": "table",
             "route_key_values": "*={table}",
         }
-        return self.settings + tuple(routing.items()) * self.shares_topic
+        more = routing if self.shares_topic else {}
+        if "outbox" in self.tables:
+            more |= _OUTBOXES
+        return self.settings + tuple(more.items())
 
     @classmethod
     def draw(cls, random):
@@ -79,7 +93,7 @@ class Scenario:
         return cls(
             troubles=troubles,
             settings=tuple(settings.items()),
-            tables=random.choice([("a", "b"), ("a", "keyless"), ("a", "b", "keyless"), ("a", "late")]),
+            tables=random.choice(_TABLES),
             partitioned=random.choice(["a", "keyless", "", "", ""]),
             shares_topic=random.random() < 0.2,
             trouble_rate=random.choice([0.05, 0.12]),
@@ -154,10 +168,11 @@ class World:
                 oid, name, has_key=name != "keyless", is_partitioned=name == scenario.partitioned
             )
             self.postgres.heaps[oid].is_published = name != "late"
-            topic = "shop.both" if scenario.shares_topic and name in ("a", "b") else f"shop.public.{name}"
-            topics[name] = self.kafka.topics.setdefault(topic, Topic())
+            topics[name] = self.kafka.topics.setdefault(self._topic_of(self.postgres.heaps[oid]), Topic())
         self.audit, self.exported = Audit(self.postgres, self.kafka, topics), self.postgres.snapshot()
         self.tables = list(self.audit.tables.values())
+        for outbox in (table for table in self.tables if table.heap.is_outbox):
+            outbox.copy_can_start_over = not scenario.has_ranges
         self.retries, self.cleanup, self.replays = {}, ExitStack(), 0
         self._crashes, self._troubled, self._locks = "crash" in scenario.troubles, set(), []
 
@@ -176,11 +191,19 @@ class World:
             self._run_until(self._is_settled, "everything finishes")
             for table in self.tables:
                 table.check_end()
+                if table.heap.is_outbox and self.scenario.creates_slot and not table.given_up_until:
+                    table.check_old_events(table.heap.rows(self.postgres.snapshot().sees))
         return self.audit.seen
 
     def maybe_crash(self):
         if self._crashes and self.random.random() < 0.04:
             raise Crash
+
+    def _topic_of(self, heap):
+        if heap.is_outbox:
+            return EVENTS
+        is_shared = self.scenario.shares_topic and heap.name in ("a", "b")
+        return "shop.both" if is_shared else f"shop.public.{heap.name}"
 
     def _run_chaos(self):
         random, pace = self.random, self.scenario.pace
@@ -190,8 +213,9 @@ class World:
                 self._use_database()
             if random.random() < self.scenario.trouble_rate:
                 trouble, table = random.choice(self.scenario.troubles), random.choice(self.tables)
-                self.write(trouble, table.heap.name)
-                getattr(self, f"_{trouble}")(table)
+                if not (table.heap.is_outbox and trouble in _NOT_OF_OUTBOXES):
+                    self.write(trouble, table.heap.name)
+                    getattr(self, f"_{trouble}")(table)
             self.clock.now += random.choice([0.001, 0.01, 0.03, 0.03, 0.1, 0.7])
             self._step(*pace[1:], random.choice([1, 2, 4, 30, 30]))
 
@@ -420,6 +444,8 @@ class World:
                 return False
             if {leaf.filenode for leaf in state.definition.leaves.values()} != {table.heap.files[-1].node}:
                 return False
+            if table.heap.is_outbox:
+                continue
             if state.incomplete or state.stale:
                 self._ask("copy", table)
                 return False
