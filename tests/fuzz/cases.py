@@ -8,7 +8,15 @@ from contextlib import suppress
 from tests.support import wire
 from walferry.errors import UnpublishableError
 from walferry.protocol import ProtocolError
-from walferry.records import PRESENT, UNREADABLE, Incomplete, PgType, Piles, numbered_rows, unpack_pile
+from walferry.records import (
+    PRESENT,
+    UNREADABLE,
+    BucketBuffers,
+    Incomplete,
+    PgType,
+    numbered_rows,
+    unpack_bucket,
+)
 
 _MOODS = PgType(0, "_mood", False, element=PgType(0, "mood", False, "e", labels=("ok", "NULL")))
 SAMPLES = {
@@ -135,7 +143,7 @@ class Fuzzer:
                 if value:
                     self._hash_damaged(stream, plan, value)
                 plan.show_key(key)
-                self._pile([key or b"", data], [*plan.digests([value]), None])
+                self._bucket([key or b"", data], [*plan.digests([value]), None])
         return "converted"
 
     def _hash_damaged(self, stream, plan, value):
@@ -150,14 +158,14 @@ class Fuzzer:
                 assert repr(plan.row(damaged)) == repr(plan.row(value))
         schemas.texts = known  # remembering each made-up id would look like a leak
 
-    def _pile(self, keys, digests):
+    def _bucket(self, keys, digests):
         """A comparison packs keys and digests into files, and reads back whatever the disk returns."""
-        piles = Piles(0, 0)  # one pile, since Python's hash of a key is not seeded
-        piles.add(keys, digests)
-        [(_, packed)] = piles.take()
-        assert unpack_pile(packed) == dict(zip(keys, digests, strict=True))
+        buffers = BucketBuffers(0, 0)  # one bucket, since Python's hash of a key is not seeded
+        buffers.add(keys, digests)
+        [(_, packed)] = buffers.take()
+        assert unpack_bucket(packed) == dict(zip(keys, digests, strict=True))
         with suppress(ProtocolError):
-            unpack_pile(self._damaged(packed))
+            unpack_bucket(self._damaged(packed))
 
     def _frame(self, text):
         row, operation = (1, "note", text), self._random.randrange(5)

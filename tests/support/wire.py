@@ -100,8 +100,8 @@ class RegisteringPlanner(Planner):
 
 
 class RegisteringEncoder(Encoder):
-    def __init__(self, plans):
-        super().__init__(plans)
+    def __init__(self, plans, *, defers=False):
+        super().__init__(plans, defers=defers)
         self.registry = plans.registry
 
 
@@ -110,10 +110,10 @@ def planner(registry=None, *, read_only=False, **settings):
     return RegisteringPlanner(given, registry or DictRegistry(), read_only)
 
 
-def encoder(*tables, registry=None, **settings):
+def encoder(*tables, registry=None, defers=False, **settings):
     """An encoder at the start of a transaction."""
     plans = planner(registry, **settings)
-    stream = RegisteringEncoder(plans)
+    stream = RegisteringEncoder(plans, defers=defers)
     stream.plans.update({each.oid: plans.plan(each) for each in tables or [table()]})
     stream.begin(*BEGIN)
     return stream

@@ -8,7 +8,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from walferry.records import Piles, unpack_pile
+from walferry.records import BucketBuffers, unpack_bucket
 
 Digests = dict[bytes, int | None]
 
@@ -22,7 +22,7 @@ _MEMORY_BYTES = 3 << 20  # of packed keys, which take up to eight times as much 
 class Buckets:
     def __init__(self, db: sqlite3.Connection, memory_bytes: int = _MEMORY_BYTES, depth: int = 0) -> None:
         self._db, self._memory_bytes, self._depth = db, memory_bytes, depth
-        self._filling = [Piles(_BUCKET_BITS, depth * _BUCKET_BITS) for _side in (TOPIC, TABLE)]
+        self._filling = [BucketBuffers(_BUCKET_BITS, depth * _BUCKET_BITS) for _side in (TOPIC, TABLE)]
         self._stored_bytes: Counter[int] = Counter()
         db.execute("CREATE TABLE IF NOT EXISTS piece (depth INT, bucket INT, side INT, digests BLOB)")
         db.execute("CREATE INDEX IF NOT EXISTS piece_by_bucket ON piece (depth, bucket)")
@@ -49,8 +49,8 @@ class Buckets:
         self._stored_bytes.clear()
 
     def _store(self) -> None:
-        for side, piles in enumerate(self._filling):
-            for bucket, piece in piles.take():
+        for side, buffers in enumerate(self._filling):
+            for bucket, piece in buffers.take():
                 self._db.execute("INSERT INTO piece VALUES (?, ?, ?, ?)", (self._depth, bucket, side, piece))
                 self._stored_bytes[bucket] += len(piece)
 
@@ -58,5 +58,5 @@ class Buckets:
         """In the order in which they were stored, so that a key's later digest replaces its earlier one."""
         of_bucket, arguments = "FROM piece WHERE depth = ? AND bucket = ?", (self._depth, bucket)
         for side, piece in self._db.execute(f"SELECT side, digests {of_bucket} ORDER BY rowid", arguments):
-            yield side, unpack_pile(piece)
+            yield side, unpack_bucket(piece)
         self._db.execute(f"DELETE {of_bucket}", arguments)

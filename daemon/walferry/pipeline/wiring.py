@@ -87,12 +87,11 @@ def assemble(
         )
 
     def second_stream(slot: OpenSlot, members: Collection[int]) -> tuple[ChangeStream, CatchUpRole]:
-        encoder = Encoder(planner)
-        encoder.withheld = role = CatchUpRole(members, store, batch, encoder, planner.event_topics)
+        encoder = Encoder(planner, defers=True)
+        role = CatchUpRole(members, store, batch, encoder, planner.event_topics)
         return stream(slot, role, encoder), role
 
-    encoder, role = Encoder(planner), MainRole(store, batch, checkpoint.head)
-    encoder.withheld = store.paused
+    encoder, role = Encoder(planner, defers=True), MainRole(store, batch, checkpoint.head)
     main = stream(source.main_slot, role, encoder)
 
     allowance = Allowance(settings.snapshot_workers, settings.snapshot_rows_per_second)

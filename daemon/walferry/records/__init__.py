@@ -1,6 +1,6 @@
 """A change becomes topic, key, value and headers. Nothing here does I/O."""
 
-from walferry.records._kernel import CopiedRows, Incomplete, Piles, numbered_rows, unpack_pile
+from walferry.records._kernel import BucketBuffers, CopiedRows, Incomplete, numbered_rows, unpack_bucket
 from walferry.records.encoder import Encoder
 from walferry.records.formats.store import SchemaStore
 from walferry.records.plans.plan import PRESENT, UNAVAILABLE, UNREADABLE, Plan, PlanKind, Record
@@ -11,12 +11,12 @@ __all__ = [
     "PRESENT",
     "UNAVAILABLE",
     "UNREADABLE",
+    "BucketBuffers",
     "Column",
     "CopiedRows",
     "Encoder",
     "Incomplete",
     "PgType",
-    "Piles",
     "Plan",
     "PlanKind",
     "Planner",
@@ -24,5 +24,5 @@ __all__ = [
     "SchemaStore",
     "Table",
     "numbered_rows",
-    "unpack_pile",
+    "unpack_bucket",
 ]

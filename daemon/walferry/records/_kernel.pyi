@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import TypeVar, final
 
 from walferry.records.plans.plan import Plan, Record
@@ -113,7 +113,6 @@ class Writer:
     """A subclass provides `_layout` and `_oversize` or, if it has no topic, `_event`."""
 
     size_limit: int
-    reread: bool
     epoch: Epoch | None
     """If it is set, each record gets the header of its order, which names `version`."""
     version: bytes
@@ -122,14 +121,18 @@ class Writer:
         table: Table,
         topic: str | None,
         *,
-        key_columns: Iterable[str],
         needed_columns: Iterable[str],
         operations: Iterable[str],
-        tombstones: bool,
-        trims: bool,
+        key_columns: Iterable[str] = (),
+        tombstones: bool = False,
+        trims: bool = False,
+        rereads: bool = False,
         moved_by: Iterable[Variant] = ...,
     ) -> None:
         """An update that changes one of the `moved_by` keys gives a delete and a create."""
+    @property
+    def rereads(self) -> bool:
+        """Whether a change that lacks an unchanged TOAST value waits for it."""
     @property
     def topic(self) -> str | None: ...
     def convert(self, lines: list[_Buffer]) -> CopiedRows:
@@ -161,6 +164,7 @@ class JsonHasher(RowHasher):
         self,
         placeholders: dict[bytes, bytes | None],
         *,
+        ignored: tuple[bytes, ...],
         flat: bool,
         delete_mark: tuple[bytes, bytes] | None,
         has_schema: bool,
@@ -168,6 +172,7 @@ class JsonHasher(RowHasher):
     ) -> None:
         """`placeholders` has each field's name, with the JSON of its placeholder if it has one.
 
+        The `ignored` fields are no part of the row.
         `delete_mark` is the name and the JSON of a field that makes a flat row a deleted one.
         """
 
@@ -188,6 +193,7 @@ class BinaryHasher(RowHasher):
         self,
         placeholders: dict[bytes, tuple[WireType, bytes] | None],
         *,
+        ignored: tuple[bytes, ...],
         flat: bool,
         delete_mark: tuple[bytes, tuple[WireType, bytes]] | None,
         header_size: int,
@@ -196,17 +202,17 @@ class BinaryHasher(RowHasher):
         """`type_for` gives the type of the records with some header, or None for another format's."""
 
 @final
-class Piles:
+class BucketBuffers:
     def __init__(self, bits: int, shift: int) -> None:
-        """A key's pile is chosen by `bits` bits of its hash, after the lowest `shift`."""
+        """A key's bucket is chosen by `bits` bits of its hash, after the lowest `shift`."""
     @property
     def size(self) -> int:
         """In bytes."""
     def add(self, keys: Iterable[bytes], digests: Iterable[int | None]) -> None: ...
     def take(self) -> Iterator[tuple[int, bytes]]:
-        """Empties each pile that has keys, and gives its number and its packed contents."""
+        """Empties each bucket that has keys, and gives its number and its packed contents."""
 
-def unpack_pile(packed: bytes) -> dict[bytes, int | None]:
+def unpack_bucket(packed: bytes) -> dict[bytes, int | None]:
     """The last digest of each key."""
 
 def numbered_rows(
@@ -238,20 +244,29 @@ class Incomplete:
 class RowEncoder:
     """A subclass provides `_opening`."""
 
-    plans: dict[int, Plan | None]
-    floor: int
-    withheld: Container[int]
-    """Relations whose changes are counted in their transaction, but give no records."""
-    defers: bool
-    """Whether an outbox's change, and one that cannot be converted, is handed on as an Incomplete too."""
-    is_deferring: bool
-    """Set by the first Incomplete, if `defers`. Until it is cleared, every later change is one as well."""
     _stamp: Stamp
     _events_by_table: dict[str, int] | None
     _skipping: bool
     _opened: bool
     _muted: Container[int]
-    def __init__(self, *, numbered: bool, like_debezium: bool) -> None: ...
+    def __init__(self, *, numbered: bool, like_debezium: bool, defers: bool) -> None:
+        """If it `defers`, an outbox's change and one that cannot be converted become an Incomplete too."""
+    def use_plan(self, oid: int, plan: Plan | None, *, whole_rows: bool = False) -> None:
+        """None drops the relation's changes. With `whole_rows`, they wait for any unchanged TOAST value."""
+    def forget_plan(self, oid: int) -> None: ...
+    def resume(self, *, floor: int = 0, withheld: Container[int] = (), is_deferring: bool = False) -> None:
+        """Says how the stream stands, before a run of frames.
+
+        A change whose LSN is not above `floor` is published with `floor + 1`.
+        """
+    @property
+    def plans(self) -> Mapping[int, Plan | None]: ...
+    @property
+    def withheld(self) -> Container[int]:
+        """Relations whose changes are counted in their transaction, but give no records."""
+    @property
+    def is_deferring(self) -> bool:
+        """Whether an earlier change waits. Every later change then becomes an Incomplete as well."""
     @property
     def progress(self) -> tuple[int, int]:
         """The LSN of this transaction's last change, and its count among those at that LSN."""

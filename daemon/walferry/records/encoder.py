@@ -11,17 +11,14 @@ _MESSAGE_STEP, _END_STEP = 2, 3  # how far their ordinals are above that of the 
 
 
 class Encoder(RowEncoder):
-    """`plans` holds each relation's plan by its oid, or None to drop its changes.
+    """Converts the changes of one stream, each by its relation's plan, and numbers them in their order."""
 
-    A change whose LSN is not above `floor` is published with `floor + 1`.
-    """
-
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, *, defers: bool = False) -> None:
         self._settings = planner.settings
         self._others = planner.events
         self._epoch = planner.metadata.epoch if planner.metadata else None
         compat = self._settings.compat == "debezium"
-        super().__init__(numbered=self._settings.transaction_records, like_debezium=compat)
+        super().__init__(numbered=self._settings.transaction_records, like_debezium=compat, defers=defers)
 
     def origin(self, origin: Origin) -> None:
         skipping = matches_any(self._settings.skip_origins, origin.name)

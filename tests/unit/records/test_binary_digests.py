@@ -59,13 +59,17 @@ def test_records_of_any_schema_versions_have_one_digest_exactly_if_they_hold_one
         columns = [("id", "int4"), ("a é", kind), *[("dropped", "int4[]")] * chance.randrange(2)]
         versions.append(table(f"public.t{oid}", oid=oid, **dict(chance.sample(columns, len(columns)))))
     stream, changes = encoder(*versions, format=format_name, hstore_mode="map", **shape), []
+    with_dropped = []
     for version, texts in zip(versions, [*LOOKALIKES.values()] * 3, strict=True):
         for text in [*texts, None]:
-            cells = {"id": 1, "a é": text, "dropped": chance.choice(["{7,8}", None])}
+            cells = {"id": 1, "a é": text, "dropped": None}
             row = [cells[column.name] for column in version.columns]
             changes += insert(*row, oid=version.oid), update(*row, old=row, oid=version.oid)
+            row = ["{7,8}" if column.name == "dropped" else cells[column.name] for column in version.columns]
+            with_dropped.append(insert(*row, oid=version.oid))
     plan = next(stream.plans[each.oid] for each in versions if len(each.columns) == 2)
     assert assert_same_groups(plan, [record[2] for record in run(stream, *changes)]) == 38
+    assert assert_same_groups(plan, [record[2] for record in run(stream, *changes, *with_dropped)]) > 38
 
 
 @pytest.mark.parametrize("compat", [{}, {"compat": "debezium", "hstore_mode": "map"}])

@@ -120,7 +120,7 @@ def test_a_transaction_resumes_after_any_change_even_among_those_of_one_lsn():
 
 def test_a_change_from_before_the_floor_is_lifted_above_it():
     stream = encoder()
-    stream.floor = 200
+    stream.resume(floor=200)
     records = run(stream, *(insert(1, "a", lsn=lsn) for lsn in (100, 200, 300)))
     assert [json.loads(record[2])["source"]["lsn"] for record in records] == [201, 201, 300]
 
@@ -231,8 +231,8 @@ def test_trimming_never_touches_the_key():
 
 def test_refusing_a_large_value_takes_one_copy_of_it_and_keeps_none():
     size = 8 << 20
-    stream, large = encoder(table()), insert(1, "v" * size)
-    stream.plans[1].size_limit, stream.defers = 2000, True
+    stream, large = encoder(table(), defers=True), insert(1, "v" * size)
+    stream.plans[1].size_limit = 2000
     tracemalloc.start()
     try:
         [waiting] = run(stream, large)

@@ -128,7 +128,7 @@ def test_a_flat_row_with_an_envelopes_names_is_still_a_row_once_after_is_dropped
     old = table("public.old", oid=2, before="text", after="text", source="text", id="int4")
     new = table(before="text", source="text", id="int4")
     stream = encoder(old, new, format=format, envelope="flat")
-    values = [each[2] for each in run(stream, insert("a", "b", "c", 1, oid=2), insert("a", "c", 1))]
+    values = [each[2] for each in run(stream, insert("a", None, "c", 1, oid=2), insert("a", "c", 1))]
     for digests in (stream.plans[1].digests(values), Plan.digests(stream.plans[1], values)):
         assert digests[0] == digests[1] != UNREADABLE
 

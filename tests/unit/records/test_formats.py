@@ -100,7 +100,8 @@ def test_a_row_reads_back_alike_whatever_its_op_and_schema_version(format_name, 
     old, new = table(id="int4", gone="text", v="text"), table(oid=2, v="text", id="int4", added="int4")
     stream = encoder(old, new, format=format_name, **shape)
     plan = stream.plans[2]
-    records = run(stream, insert(1, "x", "a"), update("a", 1, None, oid=2)) + plan.copied([b"a\t1\t\\N\n"], 5)
+    records = run(stream, insert(1, None, "a"), update("a", 1, None, oid=2))
+    records += plan.copied([b"a\t1\t\\N\n"], 5)
     assert {repr(plan.row(record[2])) for record in records} == {"{'v': 'a', 'id': 1}"}
     assert {plan.row(record[2]) for record in run(stream, delete(key=(None, 1, None), oid=2))} == {None}
 

@@ -59,7 +59,7 @@ def test_ordinals_do_not_depend_on_what_is_left_out(left_out):
     stream = encoder(*TABLES, consumer_metadata=True)
     if left_out == "no plan":
         stream.plans[1] = None
-    stream.withheld = {1} if left_out == "withheld" else ()
+    stream.resume(withheld={1} if left_out == "withheld" else ())
     stream.begin(
         *BEGIN, muted={1} if left_out == "muted" else (), done=(130, 1) if left_out == "done" else None
     )

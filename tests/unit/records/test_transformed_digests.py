@@ -64,7 +64,7 @@ def test_the_kernel_reads_the_shapes_that_it_knows_as_python_does(steps, shape, 
     found = groups(plan.digests(values))
     assert found == groups(Plan.digests(plan, values))
     assert (found[0], found[2], found[5:8], found[-1]) == ("0", "2", ["0", PRESENT, "0"], None)
-    assert (plan._hasher is not None) == ((steps, shape) in BY_THE_KERNEL)
+    assert (plan._row_reader.hasher is not None) == ((steps, shape) in BY_THE_KERNEL)
 
 
 @pytest.mark.parametrize("format_name", ["json", "avro", "protobuf"])

@@ -117,9 +117,9 @@ class _Peeker:
                     self._hidden.note_partition(connection, changed, self._table(relation))
             elif self._servers.settings.selects(f"{relation.namespace}.{relation.name}"):
                 table = self._hidden.past(connection, self._table(relation))
-                self._encoder.plans[relation.oid] = self._planner.plan(table)
+                self._encoder.use_plan(relation.oid, self._planner.plan(table))
             else:
-                self._encoder.plans[relation.oid] = None
+                self._encoder.use_plan(relation.oid, None)
 
     def _table(self, relation: Relation) -> Table:
         return describe_past(self._servers.sql, relation, self._types, ())

@@ -1,6 +1,6 @@
 """The two roles of a stream: the main one, and one through which paused tables catch up."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 from walferry.pipeline.batch import Batch
 from walferry.pipeline.table_store import TableStore
@@ -12,6 +12,8 @@ from walferry.state.table_state import Position
 
 
 class MainRole:
+    """The role of the stream that carries every table that is not paused."""
+
     def __init__(self, store: TableStore, batch: Batch, head: Head) -> None:
         self._store, self._batch, self._head, opening = store, batch, head, head.position
         self._missed = {oid for oid, pause in store.paused.items() if pause.position.order != opening.order}
@@ -21,6 +23,10 @@ class MainRole:
     @property
     def floor(self) -> int:
         return self._head.floor
+
+    @property
+    def withheld(self) -> Container[int]:
+        return self._store.paused
 
     def carries(self, oid: int) -> bool:
         return oid not in self._store.paused
@@ -60,7 +66,7 @@ class MainRole:
 
 
 class CatchUpRole:
-    """It is also its encoder's `withheld`: each table skips what it had published before it paused."""
+    """The role of a stream that carries paused tables. Each skips what it had published before it paused."""
 
     def __init__(
         self,
@@ -74,6 +80,10 @@ class CatchUpRole:
         self._store, self._batch, self._encoder, self._event_topics = store, batch, encoder, event_topics
         self._commit_lsn = 0
         self.floor = max((store.paused[oid].floor for oid in members), default=0)
+
+    @property
+    def withheld(self) -> Container[int]:
+        return self
 
     def __contains__(self, oid: object) -> bool:
         if not isinstance(oid, int) or not self.carries(oid):

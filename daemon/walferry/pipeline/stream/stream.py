@@ -5,6 +5,7 @@ one carries the paused tables that are catching up. What a stream does not carry
 """
 
 import time
+from collections.abc import Container
 from typing import Protocol, cast
 
 from walferry.errors import WalferryError
@@ -49,6 +50,10 @@ class Role(Protocol):
     def floor(self) -> int:
         """The position above which its changes are lifted, so that none seems older than a copied row."""
 
+    @property
+    def withheld(self) -> Container[int]:
+        """The tables whose present change gives no record."""
+
     def carries(self, oid: int) -> bool:
         """Whether this stream publishes the table's changes."""
 
@@ -92,7 +97,6 @@ class ChangeStream:
         self._transactions: dict[int, Transaction] = {}
         self._xid, self._had_changes = 0, False
         self._sent_until, self._limit = 0, _NO_LIMIT
-        encoder.defers = True
 
     @property
     def position(self) -> Position:
@@ -121,8 +125,10 @@ class ChangeStream:
             return self._publish_deferred()
         if self._relations.is_waiting:
             return False
-        self._limit, self.encoder.floor = limit, self._role.floor
-        self.encoder.is_deferring = bool(self._deferred)
+        self._limit = limit
+        self.encoder.resume(
+            floor=self._role.floor, withheld=self._role.withheld, is_deferring=bool(self._deferred)
+        )
         self._transactions = {self._xid: self._transactions[self._xid]} if self._transactions else {}
         frames = self._frames or self.receiver.take()
         consumed = self._consume(frames, stop_at_commit)
@@ -183,7 +189,7 @@ class ChangeStream:
         if not self._changed:
             return
         for oid in self._changed:
-            self.encoder.plans.pop(oid, None)  # its next change looks at its state again
+            self.encoder.forget_plan(oid)  # its next change looks at its state again
             if oid not in self._store.states:
                 self._relations.forget(oid)
         if self._deferred and not all(map(self._role.carries, self._changed)):
@@ -208,7 +214,7 @@ class ChangeStream:
         if not (carries := self._role.carries(oid)):
             self._role.note_withheld(oid)
             if not self._settings.transaction_records:  # or its changes would have to be counted
-                self.encoder.plans[oid] = None
+                self.encoder.use_plan(oid, None)
                 return True
         if (
             found := self._relations.resolve(
@@ -221,11 +227,7 @@ class ChangeStream:
             return self._pause(oid, found.error)
         if found.plan and carries and self._must_wait_for_topic(oid, found.plan):
             return True
-        if found.plan:
-            found.plan.reread = self._settings.unchanged_toast == "reread" or self._store.needs_whole_rows(
-                oid
-            )
-        self.encoder.plans[oid] = found.plan
+        self.encoder.use_plan(oid, found.plan, whole_rows=self._store.needs_whole_rows(oid))
         return True
 
     def _must_wait_for_topic(self, oid: int, plan: Plan) -> bool:
@@ -289,7 +291,7 @@ class ChangeStream:
                 self._relations.note_type(message)
             case Relation():
                 for oid in self._relations.note_relation(message, bytes(frame.data)):
-                    self.encoder.plans.pop(oid, None)
+                    self.encoder.forget_plan(oid)
             case Message(transactional=False):
                 if message.lsn > self.cursor.lsn and self._settings.logical_messages:
                     self._batch.note_read(int(message.lsn))  # no transaction marks it as published

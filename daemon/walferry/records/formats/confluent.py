@@ -1,7 +1,7 @@
 """The base class of Avro and Protobuf: Confluent's wire format, and looking up schemas by their ids."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, cast
 
@@ -25,6 +25,8 @@ BodyReader = Callable[[bytes], Any]
 
 
 class RegistryFormat(Format, ABC):
+    """A format whose records name their schema by its id in the registry."""
+
     has_schema = True
     uses_registry = True
     schema_type: ClassVar[SchemaType]
@@ -67,12 +69,15 @@ class RegistryFormat(Format, ABC):
         body = self._template(row, {"field": value}, text, b"").fill(Stamp(0), [])
         return self._reader(text, envelope=False)(body)["field"]
 
-    def hasher(self, columns: Placeholders, *, flat: bool, delete_mark: DeleteMark | None) -> RowHasher:
+    def hasher(
+        self, columns: Placeholders, ignored: Sequence[str], *, flat: bool, delete_mark: DeleteMark | None
+    ) -> RowHasher:
         return BinaryHasher(
             {
                 self.field_name(name).encode(): self._typed(schema, marker) if marker else None
                 for name, (schema, marker) in columns.items()
             },
+            ignored=tuple(name.encode() for name in ignored),
             flat=flat,
             delete_mark=delete_mark
             and (self.field_name(delete_mark[0]).encode(), self._typed(STRING, delete_mark[1])),
@@ -125,6 +130,8 @@ def _row_of(field: Schema) -> Schema:
 
 
 class _LateTemplate:
+    """The template of an event, whose schema may have no id yet."""
+
     def __init__(self, store: SchemaStore, schema: SubjectSchema, body: Template) -> None:
         self._store, self._schema, self._body = store, schema, body
 

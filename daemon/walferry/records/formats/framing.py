@@ -24,6 +24,8 @@ DeleteMark = tuple[str, str]
 
 
 class Fillable(Protocol):
+    """A template that Python fills, for a record that is an event."""
+
     def fill(self, stamp: Stamp, texts: list[bytes | None]) -> bytes: ...
 
 
@@ -49,8 +51,11 @@ class Format:
 
     def clashing(self, names: Sequence[str]) -> list[str]:
         """The columns, among these, whose fields would get the same name in this format."""
-        counts = Counter(map(self._clash_name, names))
-        return [name for name in names if counts[self._clash_name(name)] > 1]
+        fields = list(map(self._clash_name, names))
+        if len(set(fields)) == len(fields):
+            return []
+        counts = Counter(fields)
+        return [name for name, field in zip(names, fields, strict=True) if counts[field] > 1]
 
     def _clash_name(self, name: str) -> str:
         return self.field_name(name)
@@ -87,13 +92,16 @@ class Format:
         """What `read` gives for a field that was written with this value."""
         return self._decode(serialize(schema, value, self.dialect))
 
-    def hasher(self, columns: Placeholders, *, flat: bool, delete_mark: DeleteMark | None) -> RowHasher:
-        """Hashes the rows in a table's envelopes, or in its flat records."""
+    def hasher(
+        self, columns: Placeholders, ignored: Sequence[str], *, flat: bool, delete_mark: DeleteMark | None
+    ) -> RowHasher:
+        """Hashes the rows in a table's envelopes, or in its flat records, without the `ignored` fields."""
         return JsonHasher(
             {
                 name.encode(): serialize(schema, marker, self.dialect) if marker else None
                 for name, (schema, marker) in columns.items()
             },
+            ignored=tuple(name.encode() for name in ignored),
             flat=flat,
             delete_mark=delete_mark
             and (delete_mark[0].encode(), serialize(STRING, delete_mark[1], self.dialect)),
@@ -112,6 +120,8 @@ class Format:
 
 
 class JsonWithSchema(Format):
+    """JSON as Connect's JsonConverter writes it, with the schema in every record."""
+
     has_schema = True
 
     def describe(self, schema: Schema) -> str:

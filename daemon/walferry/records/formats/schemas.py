@@ -8,6 +8,7 @@ import base64
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 Json = dict[str, Any]
@@ -17,6 +18,8 @@ _AVRO_PRIMITIVES = {"int16": "int", "int32": "int", "int64": "long"}
 
 @dataclass(frozen=True, slots=True)
 class Schema:
+    """The type of a key, a value or a field."""
+
     type: str  # boolean, int16, int32, int64, float, double, string, bytes, array, map or struct
     name: str = ""
     version: int = 0
@@ -63,6 +66,7 @@ def connect_schema(schema: Schema) -> Json:
     return described
 
 
+@lru_cache(4096)
 def avro_name(name: str) -> str:
     legal = re.sub(r"[^A-Za-z0-9_]", "_", name)
     return legal if re.match(r"[A-Za-z_]", legal) else f"_{legal}"

@@ -12,7 +12,7 @@ cdef class BinaryHasher(RowHasher):
     def __cinit__(self, dict placeholders not None, *, delete_mark, uint8_t header_size, type_for, **_others):
         cdef int field
         self.header_size, self.type_for = header_size, type_for
-        for field, name in enumerate(self.names):
+        for field, name in enumerate(placeholders):
             if placeholders[name] is not None:
                 self.fields[field].placeholder = hash_constant(placeholders[name])
         if delete_mark is not None:
@@ -93,16 +93,18 @@ cdef class BinaryHasher(RowHasher):
         cdef int field = -1
         cdef bint is_deleted = False
         cdef Cursor name
-        memset(hashes, 0, self.count * sizeof(int64_t))
+        cdef int64_t value
+        memset(hashes, 0, (self.columns + 1) * sizeof(int64_t))
         while index >= 0:
             name = cursor_within((<WireType>row.part(index)).name)
             field = self.find_field(name, field + 1)
-            if field < self.count and hashes[field]:
+            if field < self.columns and hashes[field]:
                 return False  # Protobuf's readers would merge the two values of this column
-            if not hash_cell(scratch, data, <WireType>row.part(index), &hashes[field]):
+            if not hash_cell(scratch, data, <WireType>row.part(index), &value):
                 return False
+            self.note_field(hashes, field, hash_of(name.at, left(&name)) if field == self.count else 0, value)
             if self.flat and self.is_delete_mark(field, name):
-                is_deleted = hashes[field] == self.mark
+                is_deleted = value == self.mark
             index = row.next_field(data, index)
         digest[0] = NO_ROW if is_deleted else self.digest_of(hashes)
         return index == NO_MORE_FIELDS

@@ -1,8 +1,9 @@
 # The digest of the row in a record, by which a topic is compared with its table.
 #
 # Each field's value is written in a form that depends only on what it means, and that form is hashed. The
-# digest is the hash of those hashes, in the order of today's columns. So the order of a record's fields, the
-# fields of dropped columns, and whether a null is written or left out all make no difference.
+# digest is the hash of those hashes, in the order of today's columns. So the order of a record's fields,
+# and whether a null is written or left out, make no difference. A value in a field that today's records lack,
+# such as a dropped column's, does.
 #
 # A record comes from a topic and may be anything, so the readers say False for bytes that they cannot read.
 
@@ -39,16 +40,17 @@ cdef struct RowField:
 
 cdef class RowHasher:
     cdef RowField* fields
-    cdef int count
+    cdef int columns, count  # the fields after the columns are known, and ignored
     cdef tuple names  # keeps alive what the fields point to
     cdef bytes mark_name  # of the field that shows a deleted flat row, or None
     cdef int64_t mark  # the hash of the value by which it shows that
     cdef bint flat
 
-    def __cinit__(self, dict placeholders not None, *, bint flat, tuple delete_mark, **_others):
-        self.flat, self.names = flat, tuple(placeholders)
+    def __cinit__(self, dict placeholders not None, *, tuple ignored not None, bint flat, tuple delete_mark, **_others):
+        self.flat, self.names = flat, (*placeholders, *ignored)
+        self.columns = len(placeholders)
         self.mark_name = None if delete_mark is None else delete_mark[0]
-        if len(self.names) > MOST_COLUMNS:
+        if self.columns > MOST_COLUMNS:
             raise ValueError("the row has too many fields")
         self.fields = <RowField*>PyMem_Calloc(len(self.names) + 1, sizeof(RowField))
         if self.fields == NULL:
@@ -86,12 +88,21 @@ cdef class RowHasher:
         return self.count
 
     cdef bint is_delete_mark(self, int field, Cursor name) noexcept nogil:
-        return field == self.count and self.mark_name is not None and is_same(name, cursor_within(self.mark_name))
+        return field >= self.columns and self.mark_name is not None and is_same(name, cursor_within(self.mark_name))
+
+    cdef inline void note_field(self, int64_t* hashes, int field, int64_t name, int64_t value) noexcept nogil:
+        """After the columns, `hashes` has the sum of the unknown fields, each with the hash of its `name`."""
+        cdef int64_t pair[2]
+        if field < self.columns:
+            hashes[field] = value
+        elif field == self.count and value:
+            pair[0], pair[1] = name, value
+            hashes[self.columns] = <int64_t>(<uint64_t>hashes[self.columns] + <uint64_t>hash_of(pair, sizeof(pair)))
 
     cdef int64_t digest_of(self, const int64_t* hashes) noexcept nogil:
-        """`hashes` has that of each field, or zero for a null."""
+        """`hashes` has that of each column, or zero for a null."""
         cdef int field
-        for field in range(self.count):
+        for field in range(self.columns):
             if hashes[field] and hashes[field] == self.fields[field].placeholder:
                 return <int>Digest.PRESENT
-        return hash_of(hashes, self.count * sizeof(int64_t))
+        return hash_of(hashes, (self.columns + 1) * sizeof(int64_t))

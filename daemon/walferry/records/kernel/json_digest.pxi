@@ -111,7 +111,7 @@ cdef class JsonHasher(RowHasher):
     def __cinit__(self, dict placeholders not None, *, delete_mark, bint has_schema, bint exact_numbers, **_others):
         cdef int field
         self.has_schema, self.exact_numbers = has_schema, exact_numbers
-        for field, name in enumerate(self.names):
+        for field, name in enumerate(placeholders):
             if placeholders[name] is not None:
                 self.fields[field].placeholder = self.hash_constant(placeholders[name])
         if delete_mark is not None:
@@ -166,12 +166,13 @@ cdef class JsonHasher(RowHasher):
         cdef int64_t hashes[MOST_COLUMNS + 1]  # the last one takes the fields that are no column's
         cdef int field = -1
         cdef bint is_mark
+        cdef int64_t name, value
         cdef Cursor ahead
         if accept_word(json, b"null", 4):
             return True
         if not accept_token(json, c'{'):
             return False
-        memset(hashes, 0, self.count * sizeof(int64_t))
+        memset(hashes, 0, (self.columns + 1) * sizeof(int64_t))
         while not accept_token(json, c'}'):
             scratch.clear()
             if (field >= 0 and not accept_token(json, c',')) or not accept_token(json, c'"'):
@@ -183,9 +184,11 @@ cdef class JsonHasher(RowHasher):
             ahead = json[0]
             others.source |= holds(scratch, b"source", 6) and accept_word(&ahead, b'{"version":', 11)
             is_mark = self.is_delete_mark(field, scratch.between(0, scratch.size))
-            if not self.hash_value(scratch, json, &hashes[field]):
+            name = hash_of(scratch.data, scratch.size) if field == self.count else 0
+            if not self.hash_value(scratch, json, &value):
                 return False
-            others.delete_mark |= is_mark and hashes[field] == self.mark
+            self.note_field(hashes, field, name, value)
+            others.delete_mark |= is_mark and value == self.mark
         digest[0] = self.digest_of(hashes)
         return True
 

@@ -17,10 +17,12 @@ cdef class Tally:
 
 
 cdef class RowEncoder:
-    cdef public dict plans
-    cdef public uint64_t floor
-    cdef public object withheld
-    cdef public bint defers, is_deferring
+    cdef readonly dict plans
+    cdef readonly object withheld
+    cdef readonly bint is_deferring
+    cdef set whole_rows
+    cdef uint64_t floor
+    cdef bint defers
     cdef readonly Stamp _stamp
     cdef readonly dict _events_by_table  # of this transaction; None unless events are numbered
     cdef readonly bint _skipping, _opened
@@ -33,11 +35,25 @@ cdef class RowEncoder:
 
     def __cinit__(self):
         self.plans, self.tallies, self._muted, self.withheld = {}, {}, (), ()
+        self.whole_rows = set()
         self._stamp = Stamp(0)
         self.change, self.spare = RowChange(self._stamp), RowChange(Stamp(0))
 
-    def __init__(self, *, bint numbered, bint like_debezium):
-        self.numbered, self.like_debezium = numbered, numbered and like_debezium
+    def __init__(self, *, bint numbered, bint like_debezium, bint defers):
+        self.numbered, self.like_debezium, self.defers = numbered, numbered and like_debezium, defers
+
+    def use_plan(self, oid, Writer plan, *, bint whole_rows=False):
+        self.forget_plan(oid)
+        self.plans[oid] = plan
+        if whole_rows:
+            self.whole_rows.add(oid)
+
+    def forget_plan(self, oid):
+        self.plans.pop(oid, None)
+        self.whole_rows.discard(oid)
+
+    def resume(self, *, uint64_t floor=0, withheld=(), bint is_deferring=False):
+        self.floor, self.withheld, self.is_deferring = floor, withheld, is_deferring
 
     def begin(self, uint32_t xid, uint64_t commit_lsn, int64_t commit_micros, *, done=None, muted=()):
         self._stamp.set(Field.XID, xid)
@@ -119,7 +135,8 @@ cdef class RowEncoder:
         if not (gives and new) or oid in self.withheld:
             return True
         cdef bint opens = len(out) > earlier
-        cdef bint lacks = not fails and plan.reread and gives != DELETES and plan.lacks_values(self.change)
+        cdef bint rereads = plan.rereads or (len(self.whole_rows) > 0 and oid in self.whole_rows)
+        cdef bint lacks = not fails and rereads and gives != DELETES and plan.lacks_values(self.change)
         if not (fails or lacks or self.is_deferring) and self.write(plan, operation, gives, out):
             self.tally(plan.label).add(gives)
             return True

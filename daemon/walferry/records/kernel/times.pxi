@@ -91,13 +91,13 @@ cdef int64_t days_since_1970(const Moment* moment) noexcept nogil:
 
 
 cdef int write_moment_count(Buffer out, Cursor text, Dialect dialect, int64_t unit) except -1 nogil:
-    """Whole units since 1970, with `unit` in microseconds. Returns 0 if they overflow 64 bits."""
+    """Whole units since 1970, with `unit` in microseconds. Returns 0 if they reach the count for infinity."""
     cdef Moment moment
     read_moment(text, &moment)
     cdef int64_t days = days_since_1970(&moment)
     cdef int64_t per_day = MICROS_PER_DAY // unit
     cdef int64_t within_day = moment.clock.micros // unit
-    if not INT64_MIN // per_day <= days <= (INT64_MAX - within_day) // per_day:
+    if not INT64_MIN // per_day <= days <= (INT64_MAX - 1 - within_day) // per_day:
         return 0
     out.put_integer(days * per_day + within_day, dialect)
     return 1

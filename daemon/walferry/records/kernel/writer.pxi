@@ -34,7 +34,7 @@ cdef Py_ssize_t size_of(bytes key, list headers) except -1:
 
 cdef class Writer:
     cdef public Py_ssize_t size_limit
-    cdef public bint reread
+    cdef readonly bint rereads
     cdef public Epoch epoch  # None unless records get the header of their order
     cdef public bytes version
     cdef readonly str topic
@@ -51,9 +51,10 @@ cdef class Writer:
         self.size_limit = 2**31 - 1
 
     def __init__(
-        self, table, str topic, *, key_columns, needed_columns, operations, bint tombstones, bint trims,
-        moved_by=(Variant.KEY,),
+        self, table, str topic, *, needed_columns, operations, key_columns=(), bint tombstones=False,
+        bint trims=False, bint rereads=False, moved_by=(Variant.KEY,),
     ):
+        self.rereads = rereads
         self.moved_by = tuple([int(variant) for variant in moved_by])
         self.label, self.topic, self.tombstones, self.trims = str(table), topic, tombstones, trims
         self.names = shared(tuple([column.name for column in table.columns]))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -10,16 +11,23 @@ from walferry.protocol import ProtocolError
 from walferry.records.formats.framing import Format
 from walferry.records.plans.keys import KeyVerdict, set_identity
 from walferry.records.table import Column, Table
-from walferry.records.types import privacy
+from walferry.records.types import losses, privacy
 from walferry.records.types.mapping import TypeMapping
 from walferry.records.types.privacy import Treatment
 from walferry.records.types.secrets import looks_secret
-from walferry.records.types.types import CHARACTER_TYPES, TypeTable, precision_and_scale, type_name
+from walferry.records.types.types import (
+    CHARACTER_TYPES,
+    TypeTable,
+    character_limit,
+    precision_and_scale,
+    type_name,
+)
 from walferry.settings.records import RecordSettings
 from walferry.settings.values import matches_any
 from walferry.sharing import shared
 
 _SHARED_MAPPINGS = 1024
+_DISTINCT_DIGITS = 32  # a hash of 128 bits, which two values will not share by chance
 _LITERAL = re.compile(r"\(*(?:'((?:[^']|'')*)'|(-?[\d.]+|true|false))(?:\)|::[^:|+*/-]++)*+")
 _ZERO_TEXTS = {
     **dict.fromkeys(("int2", "int4", "int8", "float4", "float8", "numeric"), "0"),
@@ -51,10 +59,18 @@ class Columns:
         self._settings = settings
         self._types = types
         self._compat = settings.compat == "debezium"
-        self.warnings = list(table.hiding.warnings)
+        self._warnings: list[tuple[str | None, str]] = [(None, each) for each in table.hiding.warnings]
+        """Each with the published column that it is about, if it is about one."""
         self.key_may_repeat = False
         found = (self._publish(position, column) for position, column in enumerate(table.columns))
         self.published = {each.name: shared(each) for each in found if each}
+
+    def warnings(self, used: Container[str]) -> list[str]:
+        """Those about the table, and about the columns whose values its records use."""
+        return [text for column, text in self._warnings if column is None or column in used]
+
+    def _warn(self, text: str, column: str | None = None) -> None:
+        self._warnings.append((column, text))
 
     def _publish(self, position: int, column: Column) -> Published | None:
         settings, label = self._settings, f"{self._table}.{column.name}"
@@ -67,28 +83,35 @@ class Columns:
                 column.name, position, self._nullable(TypeMapping(privacy.MASKED), column), "*" * mask, True
             )
         if matches_any(settings.hash_columns, private):
-            mapping = self._nullable(privacy.hashed(settings, column.type), column)
-            return Published(column.name, position, mapping, hidden=True)
+            mapping = privacy.hashed(settings, column.type)
+            digits = character_limit(column.type) or _DISTINCT_DIGITS  # Debezium cuts a hash to its column
+            if settings.hash_method != "hmac" and digits < _DISTINCT_DIGITS:
+                mapping = mapping.losing(losses.SHORT_HASH)
+            return Published(column.name, position, self._nullable(mapping, column), hidden=True)
 
         clear = self._types.mapping(column.type)
         if clear is None:
-            self.warnings.append(
+            self._warn(
                 f"column {label} is dropped, as Debezium drops its type {column.type.name}; "
                 "to publish it, set WALFERRY_UNKNOWN_TYPES=text"
             )
             return None
         if not clear.holds_nulls:
-            self.warnings.append(
+            self._warn(
                 f"column {label} is published as null whenever its array holds a NULL, as Debezium does "
-                "with an array of an enum; to keep such arrays, set WALFERRY_ARRAY_MODE=text"
+                "with an array of an enum; to keep such arrays, set WALFERRY_ARRAY_MODE=text",
+                column.name,
             )
         length = privacy.length_for(settings.truncate_columns, private)
         if length is not None and type_name(column.type) not in (*CHARACTER_TYPES, "bytea"):
-            self.warnings.append(
-                f"WALFERRY_TRUNCATE_COLUMNS leaves {label} whole: it is neither text nor bytea"
+            self._warn(
+                f"WALFERRY_TRUNCATE_COLUMNS leaves {label} whole: it is neither text nor bytea", column.name
             )
             length = None
-        mapping = clear if length is None else privacy.shortened(clear, length)
+        mapping = clear
+        if length is not None:
+            loss = losses.shortening(length, is_bytea=type_name(column.type) == "bytea")
+            mapping = privacy.shortened(clear, length).losing(loss)
         if self._compat and column.default:
             mapping = mapping.described(replace(mapping.schema, default=_default(mapping, column)))
         return Published(column.name, position, self._nullable(mapping, column), hidden=length is not None)
@@ -122,7 +145,8 @@ class Columns:
             self._key_column(name) for name in (table.key if chosen is None else self._chosen(chosen))
         )
         verdict = KeyVerdict(table, [each.name for each in key], self._settings)
-        self.warnings += verdict.warnings
+        for warning in verdict.warnings:
+            self._warn(warning)
         self.key_may_repeat = verdict.may_repeat
         self._warn_of_secrets(key)
         return tuple(
@@ -181,9 +205,10 @@ class Columns:
                     if each in key
                     else "WALFERRY_EXCLUDE_COLUMNS"
                 )
-                self.warnings.append(
+                self._warn(
                     f"column {label} looks like a secret, and is published in clear; add it to {remedy}, "
-                    "or to WALFERRY_CLEAR_COLUMNS if that is meant"
+                    "or to WALFERRY_CLEAR_COLUMNS if that is meant",
+                    each.name,
                 )
 
     def _key_column(self, name: str) -> Published:

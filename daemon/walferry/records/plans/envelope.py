@@ -158,10 +158,12 @@ def flattened(
     return Schema("struct", f"{name}.Value", fields=fields), flat
 
 
-def flat_headers(settings: RecordSettings, values: Values) -> tuple[tuple[str, Template], ...]:
+def flat_headers(
+    settings: RecordSettings, database: str, table: Table, variant: Variant
+) -> tuple[tuple[str, Template], ...]:
     headers = []
     for item in settings.flat_headers:
-        schema, value = _added(item, values)
+        schema, value = _added(item, variant_metadata(settings, database, table, variant))
         if isinstance(value, TemplateField):
             headers.append((added_name(settings, item), template(schema, value, Dialect.PLAIN)))
         elif value is not None:
@@ -172,9 +174,8 @@ def flat_headers(settings: RecordSettings, values: Values) -> tuple[tuple[str, T
 def added_name(settings: RecordSettings, item: str) -> str:
     given, _, renamed = (part.strip() for part in item.partition("="))
     path = metadata_field(item)
-    return settings.flat_prefix + (
-        renamed or (path.replace(".", "_") if "." in given else path.split(".")[-1])
-    )
+    usual = path.replace(".", "_") if "." in given else path.split(".")[-1]
+    return settings.flat_prefix + (renamed or usual)
 
 
 def _added(item: str, values: Values) -> tuple[Schema, Any]:

@@ -57,7 +57,9 @@ class KeyVerdict:
         which = f"partition {first}" + (f", and of {others} more," if others else "")
         what = f"the deletes of {which} do not carry {', '.join(columns)}"
         alters = (f"ALTER TABLE {name} REPLICA IDENTITY FULL;" for name, _ in lacking[:_PARTITIONS_NAMED])
-        fix = f"run: {' '.join(alters)}" + " and likewise for the rest" * (len(lacking) > _PARTITIONS_NAMED)
+        fix = f"run: {' '.join(alters)}"
+        if len(lacking) > _PARTITIONS_NAMED:
+            fix += " and likewise for the rest"
         if not self._key:
             self.warnings.append(f"{what}, so the old rows of {table} have nulls there; {fix}")
             return

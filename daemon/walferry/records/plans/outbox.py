@@ -57,7 +57,7 @@ class OutboxPlan(Plan):
         self._time = self._time_column(settings.outbox_time_column) if settings.outbox_time_column else None
 
         used = [self._route, self._key, self._payload, self._time, *(column for _, column in self._headers)]
-        self.warnings = tuple(self._columns.warnings)
+        self.warnings = tuple(self._columns.warnings(self._columns.published))
         self._plain = {column.position: self._plain_writer(column) for column in used if column}
         self._template = lru_cache(_REMEMBERED_TEMPLATES)(self._build_template)
         self._rerouted = rerouter(settings.transforms, table, settings)
@@ -65,15 +65,12 @@ class OutboxPlan(Plan):
         super().__init__(
             table,
             None,
-            key_columns=(),
             needed_columns=list(
                 dict.fromkeys(column.name for column in used if column and column.mask is None)
             ),
             operations={"insert"} - set(settings.skip_operations),
-            tombstones=False,
-            trims=False,
+            rereads=settings.unchanged_toast == "reread",
         )
-        self.reread = settings.unchanged_toast == "reread"
 
     def _column(self, name: str, setting: str) -> Published:
         column = self._columns.published.get(self._columns.find(name, setting).name)
@@ -101,7 +98,7 @@ class OutboxPlan(Plan):
         if column.mask is not None:
             mask = column.mask.encode()
             return lambda _text: mask
-        prepare = (column.hidden and column.mapping.prepare) or bytes
+        prepare = column.mapping.prepare if column.hidden and column.mapping.prepare else bytes
         is_bytea = type_name(self.table.columns[column.position].type) == "bytea"
         if is_bytea and (column.mapping.kind == Kind.BYTEA or not column.hidden):
             return lambda text: literals.bytea(prepare(text))
@@ -121,7 +118,8 @@ class OutboxPlan(Plan):
         ]
         if self._settings.outbox_tombstones and not (self._raw(self._payload, texts) or b"").strip():
             value = None
-        if self._time and headers and isinstance(moment := texts[self._time.position], bytes):
+        moment = texts[self._time.position] if self._time else None
+        if headers and isinstance(moment, bytes):
             headers[0] = timed = TimedHeader(headers[0])
             # Kafka has no time before 1970, and takes 0 to mean the present.
             timed.milliseconds = max(0, int(self._milliseconds.convert(moment)))

@@ -3,10 +3,10 @@
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from walferry.errors import shown
-from walferry.records._kernel import Digest, Stamp, Writer
+from walferry.records._kernel import CopiedRows, Digest, Stamp, Writer
 from walferry.records.formats.framing import Format
 from walferry.records.plans.columns import Published
 from walferry.records.plans.topics import Route
@@ -39,6 +39,8 @@ class PlanKind(enum.Enum):
 
 
 class _Unavailable(enum.Enum):
+    """The type of UNAVAILABLE."""
+
     UNAVAILABLE = "unavailable"
 
 
@@ -73,7 +75,9 @@ class Context:
 class Plan(Writer):
     """Turns one table's rows into records. Several threads may use one plan.
 
-    `size_limit` and `reread` may be assigned at any time.
+    Once the planner has returned it, nothing changes which bytes it writes. It builds its templates and
+    readers when they are first needed, and two threads that do so at once get equal ones. Only `size_limit`
+    is assigned later, by the catalog worker, when it opens the topic or finds its limit changed.
     """
 
     kind: ClassVar[PlanKind]
@@ -151,3 +155,20 @@ class Plan(Writer):
 
     def show_key(self, key: bytes) -> str:
         return shown(key.decode(errors="backslashreplace"))
+
+
+class SkippedPlan(Plan):
+    """The plan of a table that a `skip` step matches. It has no topic, and gives no record."""
+
+    kind = PlanKind.SKIPPED
+    incomparable = "WALFERRY_TRANSFORMS skips it"
+
+    def __init__(self, table: Table, matched_steps: frozenset[tuple[str, str]]) -> None:
+        self.table, self.matched_steps = table, matched_steps
+        self.warnings = (
+            f"WALFERRY_TRANSFORMS skips table {table}; add it to WALFERRY_EXCLUDE_TABLES to spare reading it",
+        )
+        super().__init__(table, None, needed_columns=(), operations=())
+
+    def convert(self, lines: list[Any]) -> CopiedRows:
+        return super().convert([])

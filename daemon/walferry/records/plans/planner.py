@@ -4,18 +4,23 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from walferry.errors import SetupError
+from walferry.records._kernel import Variant
 from walferry.records.formats import formats
 from walferry.records.formats.store import SchemaStore
 from walferry.records.plans import topics
+from walferry.records.plans.columns import Columns
 from walferry.records.plans.events import Events
 from walferry.records.plans.metadata import ConsumerMetadata
 from walferry.records.plans.outbox import OutboxPlan
-from walferry.records.plans.plan import Context, Plan
+from walferry.records.plans.plan import Context, Plan, SkippedPlan
+from walferry.records.plans.row_routed import RowRoutedPlan
+from walferry.records.plans.table_plan import TablePlan
 from walferry.records.table import Table
-from walferry.records.transforms.planning import plan_with_steps
+from walferry.records.transforms.chain import TableLayout
 from walferry.records.types.types import TypeTable
 from walferry.settings.records import RecordSettings
 from walferry.settings.values import Pattern, matches_any
+from walferry.sharing import shared
 
 
 class Planner:
@@ -47,11 +52,18 @@ class Planner:
         if matches_any(self.settings.outbox_tables, str(table)):
             return OutboxPlan(table, self._context, self._owners)
         route = topics.route(table, self.settings)
-        plan = plan_with_steps(table, route, self._context, self._owners)
-        if plan.topic:
-            name = topics.clash_name(plan.topic)
-            self._owners[name] = f"table {table}"
-            self._users[name] = tuple({*self._users.get(name, ()), table.oid})
+        columns = Columns(table, self.settings, self._context.types)
+        published = shared(tuple(columns.published.values()))
+        layout = TableLayout(table, route, self._context, published, columns.key())
+        created = layout.record(Variant.CREATE)
+        if created.is_skipped:
+            return SkippedPlan(table, frozenset(created.matched))
+        if created.topic_cell:
+            return RowRoutedPlan(layout, created, columns, self._owners)
+        plan = TablePlan(layout, created, columns)
+        name = topics.clash_name(plan.route.topic)
+        self._owners[name] = f"table {table}"
+        self._users[name] = tuple({*self._users.get(name, ()), table.oid})
         return plan
 
     def forget(self, oids: Collection[int]) -> None:

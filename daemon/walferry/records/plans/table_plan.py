@@ -1,97 +1,156 @@
-"""The plan of an ordinary table: it builds the kernel's templates, and reads its own records back.
+"""The plan of a table with a topic: it builds the kernel's templates, and reads its own records back.
 
-Each template is built when it is first needed. Sweeps and `verify` read records back to compare a topic with
-its table.
+Both go by the layouts that the steps leave, so an ordinary table is one to which no step applies. Each
+template is built when it is first needed. Sweeps and `verify` read records back to compare a topic with its
+table.
 """
 
 import json
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from walferry.errors import UnpublishableError, shown
-from walferry.records._kernel import Converter, Field, RowHasher, Stamp, Template, Variant
+from walferry.errors import SetupError, UnpublishableError, shown
+from walferry.records._kernel import Converter, Stamp, Template, Variant
 from walferry.records.formats.framing import Format
-from walferry.records.formats.schemas import STRING, Schema
-from walferry.records.formats.serializing import TemplateField, serialize
-from walferry.records.plans import envelope
+from walferry.records.formats.schemas import Schema
+from walferry.records.formats.serializing import serialize
+from walferry.records.plans import envelope, topics
 from walferry.records.plans.columns import Columns, Published
 from walferry.records.plans.oversize import oversize_fix
-from walferry.records.plans.plan import UNAVAILABLE, Context, Plan, PlanKind, Record
-from walferry.records.plans.topics import Route
-from walferry.records.table import Table
+from walferry.records.plans.plan import Plan, PlanKind, Record
+from walferry.records.plans.record_key import PlainKey, RecordKey, record_key
+from walferry.records.plans.row_reader import RowReader
+from walferry.records.plans.step_verdict import StepVerdict
+from walferry.records.transforms import binding, casts
+from walferry.records.transforms.chain import TableLayout
+from walferry.records.transforms.layout import Cell, RecordLayout
+from walferry.settings.records import RecordSettings
 from walferry.sharing import shared
 
 _OPERATIONS = frozenset({"insert", "update", "delete"})
 
 
 class TablePlan(Plan):
-    kind = PlanKind.TABLE
-    route: Route
+    """Turns a table's changes into records of its rows."""
 
-    def __init__(self, table: Table, route: Route, context: Context) -> None:
-        settings = context.settings
-        self.table, self.route, self._context, self._settings = table, route, context, settings
-        self._flat = settings.envelope == "flat"
-        self._deletes_by_tombstone = self._flat and settings.flat_deletes == "tombstone"
-        columns = Columns(table, settings, context.types)
-        self._columns = shared(tuple(columns.published.values()))
-        self._key = columns.key()
-        self.key = tuple(column.name for column in self._key)
-        self.key_may_repeat = columns.key_may_repeat
-        self._needed = shared(tuple(column.name for column in self._columns if column.mask is None))
-        self._operations = shared(_OPERATIONS.difference(settings.skip_operations))
-        self._tombstones = settings.tombstones and not self._deletes_by_tombstone
-        self._moved_by: tuple[Variant, ...] = (Variant.KEY,)
-        self._settle(columns)
-        self.warnings = tuple(columns.warnings)
+    kind = PlanKind.TABLE
+    route: topics.Route
+
+    def __init__(self, layout: TableLayout, created: RecordLayout, columns: Columns) -> None:
+        """`created` is the layout of an insert's record."""
+        table, settings = layout.table, layout.context.settings
+        self.table, self._layouts = table, layout
+        if created.matched:
+            self.matched_steps = frozenset(created.matched)
+            self.key_steps, self.value_steps = tuple(created.key_steps), tuple(created.value_steps)
+        self._check_fields(created, columns)
+        key = record_key(created.key, table, layout.context) if created.key else None
+        key_cells = key.cells if key else []
+        self.key = tuple(dict.fromkeys(cell.column.name for cell in key_cells if cell.mask is None))
+        self.key_may_repeat = columns.key_may_repeat and self.key == _names(layout.key_columns)
+        self.route = self._route(created, key)
+
+        cells = created.cells()
+        written = {cell.column.name for cell in cells}
+        needed = {cell.column.name for cell in cells if cell.mask is None}
+        self._published = shared(tuple(column for column in layout.columns if column.name in written))
+        warnings = columns.warnings(needed)
+
+        operations = _OPERATIONS.difference(settings.skip_operations)
+        deletes_by_tombstone = self._deletes_by_tombstone()
+        tombstones = settings.tombstones and not (self._is_flat and settings.flat_deletes == "tombstone")
+        moved_by: tuple[Variant, ...] = (Variant.KEY,)
+        if self.key:
+            verdict = StepVerdict(layout, created, self.key, operations)
+            warnings += verdict.warnings
+            moved_by, deletes_have_keys = verdict.moved_by, not verdict.has_unsent_key
+            self.incomparable = verdict.incomparable
+            if settings.skip_operations:
+                self.incomparable = "WALFERRY_SKIP_OPERATIONS leaves some of its changes out"
+        else:
+            self.incomparable, deletes_have_keys = "it has no key", False
+            if self._is_flat or deletes_by_tombstone:
+                lost = "deletes and truncates" if deletes_by_tombstone else "truncates"
+                warnings.append(f"table {table} has no key, so flat rows cannot show its {lost}")
+        # A tombstone under a key that was made up would delete some other row.
+        if deletes_by_tombstone and not deletes_have_keys:
+            operations -= {"delete"}
+        self.warnings = tuple(warnings)
         super().__init__(
             table,
             self.route.topic,
             key_columns=self.key,
-            needed_columns=self._needed,
-            operations=self._operations,
-            tombstones=self._tombstones,
+            needed_columns=[column.name for column in layout.columns if column.name in needed],
+            operations=operations,
+            tombstones=tombstones and deletes_have_keys,
             trims=settings.on_oversize == "trim",
-            moved_by=self._moved_by,
+            rereads=settings.unchanged_toast == "reread",
+            moved_by=moved_by,
         )
-        self.reread = settings.unchanged_toast == "reread"
 
-    def _settle(self, columns: Columns) -> None:
-        """Checks and adjusts the plan before the kernel gets it. TransformedPlan overrides this."""
-        self._check_field_names(columns)
-        self._judge_deletes(columns.warnings)
+    @property
+    def _settings(self) -> RecordSettings:
+        return self._layouts.context.settings
 
-    def _judge_deletes(self, warnings: list[str]) -> None:
-        if (self._flat or self._deletes_by_tombstone) and not self.key:
-            lost = "deletes and truncates" if self._deletes_by_tombstone else "truncates"
-            warnings.append(f"table {self.table} has no key, so flat rows cannot show its {lost}")
-            self._operations -= {"delete"} if self._deletes_by_tombstone else set()
-        if not self.key:
-            self.incomparable = "it has no key"
-        elif self._settings.skip_operations:
-            self.incomparable = "WALFERRY_SKIP_OPERATIONS leaves some of its changes out"
+    @property
+    def _is_flat(self) -> bool:
+        return self._settings.envelope == "flat"
 
-    def _check_field_names(self, columns: Columns) -> None:
-        settings = self._settings
-        added = [envelope.added_name(settings, item) for item in settings.flat_fields]
-        added += [envelope.DELETED_FIELD] if settings.flat_deletes == "rewrite" else []
-        columns.check_field_names([*columns.published, *added], self._context.value_format)
-        tag = [] if self.route.tag is None else [settings.route_key_field]
-        columns.check_field_names([*self.key, *tag], self._context.key_format)
+    def _check_fields(self, created: RecordLayout, columns: Columns) -> None:
+        """A step can rename a field whose name the format would refuse, but not one that is there twice."""
+        settings, context = self._settings, self._layouts.context
+        names = [*columns.published, *(envelope.added_name(settings, item) for item in settings.flat_fields)]
+        if settings.flat_deletes == "rewrite":
+            names.append(envelope.DELETED_FIELD)
+        columns.check_field_names(names, Format() if self.value_steps else context.value_format)
+        names = list(_names(self._layouts.key_columns))
+        if self._layouts.route.tag is not None:
+            names.append(settings.route_key_field)
+        columns.check_field_names(names, Format() if self.key_steps else context.key_format)
+        if self.value_steps:
+            binding.final_schema(created.value.schema, context.value_format, self.table)
+        if created.value.value is None:
+            raise SetupError(
+                f"after WALFERRY_TRANSFORMS, a new row of {self.table} has no value",
+                why="Every insert would be published as a tombstone.",
+                fix="extract a field that an insert has, such as `after`",
+                reason="table",
+            )
+
+    def _route(self, created: RecordLayout, key: RecordKey | None) -> topics.Route:
+        route = self._layouts.route
+        if created.is_routed:
+            route = replace(route, topic=topics.table_topic(created.topic, self.table), routed=True)
+        if key and self.key_steps:
+            # In a shared topic, each table's keys must hold constants of its own, in the same fields.
+            constants = key.constants if route.routed else {}
+            tag = ", ".join(map(str, constants.values())) if constants else None
+            route = replace(route, tag=tag, tag_fields=tuple(".".join(path) for path in constants))
+        return route
+
+    def _deletes_by_tombstone(self) -> bool:
+        if self.value_steps:
+            return not self._has_value(Variant.DELETE)
+        return self._is_flat and self._settings.flat_deletes == "tombstone"
+
+    def _has_value(self, variant: Variant) -> bool:
+        return self._layouts.record(variant).value.value is not None
 
     @property
     def published(self) -> tuple[Published, ...]:
-        return self._columns
+        return self._published
 
     @property
     def records_truncates(self) -> bool:
         on_truncate = self._settings.on_truncate
-        return not self._flat and (on_truncate == "record" or (on_truncate == "delete" and not self.key))
+        is_wanted = on_truncate == "record" or (on_truncate == "delete" and not self.key)
+        return is_wanted and not self._is_flat and self._has_value(Variant.TRUNCATE)
 
     @property
     def key_schema(self) -> str:
-        return self._context.key_format.describe(self._key_struct(in_header=False)) if self.key else ""
+        return self._record_key().schema if self.key and self._layouts.context.key_format.has_schema else ""
 
     def prepare(self) -> None:
         if self.key:
@@ -99,7 +158,9 @@ class TablePlan(Plan):
         self._layout(Variant.CREATE)  # every variant has the same schema
 
     def truncated(self, lsn: int) -> list[Record]:
-        return [] if self._flat else self._rowless(Variant.COPY_TRUNCATE, Stamp(lsn))
+        if self._is_flat or not self._has_value(Variant.COPY_TRUNCATE):
+            return []
+        return self._rowless(Variant.COPY_TRUNCATE, Stamp(lsn))
 
     def streamed_truncate(self, stamp: Stamp) -> list[Record]:
         return self._rowless(Variant.TRUNCATE, stamp)
@@ -107,83 +168,61 @@ class TablePlan(Plan):
     def deleted(self, key: bytes, lsn: int) -> list[Record]:
         if "delete" in self._settings.skip_operations:
             return []
-        key_format, dialect = self._context.key_format, self._context.value_format.dialect
-        before: list[bytes | None] = [None] * len(self.table.columns)
         try:
-            fields = key_format.read(key)
-            if len(fields) != len(self._key) + (self.route.tag is not None):
-                raise ValueError("the key has other columns")
-            for column in self._key:
-                value = fields[key_format.field_name(column.name)]
-                before[column.position] = serialize(self._schemas[column.name], value, dialect)
+            before = self._old_row(key)
         except (ValueError, TypeError, KeyError, AttributeError):
-            return self._swept_old_key(key, lsn)  # the table had another key when this was written
+            return self._swept_old_key(key, lsn)  # the key is an older one, or tells too little
         return self._swept(key, before, lsn)
 
-    def owns(self, key: bytes) -> bool:
-        if self.route.tag is None:
-            return True
-        key_format = self._context.key_format
-        try:
-            fields = key_format.read(key)
-        except ValueError:
-            return False
-        name = key_format.field_name(self._settings.route_key_field)
-        return isinstance(fields, dict) and fields.get(name) == self.route.tag
-
-    def row(self, value: bytes | None) -> dict[str, object] | None:
-        if value is None:
-            return None
-        target = self._context.value_format
-        fields = self._flat_fields(value) if self._flat else target.read_envelope(value)["after"]
-        if fields is None:
-            return None
-        if not isinstance(fields, dict):
-            raise ValueError("the record holds no row")
-        return {
-            name: UNAVAILABLE if cell == placeholder else cell
-            for name, field, placeholder in self._read_back
-            if (cell := fields.get(field)) is not None
-        }
-
-    def _flat_fields(self, value: bytes) -> object:
-        fields = self._context.value_format.read(value)
-        if not isinstance(fields, dict):
-            return fields
-        has_source = isinstance(source := fields.get("source"), dict) and "version" in source
-        if has_source and "after" in fields and "after" not in self._schemas:
-            raise ValueError("the record is an envelope, not a flat row")
-        deleted = fields.get(envelope.DELETED_FIELD) == "true" and envelope.DELETED_FIELD not in self._schemas
-        return None if deleted else fields
+    def _old_row(self, key: bytes) -> list[bytes | None]:
+        """The key's columns by position, as a delete's value holds them."""
+        reader, dialect = self._key_reader, self._layouts.context.value_format.dialect
+        before: list[bytes | None] = [None] * len(self.table.columns)
+        for cell, found in zip(reader.cells, reader.values(key), strict=True):
+            value = _before_steps(cell, found, is_printed=isinstance(reader, PlainKey))
+            [(schema, field)] = self._delete_fields[cell.column.position]  # unless it is split over several
+            before[cell.column.position] = serialize(schema, field.converted(value), dialect)
+        return before
 
     @cached_property
-    def _read_back(self) -> list[tuple[str, str, object]]:
-        """Each column's name, its field's name, and its placeholder as that is read from a record."""
-        target = self._context.value_format
-        fields: list[tuple[str, str, object]] = []
-        for column in self._columns:
-            name, schema = column.name, column.mapping.schema
-            marker = column.mapping.unavailable(self._settings.placeholder)
-            placeholder = target.as_read(schema, marker) if marker else UNAVAILABLE
-            fields.append((name, target.field_name(name), placeholder))
+    def _delete_fields(self) -> dict[int, list[tuple[Schema, Cell]]]:
+        """For each column of the key, the fields that show it in a delete, or else the column itself."""
+        deleted = self._layouts.record(Variant.DELETE).value.cells()
+        fields = {}
+        for column in self._layouts.columns:
+            if column.name in self.key:
+                found = [(schema, cell) for _, schema, cell in deleted if cell.column == column]
+                unmasked = [(schema, cell) for schema, cell in found if cell.mask is None]
+                fields[column.position] = unmasked or [(column.mapping.schema, Cell.of(column))]
         return fields
 
-    def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
-        return self._hasher.digests(values) if self._hasher else super().digests(values)
+    def owns(self, key: bytes) -> bool:
+        return self.route.tag is None or not self.key or self._key_reader.has_our_constants(key)
+
+    def _record_key(self) -> RecordKey:
+        part = self._layouts.key()
+        if part is None:
+            raise ValueError("the table has no key")
+        return record_key(part, self.table, self._layouts.context)
 
     @cached_property
-    def _hasher(self) -> RowHasher | None:
-        """The kernel's way to `digests`. Without it, each record goes through `row`, which is slower."""
-        columns = {
-            column.name: (column.mapping.schema, column.mapping.unavailable(self._settings.placeholder))
-            for column in self._columns
-        }
-        mark = envelope.DELETED_FIELD, "true"
-        return self._context.value_format.hasher(columns, flat=self._flat, delete_mark=mark)
+    def _key_reader(self) -> RecordKey:
+        return self._record_key()
+
+    def row(self, value: bytes | None) -> dict[str, object] | None:
+        return self._row_reader.row(value)
+
+    def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
+        hasher = self._row_reader.hasher
+        return hasher.digests(values) if hasher else super().digests(values)
+
+    @cached_property
+    def _row_reader(self) -> RowReader:
+        return RowReader(self._layouts)
 
     def show_key(self, key: bytes) -> str:
         try:
-            fields = self._context.key_format.read(key)
+            fields = self._layouts.context.key_format.read(key)
         except ValueError:
             return super().show_key(key)
         return shown(json.dumps(fields, ensure_ascii=False, separators=(",", ":"), default=_json_default))
@@ -198,67 +237,50 @@ class TablePlan(Plan):
             reason="oversize",
         )
 
-    @property
-    def _schemas(self) -> dict[str, Schema]:
-        return _schemas_of(self._columns)
-
     @cached_property
     def _converters(self) -> tuple[Converter, ...]:
-        return tuple(self._converter(column, self._context.value_format) for column in self._columns)
-
-    def _converter(self, column: Published, target: Format) -> Converter:
-        label, settings = f"{self.table}.{column.name}", self._settings
-        fill_unsent = settings.compat == "debezium"
-        return column.mapping.converter(label, target, settings.placeholder, fill_unsent=fill_unsent)
+        """One for each column, which all the templates of values share."""
+        target = self._layouts.context.value_format
+        return tuple(
+            binding.converter(column, column.mapping, target, self.table, self._settings)
+            for column in self._published
+        )
 
     def _layout(self, variant: Variant) -> tuple[Template | None, tuple[tuple[str, Template], ...]]:
-        if variant in (Variant.KEY, Variant.KEY_HEADER):
-            return self._key_template(in_header=variant == Variant.KEY_HEADER), ()
-        settings = self._settings
-        metadata = envelope.variant_metadata(settings, self._context.database, self.table, variant)
-        schema, value = self._value(variant, metadata)
-        headers = envelope.flat_headers(settings, metadata)
-        if value is None:
+        if variant == Variant.KEY:
+            return self._record_key().template(self.route.topic), ()
+        if variant == Variant.KEY_HEADER:
+            return self._header_key(), ()
+        settings, context = self._settings, self._layouts.context
+        headers = envelope.flat_headers(settings, context.database, self.table, variant)
+        part, target = self._layouts.record(variant).value, context.value_format
+        if part.value is None:
             return None, headers
-        target = self._context.value_format
+        converters = dict(zip((column.position for column in self._published), self._converters, strict=True))
+        schema, value = binding.bound(part, target, self.table, settings, converters=converters)
         return target.template(schema, value, f"{self.topic}-value", f"table {self.table}"), headers
 
-    def _value(self, variant: Variant, metadata: envelope.Values) -> tuple[Schema, object]:
-        before, after = (
-            _template_fields(side, self._columns, self._converters) for side in (Field.BEFORE, Field.AFTER)
-        )
-        name, rows = self.route.schema_name, (before, after)
-        return envelope.variant_value(self._settings, variant, name, self._schemas, rows, metadata)
-
-    def _key_template(self, *, in_header: bool) -> Template:
-        target = self._context.formats["json"] if in_header else self._context.key_format
-        values = _template_fields(
-            Field.AFTER, self._key, [self._converter(each, target) for each in self._key]
-        )
-        if self.route.tag is not None and not in_header:
-            values[self._settings.route_key_field] = self.route.tag
-        schema = self._key_struct(in_header=in_header)
-        return target.template(schema, values, f"{self.topic}-key", f"table {self.table}")
-
-    def _key_struct(self, *, in_header: bool) -> Schema:
-        fields = {column.name: column.mapping.schema for column in self._key}
-        if self.route.tag is not None and not in_header:
-            fields[self._settings.route_key_field] = STRING
-        return Schema("struct", f"{self.route.schema_name}.Key", fields=fields)
+    def _header_key(self) -> Template:
+        """The header of a row that moves holds the key from before the steps, if there was one, as JSON."""
+        by_name = {column.name: column for column in self._published}
+        part = self._layouts.key_of(self._layouts.key_columns or tuple(by_name[name] for name in self.key))
+        assert part is not None
+        target = self._layouts.context.formats["json"]
+        schema, value = binding.bound(part, target, self.table, self._settings)
+        return target.template(schema, value, f"{self.topic}-key", f"table {self.table}")
 
 
-def _template_fields(
-    side: Field, columns: Iterable[Published], converters: Iterable[Converter]
-) -> envelope.Values:
-    return {
-        column.name: TemplateField(side, column.position, converter) if column.mask is None else column.mask
-        for column, converter in zip(columns, converters, strict=True)
-    }
+def _names(columns: Iterable[Published]) -> tuple[str, ...]:
+    return tuple(column.name for column in columns)
 
 
-@lru_cache(256)
-def _schemas_of(columns: tuple[Published, ...]) -> dict[str, Schema]:
-    return {column.name: column.mapping.schema for column in columns}
+def _before_steps(cell: Cell, value: object, *, is_printed: bool) -> object:
+    """What a key's column held, given its field's value. Raises ValueError if that cannot be told."""
+    kind = cell.column.mapping.schema.type
+    is_text = is_printed or cell.conversions
+    if not cell.is_faithful or (is_text and kind not in ("string", *casts.BITS)):
+        raise ValueError("the cast cannot be undone")
+    return int(str(value)) if is_text and kind != "string" else value
 
 
 def _json_default(value: Any) -> str:

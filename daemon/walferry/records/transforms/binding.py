@@ -1,16 +1,18 @@
-"""Turns a finished draft into the input of a format's templates, and finds a draft's cells in a record."""
+"""Turns a finished layout into the input of a format's templates, and finds its cells in a record."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
 from walferry.errors import SetupError
-from walferry.records._kernel import Dialect, Kind
+from walferry.records._kernel import Converter, Dialect, Kind
 from walferry.records.formats.framing import Format
 from walferry.records.formats.schemas import Schema
 from walferry.records.formats.serializing import TemplateField, serialize
+from walferry.records.plans.columns import Published
+from walferry.records.plans.envelope import SOURCE
 from walferry.records.table import Table
-from walferry.records.transforms.parts import Cell, Part, Path
+from walferry.records.transforms.layout import Cell, Part, Path
 from walferry.records.types.mapping import TypeMapping
 from walferry.settings.records import RecordSettings
 
@@ -19,7 +21,7 @@ _NAMELESS = "io.confluent.connect.avro.ConnectDefault"  # as Confluent's convert
 
 def final_schema(schema: Schema, target: Format, table: Table, depth: int = 1) -> Schema:
     """The schema with every struct named, if the format needs that. Raises SetupError if unwritable."""
-    if not target.uses_registry:
+    if not target.uses_registry or schema.type not in ("int8", "struct") or schema is SOURCE:
         return schema
     if schema.type == "int8":
         raise SetupError(f"only JSON has the type int8, which a cast gives {table}", fix="cast to int16")
@@ -30,52 +32,72 @@ def final_schema(schema: Schema, target: Format, table: Table, depth: int = 1) -
             fix="rename one of them in WALFERRY_TRANSFORMS",
         )
     fields = {name: final_schema(each, target, table, depth + 1) for name, each in schema.fields.items()}
-    nameless = _NAMELESS + (str(depth) if depth > 1 else "") if schema.type == "struct" else ""
+    if schema.name and all(fields[name] is each for name, each in schema.fields.items()):
+        return schema
+    nameless = f"{_NAMELESS}{depth}" if depth > 1 else _NAMELESS
     return replace(schema, name=schema.name or nameless, fields=fields)
 
 
 def bound(
-    part: Part, target: Format, table: Table, settings: RecordSettings, unavailable: Container[int] = ()
+    part: Part,
+    target: Format,
+    table: Table,
+    settings: RecordSettings,
+    *,
+    unavailable: Container[int] = (),
+    converters: Mapping[int, Converter] | None = None,
 ) -> tuple[Schema, object]:
     """The part's schema and value, with a template field in place of each cell.
 
-    The columns at the `unavailable` positions get the placeholder instead.
+    The columns at the `unavailable` positions get the placeholder instead. `converters` has those of the
+    columns that no step changes, by position, so that a table's templates can share them.
     """
 
-    def bind(leaf: Part) -> object:
-        if not isinstance(cell := leaf.value, Cell):
-            return leaf.value
-        if cell.mask is not None and (cell.column.mask is not None or not leaf.schema.optional):
+    def bind(schema: Schema, cell: Cell) -> object:
+        if cell.mask is not None and (cell.column.mask is not None or not schema.optional):
             return cell.mask
-        mapping = _mapping(cell, leaf.schema, target)
-        if cell.column.position in unavailable:
+        mapping, position = _mapping(cell, schema, target), cell.column.position
+        if position in unavailable:
             return mapping.unavailable(settings.placeholder)
-        fills = settings.compat == "debezium"
-        # A NOT NULL column keeps Debezium's zero where flattening has made its field optional.
-        if fills and target.dialect == Dialect.JSON and not cell.column.mapping.schema.optional:
-            mapping = mapping.described(replace(mapping.schema, optional=False))
-        label = f"{table}.{cell.column.name}"
-        converter = mapping.converter(label, target, settings.placeholder, fill_unsent=fills)
-        return TemplateField(cell.row, cell.column.position, converter)
+        if converters and mapping is cell.column.mapping:
+            return TemplateField(cell.row, position, converters[position])
+        return TemplateField(cell.row, position, converter(cell.column, mapping, target, table, settings))
 
-    return final_schema(part.schema, target, table), part.with_leaves(bind)
+    return final_schema(part.schema, target, table), part.with_cells(bind)
+
+
+def converter(
+    column: Published, mapping: TypeMapping, target: Format, table: Table, settings: RecordSettings
+) -> Converter:
+    """The kernel's converter for a column that is written by `mapping`."""
+    fills = settings.compat == "debezium"
+    # A NOT NULL column keeps Debezium's zero where flattening has made its field optional.
+    is_loosened = mapping.schema.optional and not column.mapping.schema.optional
+    if fills and is_loosened and target.dialect == Dialect.JSON:
+        mapping = mapping.described(replace(mapping.schema, optional=False))
+    return mapping.converter(f"{table}.{column.name}", target, settings.placeholder, fill_unsent=fills)
 
 
 def _mapping(cell: Cell, schema: Schema, target: Format) -> TypeMapping:
     if (mask := cell.mask) is None:
-        return cell.mapping.described(schema)
+        return cell.mapping if schema is cell.mapping.schema else cell.mapping.described(schema)
     encoded = serialize(replace(schema, optional=False), mask, target.dialect)
     return TypeMapping(
         schema, Kind.VERBATIM, prepare=lambda _text: encoded, zero=mask, marker=lambda _text: mask
     )
 
 
-def look_up(found: Any, path: Path, target: Format) -> Any:
-    """The field at a path of what the format has read. One that is absent is null."""
+def field_path(path: Path, target: Format) -> Path:
+    """The path as the format spells it."""
+    return tuple(map(target.field_name, path))
+
+
+def look_up(found: Any, path: Path) -> Any:
+    """The field at a `field_path` of what a format has read. One that is absent is null."""
     for name in path:
         if found is None:
             return None
         if not isinstance(found, dict):
             raise ValueError("the record has another shape")
-        found = found.get(target.field_name(name))
+        found = found.get(name)
     return found

@@ -18,9 +18,9 @@ from walferry.records._kernel import Kind, json_float
 from walferry.records.formats.framing import Format
 from walferry.records.formats.schemas import Schema
 from walferry.records.formats.serializing import TemplateField
-from walferry.records.transforms.parts import Cell, Conversion, Part, Unfit
+from walferry.records.transforms.layout import Cell, Conversion, Part, Unfit
 from walferry.records.types import literals
-from walferry.records.types.mapping import REFUSED, TypeMapping
+from walferry.records.types.mapping import REFUSED, Loss, TypeMapping
 
 BITS = {"int8": 8, "int16": 16, "int32": 32, "int64": 64}
 DECIMAL = "org.apache.kafka.connect.data.Decimal"
@@ -67,7 +67,42 @@ def _cast_cell(cell: Cell, source: Schema, schema: Schema, convert: Conversion) 
         changed = replace(
             changed, mapping=replace(changed.mapping, kind=direct[0], prepare=direct[1], parse=None)
         )
-    return replace(changed, is_faithful=cell.is_faithful and (is_same or schema.type == "string"))
+    is_faithful = is_same or schema.type == "string"
+    if not is_same and (not is_faithful or source.name in MILLISECONDS_IN):
+        changed = replace(changed, mapping=changed.mapping.losing(_loss(cell, source, schema, convert)))
+    return replace(changed, is_faithful=cell.is_faithful and is_faithful)
+
+
+def _loss(cell: Cell, source: Schema, schema: Schema, convert: Conversion) -> Loss:
+    """A cast alters a value unless its result is the same number, or prints as the same text."""
+    as_json = cell.mapping.converter(cell.column.name, Format(), "-")
+
+    def alters(text: bytes) -> bool:
+        try:
+            value = json.loads(as_json.convert(text))
+            if source.name in MILLISECONDS_IN and schema.type == "string":
+                return bool(value < 0)  # Connect prints only the time of day of those
+            if source.name == DECIMAL:
+                return _decimal(source, value) != _number(convert(value))
+            if source.type == "string":
+                return bool(_text(schema, convert(value)) != value)
+            return _number(value) != _number(convert(value))
+        except (ValueError, TypeError, UnpublishableError):
+            return True
+
+    return Loss(
+        alters, f"a value that its cast to {schema.type} alters", "take that cast out of WALFERRY_TRANSFORMS"
+    )
+
+
+def _number(value: Any) -> Decimal:
+    """A float stands for the number that is its shortest form."""
+    return Decimal(repr(value) if isinstance(value, float) else value)
+
+
+def _decimal(source: Schema, value: str | bytes) -> Decimal:
+    data = base64.b64decode(value) if isinstance(value, str) else value
+    return Decimal(f"{int.from_bytes(data, signed=True)}E-{source.parameters['scale']}")
 
 
 def _direct(mapping: TypeMapping, target: Schema) -> tuple[Kind, Callable[[bytes], bytes] | None] | None:
@@ -105,7 +140,9 @@ def derived(cell: Cell, schema: Schema, convert: Conversion) -> Cell:
     zero = attempt(mapping.stand_in, None)
     return replace(
         cell,
-        mapping=TypeMapping(schema, Kind.VERBATIM, parse=parse, specials=specials, zero=zero),
+        mapping=TypeMapping(
+            schema, Kind.VERBATIM, parse=parse, specials=specials, zero=zero, losses=mapping.losses
+        ),
         mask=None if cell.mask is None else convert(cell.mask),
         conversions=(*cell.conversions, convert),
     )
@@ -133,10 +170,9 @@ def masked(part: Part, replacement: str | None) -> Part:
 def _cast_value(source: Schema, target: str, value: Any) -> object:
     """Raises ValueError for text that is not of the target's form."""
     if source.type == "bytes":
-        data = base64.b64decode(value) if isinstance(value, str) else value
         if source.name != DECIMAL:
-            return base64.b64encode(data).decode()
-        value = Decimal(f"{int.from_bytes(data, signed=True)}E-{source.parameters['scale']}")
+            return value if isinstance(value, str) else base64.b64encode(value).decode()
+        value = _decimal(source, value)
     elif source.type in _FLOATS.values():
         value = float(value)
     if target == "string":
@@ -172,7 +208,9 @@ def _moment(milliseconds: int) -> str:
     except OverflowError:
         raise ValueError from None
     day, _, clock = text.partition("T")
-    return f"{clock}Z" if milliseconds < _DAY else f"{text}Z" if milliseconds % _DAY else day
+    if milliseconds < _DAY:
+        return f"{clock}Z"
+    return f"{text}Z" if milliseconds % _DAY else day
 
 
 def _whole(value: str | float | Decimal, bits: int) -> int:

@@ -1,16 +1,20 @@
-"""Runs the steps, in order, over a draft of one record."""
+"""Runs the steps, in order, over the layout of each kind of a table's records."""
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from walferry.errors import SetupError
+from walferry.records._kernel import Field, Variant
+from walferry.records.formats.schemas import STRING, Schema
 from walferry.records.formats.serializing import TemplateField
-from walferry.records.plans import topics
+from walferry.records.plans import envelope, topics
+from walferry.records.plans.columns import Published
+from walferry.records.plans.plan import Context
 from walferry.records.table import Table
 from walferry.records.transforms import reshaping
-from walferry.records.transforms.parts import Cell, Part, Unfit
+from walferry.records.transforms.layout import Cell, Part, RecordLayout, Unfit
 from walferry.settings.records import RecordSettings
 from walferry.settings.steps import Step
 from walferry.settings.values import Pattern
@@ -20,32 +24,54 @@ _REMEMBERED_TOPICS = 4096
 _REBUILDING = ("rename", "drop", "keep", "add", "add-null", "flatten")
 
 
-@dataclass
-class Draft:
-    """One kind of record of one table, as the steps so far have left it."""
+@dataclass(frozen=True, slots=True)
+class TableLayout:
+    """Gives the layout of each kind of a table's records. It keeps none, since there may be many tables."""
 
-    topic: str
-    key: Part | None
-    value: Part
-    image: str = ""
-    """The schema name of `before` and `after`. It is empty once the value is no longer an envelope."""
-    topic_cell: Cell | None = None
-    """The column that chooses each record's topic, if one does."""
-    late_steps: list[Step] = field(default_factory=list)
-    """The `route` steps after `topic from`, which must run on each row's own topic."""
-    is_routed: bool = False
-    is_skipped: bool = False
-    key_steps: list[str] = field(default_factory=list)
-    value_steps: list[str] = field(default_factory=list)
-    matched: set[tuple[str, str]] = field(default_factory=set)
-    """`(step, "")` for each step that applied, and `(step, field)` for each named field that it found."""
+    table: Table
+    route: topics.Route
+    context: Context
+    columns: tuple[Published, ...]
+    key_columns: tuple[Published, ...]
+    """The key before any step."""
+
+    def record(self, variant: Variant) -> RecordLayout:
+        """Raises SetupError if a step does not fit the table."""
+        settings = self.context.settings
+        before = {column.name: Cell.of(column, Field.BEFORE) for column in self.columns}
+        after = {column.name: Cell.of(column, Field.AFTER) for column in self.columns}
+        schemas = {column.name: column.mapping.schema for column in self.columns}
+        metadata = envelope.variant_metadata(settings, self.context.database, self.table, variant)
+        name = self.route.schema_name
+        value = Part(*envelope.variant_value(settings, variant, name, schemas, (before, after), metadata))
+        image = "" if settings.envelope == "flat" else value.schema.fields["after"].name
+        layout = RecordLayout(self.route.topic, self.key_of(self.key_columns, self.route.tag), value, image)
+        _run(layout, self.table, settings)
+        return layout
+
+    def key(self) -> Part | None:
+        """The key after the steps. Only a step can need the value for that."""
+        if self.context.settings.transforms:
+            return self.record(Variant.CREATE).key
+        return self.key_of(self.key_columns, self.route.tag)
+
+    def key_of(self, columns: tuple[Published, ...], tag: str | None = None) -> Part | None:
+        """A key of these columns, which no step has changed."""
+        if not columns:
+            return None
+        schemas = {column.name: column.mapping.schema for column in columns}
+        values: dict[str, object] = {column.name: Cell.of(column) for column in columns}
+        if tag is not None:
+            name = self.context.settings.route_key_field
+            schemas[name], values[name] = STRING, tag
+        return Part(Schema("struct", f"{self.route.schema_name}.Key", fields=schemas), values)
 
 
-def run(draft: Draft, table: Table, settings: RecordSettings) -> Draft:
+def _run(layout: RecordLayout, table: Table, settings: RecordSettings) -> None:
     for step in settings.transforms:
         try:
-            if not draft.is_skipped and step.applies_to(table=str(table)):
-                _apply(draft, step, table, settings)
+            if not layout.is_skipped and step.applies_to(table=str(table)):
+                _apply(layout, step, table, settings)
         except Unfit as unfit:
             side = "key" if step.side == "key" else "value"
             raise SetupError(
@@ -53,7 +79,6 @@ def run(draft: Draft, table: Table, settings: RecordSettings) -> Draft:
                 fix=f"{unfit.fix or 'correct the step'}, or end it with: not in {table}",
                 reason="table",
             ) from None
-    return draft
 
 
 def rerouter(steps: Iterable[Step], table: Table, settings: RecordSettings) -> Callable[[str], str]:
@@ -63,7 +88,8 @@ def rerouter(steps: Iterable[Step], table: Table, settings: RecordSettings) -> C
     @lru_cache(_REMEMBERED_TOPICS)
     def rerouted(topic: str) -> str:
         for step in routes:
-            topic = routed(topic, step, table, settings) if step.applies_to(topic=topic) else topic
+            if step.applies_to(topic=topic):
+                topic = routed(topic, step, table, settings)
         return topic
 
     return rerouted
@@ -75,26 +101,26 @@ def routed(topic: str, step: Step, table: Table, settings: RecordSettings) -> st
     return topics.expanded(text, match, table, settings) if match else topic
 
 
-def _apply(draft: Draft, step: Step, table: Table, settings: RecordSettings) -> None:
-    if draft.topic_cell and step.verb == "route":
-        draft.late_steps.append(step)
-    elif draft.topic_cell and _needs_topic(step):
+def _apply(layout: RecordLayout, step: Step, table: Table, settings: RecordSettings) -> None:
+    if layout.topic_cell and step.verb == "route":
+        layout.late_steps.append(step)
+    elif layout.topic_cell and _needs_topic(step):
         raise Unfit("it needs the topic, which differs from row to row by then", "put it before `topic from`")
-    elif not step.applies_to(topic=draft.topic):
+    elif not step.applies_to(topic=layout.topic):
         return
     elif step.verb == "skip":
-        draft.is_skipped = True
+        layout.is_skipped = True
     elif step.verb == "route":
-        topic = routed(draft.topic, step, table, settings)
-        draft.topic, draft.is_routed = topic, draft.is_routed or topic != draft.topic
+        topic = routed(layout.topic, step, table, settings)
+        layout.topic, layout.is_routed = topic, layout.is_routed or topic != layout.topic
     elif step.verb == "topic from":
-        _choose_topic(draft, _find(draft, step.names[0]))
+        _choose_topic(layout, _find(layout, step.names[0]))
     elif step.verb == "key from":
-        draft.key = Part.struct({name: _find(draft, name) for name in step.names})
-        draft.key_steps = [*draft.value_steps, step.action]
+        layout.key = Part.struct({name: _find(layout, name) for name in step.names})
+        layout.key_steps = [*layout.value_steps, step.action]
     else:
-        _reshape(draft, step, filled_in(step, draft.topic, table, settings))
-    draft.matched.add((str(step), ""))
+        _reshape(layout, step, filled_in(step, layout.topic, table, settings))
+    layout.matched.add((str(step), ""))
 
 
 def _needs_topic(step: Step) -> bool:
@@ -113,49 +139,51 @@ def filled_in(step: Step, topic: str, table: Table, settings: RecordSettings) ->
     return replace(step, arguments=tuple(zip(step.pairs, texts, strict=True)))
 
 
-def _reshape(draft: Draft, given: Step, step: Step) -> None:
+def _reshape(layout: RecordLayout, given: Step, step: Step) -> None:
     def change(part: Part, *, is_whole: bool) -> Part:
         changed = reshaping.reshaped(part, step)
         if reshaping.acts_on_fields(step):
-            draft.matched |= {(str(given), name) for name in step.names if name in part.schema.fields}
+            layout.matched |= {(str(given), name) for name in step.names if name in part.schema.fields}
         if is_whole and step.verb in _REBUILDING:
             return Part(replace(changed.schema, optional=False), changed.value)
         return changed
 
     if step.side == "key":
-        if draft.key and (key := change(draft.key, is_whole=True)) != draft.key:
-            draft.key = key
-            draft.key_steps.append(step.action)
+        key = change(layout.key, is_whole=True) if layout.key else None
+        if key != layout.key:
+            layout.key = key
+            layout.key_steps.append(step.action)
         return
-    if step.side == "row" and reshaping.acts_on_fields(step) and (images := _images(draft)):
+    images = _images(layout)
+    if images and step.side == "row" and reshaping.acts_on_fields(step):
         changed = {name: change(image, is_whole=False) for name, image in images.items()}
-        value = Part.struct(draft.value.fields | changed, draft.value)
+        value = Part.struct(layout.value.fields | changed, layout.value)
     else:
-        value = change(draft.value, is_whole=True)
-        draft.image = "" if step.verb in ("extract", "wrap", "flatten") else draft.image
-    if value != draft.value:
-        draft.value = value
-        draft.value_steps.append(step.action)
+        value = change(layout.value, is_whole=True)
+        layout.image = "" if step.verb in ("extract", "wrap", "flatten") else layout.image
+    if value != layout.value:
+        layout.value = value
+        layout.value_steps.append(step.action)
 
 
-def _images(draft: Draft) -> dict[str, Part]:
-    fields = draft.value.fields if draft.image else {}
-    return {name: part for name, part in fields.items() if part.schema.name == draft.image}
+def _images(layout: RecordLayout) -> dict[str, Part]:
+    fields = layout.value.fields if layout.image else {}
+    return {name: part for name, part in fields.items() if part.schema.name == layout.image}
 
 
-def _find(draft: Draft, name: str) -> Part:
+def _find(layout: RecordLayout, name: str) -> Part:
     """A field of the value. In an envelope, a column of the row comes before the envelope's own fields."""
-    images = [image for image in _images(draft).values() if name in image.schema.fields]
+    images = [image for image in _images(layout).values() if name in image.schema.fields]
     holder = next((image for image in reversed(images) if image.value is not None), None)
-    return reshaping.field(holder or (images[0] if images else draft.value), name)
+    return reshaping.field(holder or (images[0] if images else layout.value), name)
 
 
-def _choose_topic(draft: Draft, part: Part) -> None:
+def _choose_topic(layout: RecordLayout, part: Part) -> None:
     if part.schema.type != "string" or isinstance(part.value, TemplateField):
         raise Unfit("only a column of text, or a constant, can name a topic", "cast it to string first")
     if isinstance(part.value, Cell) and part.value.mask is None:
-        draft.topic_cell = part.value
+        layout.topic_cell = part.value
     elif isinstance(part.value, str) and part.value:
-        draft.topic, draft.is_routed = part.value, True
+        layout.topic, layout.is_routed = part.value, True
     elif part.value is not None:
         raise Unfit("that field is masked, or empty")

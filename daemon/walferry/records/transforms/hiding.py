@@ -1,7 +1,7 @@
 """Which columns the steps keep out of a table's records, so that they can be followed through migrations.
 
-It goes by names alone, one column at a time. Drafts would not do: a table that some step does not fit has no
-drafts, and its hidden columns must be remembered all the same.
+It goes by names alone, one column at a time. Layouts would not do: a table that some step does not fit has no
+layouts, and its hidden columns must be remembered all the same.
 """
 
 import re
@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from walferry.records.plans import topics
 from walferry.records.table import Column, HiddenAs, HiddenBy, Table
 from walferry.records.transforms import chain, reshaping
-from walferry.records.transforms.parts import Path
+from walferry.records.transforms.layout import Path
 from walferry.settings.records import RecordSettings
 from walferry.settings.steps import HIDING_VERBS, Step
 from walferry.settings.values import matches_any

@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from walferry.records.formats.schemas import INT32, STRING, Schema
 from walferry.records.transforms import casts
-from walferry.records.transforms.parts import Cell, Part, Unfit
+from walferry.records.transforms.layout import Cell, Part, Unfit
 from walferry.settings.steps import Step
 
 _NULLS = {

@@ -48,7 +48,7 @@ def variable_scale_decimal(text: bytes) -> dict[str, object]:
     return {"scale": len(fraction), "value": twos_complement(int(Decimal((whole + fraction).decode())))}
 
 
-def _interval(text: bytes) -> tuple[int, int, int, int, int, int]:
+def interval_parts(text: bytes) -> tuple[int, int, int, int, int, int]:
     """Years, months, days, hours, minutes and microseconds."""
     years, months, days, minus, hours, minutes, seconds, fraction = _groups(_INTERVAL, text)
     sign = -1 if minus == b"-" else 1
@@ -64,14 +64,14 @@ def _interval(text: bytes) -> tuple[int, int, int, int, int, int]:
 
 
 def interval_iso(text: bytes) -> bytes:
-    *parts, micros = _interval(text)
+    *parts, micros = interval_parts(text)
     seconds = (b"%d.%06d" % divmod(abs(micros), 10**6)).rstrip(b"0").rstrip(b".")
     return b"P%dY%dM%dDT%dH%dM" % tuple(parts) + (b"-" if micros < 0 else b"") + seconds + b"S"
 
 
 def interval_micros(text: bytes) -> bytes:
     """Debezium's approximation, in its floating point: a month is a twelfth of 365.25 days."""
-    years, months, days, hours, minutes, micros = _interval(text)
+    years, months, days, hours, minutes, micros = interval_parts(text)
     all_days = (years * 12 + months) * (365.25 / 12) + days
     seconds = ((all_days * 24 + hours) * 60 + minutes) * 60 + micros / 1e6
     return b"%d" % max(-(2**63), min(int(seconds * 1e6), 2**63 - 1))

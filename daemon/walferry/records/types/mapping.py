@@ -5,7 +5,9 @@ import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from typing import NamedTuple, TypeVar
 
+from walferry.errors import UnpublishableError
 from walferry.records._kernel import Converter, Dialect, Kind
 from walferry.records.formats.framing import Format
 from walferry.records.formats.schemas import Schema
@@ -17,6 +19,17 @@ REFUSED = object()
 UUID_NAME = "io.debezium.data.Uuid"
 
 _ZEROS: dict[str, object] = {"string": "", "bytes": b"", "boolean": False, "array": [], "map": {}}
+
+_Result = TypeVar("_Result")
+
+
+class Loss(NamedTuple):
+    """Values that a mapping alters, so that two of them can be written alike."""
+
+    alters: Callable[[bytes], bool]
+    """It takes PostgreSQL's text of a value."""
+    what: str
+    fix: str
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,6 +51,27 @@ class TypeMapping:
     holds_nulls: bool = True  # if not, an array with a NULL in it is null as a whole
     zero: object = None  # Debezium's stand-in for a required value, if it is not the schema's zero
     marker: Callable[[str], object] | None = None  # the placeholder, if not the usual one of the schema
+    losses: tuple[Loss, ...] = ()
+
+    def losing(self, loss: Loss) -> "TypeMapping":
+        return replace(self, losses=(*self.losses, loss))
+
+    def exact(self, label: str) -> "TypeMapping":
+        """This mapping for the key column `label`. It writes the same bytes, or refuses the value."""
+        element = self.element.exact(label) if self.element else None
+        specials = {
+            text: REFUSED if value is None else value
+            for text, value in self.specials.items()
+            if not any(loss.alters(text) for loss in self.losses)
+        }
+        if self.holds_nulls and not self.losses and element is self.element and specials == self.specials:
+            return self
+        exact = replace(self, element=element, specials=specials, holds_nulls=True, losses=())
+        if not self.losses:
+            return exact
+        if self.parse:
+            return replace(exact, parse=partial(_unless_altered, label, self.losses, self.parse))
+        return replace(exact, prepare=partial(_unless_altered, label, self.losses, self.prepare or bytes))
 
     def described(self, schema: Schema) -> "TypeMapping":
         return replace(self, schema=schema)
@@ -47,8 +81,11 @@ class TypeMapping:
 
     def unembedded(self) -> "TypeMapping":
         """This mapping, except that JSON which it would embed is written as a string."""
-        is_embedded = self.kind == Kind.VERBATIM and not (self.parse or self.prepare)
-        return replace(self, kind=Kind.TEXT) if is_embedded else self
+        return replace(self, kind=Kind.TEXT) if self.is_embedded else self
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.kind == Kind.VERBATIM and not (self.parse or self.prepare)
 
     @property
     def stand_in(self) -> object:
@@ -79,10 +116,12 @@ class TypeMapping:
         encode = partial(serialize, schema, dialect=target.dialect)
         stand_in = encode(None if schema.optional else self.stand_in)
         null = stand_in if target.has_schema else b"null"
-        specials = {
-            text: None if value is REFUSED else null if value is None else encode(value)
-            for text, value in self.specials.items()
-        }
+        specials: dict[bytes, bytes | None] = {}
+        for text, value in self.specials.items():
+            if value is REFUSED:
+                specials[text] = None
+            else:
+                specials[text] = null if value is None else encode(value)
         prepare = self.prepare
         if self.parse:
             prepare = partial(_parsed, self.parse, replace(schema, optional=False), target.dialect)
@@ -106,6 +145,20 @@ class TypeMapping:
 
 
 _shared_converter = lru_cache(1024)(TypeMapping._converter)
+
+
+def _unless_altered(
+    label: str, losses: tuple[Loss, ...], convert: Callable[[bytes], _Result], text: bytes
+) -> _Result:
+    for loss in losses:
+        if loss.alters(text):
+            raise UnpublishableError(
+                f"key column {label} holds {loss.what}, which its record's key cannot show exactly",
+                why="Two rows could get one key, and would then replace and delete each other's records.",
+                fix=f"{loss.fix}, or choose another key with WALFERRY_KEY_COLUMNS",
+                reason="unrepresentable",
+            )
+    return convert(text)
 
 
 def _parsed(parse: Callable[[bytes], object], schema: Schema, dialect: Dialect, text: bytes) -> bytes:

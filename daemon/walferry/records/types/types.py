@@ -1,5 +1,6 @@
 """The table of types: which TypeMapping each PostgreSQL type gets under the settings, in every format."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -16,8 +17,8 @@ from walferry.records.formats.schemas import (
     Schema,
 )
 from walferry.records.table import PgType
-from walferry.records.types import geometry, literals
-from walferry.records.types.mapping import REFUSED, UUID_NAME, TypeMapping
+from walferry.records.types import geometry, literals, losses
+from walferry.records.types.mapping import REFUSED, UUID_NAME, Loss, TypeMapping
 from walferry.settings.records import RecordSettings
 
 _MICROSECOND, _MILLISECOND, _DAY = 1, 1000, 86_400_000_000
@@ -144,7 +145,13 @@ def precision_and_scale(modifier: int) -> tuple[int, int] | tuple[None, None]:
     return max(precision - min(scale, 0), scale), max(scale, 0)
 
 
+def _in_milliseconds(mapping: TypeMapping, places: int) -> TypeMapping:
+    return mapping if 0 <= places <= 3 else mapping.losing(losses.MICROSECONDS)
+
+
 class TypeTable:
+    """Gives the mapping of each PostgreSQL type under one pipeline's settings."""
+
     def __init__(self, settings: RecordSettings) -> None:
         self._settings = settings
         self._compat = settings.compat == "debezium"
@@ -167,7 +174,7 @@ class TypeTable:
             "timestamptz": self._timestamp_with_zone,
             "interval": self._interval,
             "bit": self._bits,
-            "varbit": self._bits,
+            "varbit": self._varying_bits,
         }
 
     def mapping(self, pg_type: PgType) -> TypeMapping | None:
@@ -215,8 +222,12 @@ class TypeTable:
         if self._settings.array_mode == "text":
             return TEXT
         if element and self._compat and pg_type.kind == "e":
-            return replace(_array(element), holds_nulls=False)
-        return _array((element or TEXT).or_null(), pg_type.delimiter)
+            array = replace(_array(element.losing(losses.EMPTY_LABEL)), holds_nulls=False)
+        elif element and element.is_embedded:
+            array = _array(element.losing(losses.EMBEDDED_ELEMENT).or_null())
+        else:
+            array = _array((element or TEXT).or_null(), pg_type.delimiter)
+        return array.losing(losses.ARRAY_BOUNDS)
 
     def _unknown(self) -> TypeMapping | None:
         if self._settings.unknown_types != "bytes":
@@ -229,17 +240,29 @@ class TypeTable:
 
     def _money(self, places: int) -> TypeMapping:
         """The modifier is the currency's number of decimal places, unless that is the usual two."""
-        scale = 2 if places < 0 else max(places, 2 * self._compat)
+        scale = 2 if places < 0 else places
+        if self._compat:
+            scale = max(scale, 2)
         mapping = self._decimal(None if self._compat else 19, scale)
         prepare = mapping.prepare or literals.money
         if places < 0:
             return replace(mapping, prepare=prepare)
-        return replace(mapping, prepare=lambda text: prepare(literals.money_in(text, places, scale)))
+
+        def amount(text: bytes) -> bytes:
+            return literals.money_in(text, places, scale)
+
+        def of_amount(loss: Loss) -> Loss:
+            return loss._replace(alters=lambda text: loss.alters(amount(text)))
+
+        rounding = tuple(map(of_amount, mapping.losses))
+        return replace(mapping, prepare=lambda text: prepare(amount(text)), losses=rounding)
 
     def _decimal(self, precision: int | None, scale: int | None) -> TypeMapping:
         mode = self._settings.decimal_mode
         if mode == "double":
-            return replace(_DOUBLE, prepare=literals.nearest_double)
+            double = replace(_DOUBLE, prepare=literals.nearest_double)
+            is_exact = precision is not None and precision <= sys.float_info.dig
+            return double if is_exact else double.losing(losses.DIGITS)
         if mode == "string" or (mode == "logical" and scale is None):
             names = ("NAN", "POSITIVE_INFINITY", "NEGATIVE_INFINITY")
             specials = dict(zip(_NOT_FINITE, names, strict=True)) if self._compat else {}
@@ -290,7 +313,8 @@ class TypeTable:
                     _debezium("string", "time.IsoTime"), prepare=literals.time_with_z, zero="00:00:00Z"
                 )
             case "connect":
-                return TypeMapping(_connect("int32", "Time", "time-millis"), Kind.CLOCK_COUNT, _MILLISECOND)
+                schema = _connect("int32", "Time", "time-millis")
+                return _in_milliseconds(TypeMapping(schema, Kind.CLOCK_COUNT, _MILLISECOND), places)
             case "adaptive" if 0 <= places <= 3:
                 return TypeMapping(_debezium("int32", "time.Time"), Kind.CLOCK_COUNT, _MILLISECOND)
         return TypeMapping(self._counted("int64", "MicroTime", "time-micros"), Kind.CLOCK_COUNT, _MICROSECOND)
@@ -300,7 +324,7 @@ class TypeTable:
             return TEXT
         return TypeMapping(
             _debezium("string", "time.ZonedTime"), prepare=literals.time_in_utc, zero="00:00:00Z"
-        )
+        ).losing(losses.TIME_ZONE)
 
     def _timestamp(self, places: int) -> TypeMapping:
         match self._settings.time_mode:
@@ -314,8 +338,9 @@ class TypeTable:
                 schema, unit = _debezium("int64", "time.Timestamp"), _MILLISECOND
             case _:
                 schema, unit = _debezium("int64", "time.MicroTimestamp"), _MICROSECOND
-        infinities = _INFINITE_JDBC if unit == _MILLISECOND else _INFINITE_INT64
-        return TypeMapping(schema, Kind.MOMENT_COUNT, unit, specials=infinities)
+        if unit == _MICROSECOND:
+            return TypeMapping(schema, Kind.MOMENT_COUNT, unit, specials=_INFINITE_INT64)
+        return _in_milliseconds(TypeMapping(schema, Kind.MOMENT_COUNT, unit, specials=_INFINITE_JDBC), places)
 
     def _timestamp_with_zone(self, places: int) -> TypeMapping:
         if self._settings.time_mode == "logical":
@@ -335,7 +360,7 @@ class TypeTable:
             schema = _debezium("int64", "time.MicroDuration")
             return TypeMapping(
                 schema, Kind.INTEGER, prepare=literals.interval_micros, specials=_INFINITE_INT64
-            )
+            ).losing(losses.INTERVAL)
         schema = _debezium("string", "time.Interval")
         return TypeMapping(
             schema, prepare=literals.interval_iso, specials=_INFINITE_TEXT, zero="P0Y0M0DT0H0M0S"
@@ -346,3 +371,6 @@ class TypeTable:
             return TypeMapping(BOOLEAN, Kind.BOOLEAN, prepare=literals.bit)
         schema = _debezium("bytes", "data.Bits", length=str(length if length > 0 else 2**31 - 1))
         return TypeMapping(schema, Kind.BYTEA, prepare=literals.bits)
+
+    def _varying_bits(self, length: int) -> TypeMapping:
+        return self._bits(length).losing(losses.NO_BITS if length == 1 else losses.LEADING_ZEROS)
