@@ -15,7 +15,6 @@ services:
       POSTGRES_PASSWORD: postgres
     volumes:
       - ./postgres/shop.sql:/docker-entrypoint-initdb.d/shop.sql:ro
-      - ./role.sql:/role.sql:ro
     ports: ["127.0.0.1:5432:5432"]
     healthcheck:
       # Over TCP, which opens only after the scripts above have run.

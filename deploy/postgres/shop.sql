@@ -13,6 +13,7 @@ CREATE TABLE orders (
 INSERT INTO customers (name) SELECT 'customer ' || n FROM generate_series(1, 10) AS n;
 INSERT INTO orders (customer_id, total) SELECT n % 10 + 1, n * 1.25 FROM generate_series(1, 100) AS n;
 
-\set tables 'public.customers, public.orders'
-\ir ../role.sql
-ALTER ROLE :"name" PASSWORD 'walferry';
+-- For a database of your own, `walferry setup` prints these statements, and any others that it needs.
+CREATE ROLE walferry LOGIN REPLICATION PASSWORD 'walferry';
+GRANT SELECT ON customers, orders TO walferry;
+CREATE PUBLICATION walferry FOR TABLE customers, orders WITH (publish_via_partition_root);

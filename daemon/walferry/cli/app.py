@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from walferry.cli import commands, copies, doctor, mirror, pausing, status, verify
+from walferry.cli import commands, copies, doctor, mirror, pausing, setup, status, verify
 from walferry.cli.debezium import import_debezium
 from walferry.cli.terminal import show_error
 from walferry.service import triage
@@ -18,7 +18,7 @@ app = typer.Typer(
     help="""Carries PostgreSQL's committed changes into Kafka, exactly once.
 
     Settings are environment variables. Two are required: WALFERRY_POSTGRES_URL and
-    WALFERRY_KAFKA_BOOTSTRAP_SERVERS. Start with `walferry doctor`, and then `walferry run`.
+    WALFERRY_KAFKA_BOOTSTRAP_SERVERS. Start with `walferry setup`, then `walferry doctor` and `walferry run`.
     """,
     epilog="Exit codes: 0 done; 1 a bug, or differences found; 2 settings or set-up to correct;"
     " 3 a gap in history; 4 a record that cannot be published.",
@@ -29,7 +29,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(commands.run, doctor.doctor, status.status, copies.snapshot, verify.verify),
+    *(setup.setup, commands.run, doctor.doctor, status.status, copies.snapshot, verify.verify),
     *(pausing.pause, pausing.resume),
     *(commands.reset, commands.adopt, commands.drop, commands.peek, mirror.mirror, import_debezium),
 ):

@@ -7,7 +7,7 @@ import typer
 
 from walferry.cli.session import open_servers
 from walferry.cli.terminal import describe, say, show_table
-from walferry.errors import SetupError
+from walferry.errors import SetupError, WalferryError
 from walferry.kafka.failures import ACL_FIX
 from walferry.kafka.tools import acl_commands, topic_commands
 from walferry.pipeline.startup.intent import has_nothing_to_carry
@@ -17,19 +17,21 @@ from walferry.records import Plan, PlanKind
 from walferry.settings import Settings
 
 _TABLES_SHOWN = 30
+_ALIKE_SHOWN = 5
 
 
 def doctor(
     everything: Annotated[
-        bool, typer.Option("--all", help="List every table, and the commands for every topic and ACL.")
+        bool,
+        typer.Option("--all", help="List every finding and table, and the commands for every topic and ACL."),
     ] = False,
 ) -> None:
     """Check the settings, PostgreSQL and Kafka, and print every fix. Changes nothing."""
     with open_servers() as servers:
         settings, preflight = servers.settings, Preflight(servers, thorough=True)
         errors = [finding for finding in preflight.findings if finding not in preflight.advice]
-        for finding in (*errors, *preflight.advice):
-            say(f"{describe(finding)}\n")
+        for group in (*_by_fix(errors), *_by_fix(preflight.advice)):
+            _show_findings(group, everything)
         if preflight.catalog is not None:
             _show_tables(settings, preflight, Inventory(servers.sql, preflight.tables), everything)
     _show_commands(settings, preflight, everything)
@@ -48,6 +50,22 @@ def _topic_of(plan: Plan | None) -> str:
     if plan.kind is PlanKind.SKIPPED:
         return "none: a step skips it"
     return plan.topic or "by event, as an outbox"
+
+
+def _by_fix(findings: Iterable[WalferryError]) -> list[list[WalferryError]]:
+    """Findings that have the same cause and the same fix form a group."""
+    groups: dict[tuple[str, str], list[WalferryError]] = {}
+    for finding in findings:
+        groups.setdefault((finding.why, finding.fix or finding.what), []).append(finding)
+    return list(groups.values())
+
+
+def _show_findings(group: list[WalferryError], everything: bool) -> None:
+    first = group[0]
+    lines = [finding.what for finding in (group if everything else group[:_ALIKE_SHOWN])]
+    if len(lines) < len(group):
+        lines.append(f"and {len(group) - len(lines)} more, which --all lists")
+    say(describe(type(first)("\n  ".join(lines), why=first.why, fix=first.fix)) + "\n")
 
 
 def _show_tables(settings: Settings, preflight: Preflight, inventory: Inventory, everything: bool) -> None:

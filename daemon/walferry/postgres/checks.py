@@ -3,8 +3,9 @@
 import json
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from psycopg import errors, sql
 
@@ -13,8 +14,10 @@ from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection, Connections
 from walferry.postgres.failures import POOLER_FIX
+from walferry.postgres.publishable import MOST_NAMED, identity_findings, publishable_tables
 from walferry.postgres.releases import check_version
 from walferry.replication import Slot
+from walferry.replication.publications import covering_publications
 from walferry.settings import Settings
 
 Finding = SetupError | Advice
@@ -206,43 +209,93 @@ def _check_standby(connection: Connection) -> Iterator[Finding]:
         )
 
 
+class _Access(NamedTuple):
+    """What our role may do with a carried table, or with one of its partitions. Names are quoted for SQL."""
+
+    carried_oid: int
+    table: str
+    schema: str
+    role: str
+    may_use_schema: bool
+    may_select: bool
+    has_row_security: bool
+
+    @property
+    def is_granted(self) -> bool:
+        return self.may_use_schema and self.may_select
+
+
 def check_readable(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[SetupError]:
-    return (problem for _, problem in unreadable(connection, tables))
+    """The problems of `unreadable`, with one in place of many missing grants."""
+    accesses = _accesses(connection, tables)
+    denied = [access for access in accesses if not access.is_granted]
+    if len(denied) > MOST_NAMED:
+        role, schemas = denied[0].role, ", ".join(sorted({access.schema for access in denied}))
+        grants = f"GRANT pg_read_all_data TO {role};"
+        if connection.info.server_version < 140000:
+            grants = f"GRANT USAGE ON SCHEMA {schemas} TO {role};"
+            grants += f" GRANT SELECT ON ALL TABLES IN SCHEMA {schemas} TO {role};"
+        yield SetupError(
+            f"role {role} may not read {len(denied)} tables, such as {denied[0].table}",
+            fix=f"run: {grants} or, for the published tables alone, the script of `walferry setup`",
+            reason="rights",
+        )
+    else:
+        yield from map(_missing_grant, denied)
+    yield from (_hidden_rows(access) for access in accesses if access.has_row_security)
 
 
 def unreadable(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[tuple[int, SetupError]]:
-    """By the table's oid. A copy reads the leaves. Reading a value again goes through the table itself."""
+    """Each problem, with the oid of the carried table that it belongs to."""
+    for access in _accesses(connection, tables):
+        if not access.is_granted:
+            yield access.carried_oid, _missing_grant(access)
+        if access.has_row_security:
+            yield access.carried_oid, _hidden_rows(access)
+
+
+def _accesses(connection: Connection, tables: Sequence[SourceTable]) -> list[_Access]:
+    """A copy reads the leaves. Reading a value again goes through the table itself."""
     wanted = {
         oid: each.published
         for each in tables
         for oid in (each.published.oid, *(leaf.oid for leaf in each.published.leaves))
     }
-    for oid, table, schema, role, usable, readable, secured in connection.execute(
-        _UNREADABLE, [list(wanted), [json.dumps(each.columns) for each in wanted.values()]]
-    ):
-        grants = [f"GRANT USAGE ON SCHEMA {schema} TO {role};"] * (not usable)
-        grants += [f"GRANT SELECT ON {table} TO {role};"] * (not readable)
-        if grants:
-            problem = SetupError(
-                f"role {role} may not read {table}", fix=f"run: {' '.join(grants)}", reason="rights"
-            )
-            yield wanted[oid].oid, problem
-        if secured:
-            problem = SetupError(
-                f"row security hides rows of {table} from role {role}",
-                why="The stream sends every row, and a copy would silently lack some.",
-                fix=f"run: ALTER ROLE {role} BYPASSRLS;",
-                reason="rights",
-            )
-            yield wanted[oid].oid, problem
+    columns = [json.dumps(each.columns) for each in wanted.values()]
+    rows = connection.execute(_UNREADABLE, [list(wanted), columns])
+    return [_Access(wanted[oid].oid, *rest) for oid, *rest in rows]
 
 
-def check_identities(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[Advice]:
-    for each in tables:
-        if not each.definition.identity and each.published.operations & {"update", "delete"}:
-            table = sql.Identifier(each.table.schema, each.table.name).as_string(connection)
-            yield Advice(
-                f"table {each.table} has no replica identity",
-                why="PostgreSQL rejects UPDATE and DELETE on it while it is published.",
-                fix=f"add a primary key, or run: ALTER TABLE {table} REPLICA IDENTITY FULL;",
-            )
+def _missing_grant(access: _Access) -> SetupError:
+    grants = []
+    if not access.may_use_schema:
+        grants.append(f"GRANT USAGE ON SCHEMA {access.schema} TO {access.role};")
+    if not access.may_select:
+        grants.append(f"GRANT SELECT ON {access.table} TO {access.role};")
+    what = f"role {access.role} may not read {access.table}"
+    return SetupError(what, fix=f"run: {' '.join(grants)}", reason="rights")
+
+
+def _hidden_rows(access: _Access) -> SetupError:
+    return SetupError(
+        f"row security hides rows of {access.table} from role {access.role}",
+        why="The stream sends every row, and a copy would silently lack some.",
+        fix=f"run: ALTER ROLE {access.role} BYPASSRLS;",
+        reason="rights",
+    )
+
+
+def check_identities(connection: Connection, publications: Collection[str]) -> Iterator[Advice]:
+    """It covers excluded tables too, since PostgreSQL knows nothing of our settings."""
+    lacking = publishable_tables(connection, without_identity=True)
+    if not lacking:
+        return
+    query = "SELECT pubname FROM pg_publication WHERE pubname = ANY(%s) AND (pubupdate OR pubdelete)"
+    names = [name for (name,) in connection.execute(query, [list(publications)])]
+    covering = covering_publications(connection, names, [table.oid for table in lacking])
+    published = [table for table in lacking if covering.get(table.oid)]
+    why = "PostgreSQL rejects UPDATE and DELETE on such a table while it is published, even if excluded."
+    if any(table.needs_generated_columns for table in published):
+        why += " If the identity has a generated column, the publication needs publish_generated_columns too."
+    for what, fix in identity_findings(published):
+        yield Advice(what, why=why, fix=fix)

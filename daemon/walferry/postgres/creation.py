@@ -1,42 +1,14 @@
 """Creating a missing publication from WALFERRY_TABLES."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from psycopg import errors, sql
-from psycopg.rows import class_row
 
 from walferry.errors import SetupError
 from walferry.postgres.connections import Connection
-from walferry.replication.publications import PlannedTable
+from walferry.postgres.publishable import families, identity_findings, publishable_tables
+from walferry.replication.publications import Leaf, PlannedTable
 from walferry.settings import Settings
-
-_CANDIDATES = """
-    SELECT c.oid, nspname AS schema, relname AS name, format('%I.%I', nspname, relname) AS quoted,
-           relkind = 'r' AS stores_rows, pg_has_role(relowner, 'USAGE') AS is_ours,
-           ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid) AS ancestors,
-           relreplident = 'f' OR EXISTS (
-               SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
-                  AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
-           ) AS has_identity,
-           ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
-                    AND NOT attisdropped AND attgenerated = '' ORDER BY attnum) AS columns
-    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND c.oid >= 16384
-    ORDER BY nspname, relname
-"""
-
-
-class _Candidate(NamedTuple):
-    oid: int
-    schema: str
-    name: str
-    quoted: str
-    stores_rows: bool
-    is_ours: bool
-    ancestors: list[int]
-    has_identity: bool
-    columns: list[str]
 
 
 class NewPublication:
@@ -44,42 +16,33 @@ class NewPublication:
 
     def __init__(self, connection: Connection, settings: Settings, name: str) -> None:
         self._connection, self._name = connection, name
-        candidates = connection.cursor(row_factory=class_row(_Candidate)).execute(_CANDIDATES).fetchall()
-        chosen = {each.oid for each in candidates if settings.selects(f"{each.schema}.{each.name}")}
-        # A partitioned table is published under its own name, and brings its partitions along.
-        self._roots = [
-            each for each in candidates if each.oid in chosen and chosen.isdisjoint(each.ancestors)
-        ]
-        self._leaves = [
-            each
-            for each in candidates
-            if each.stores_rows and not chosen.isdisjoint([each.oid, *each.ancestors])
-        ]
+        self._families = families(
+            publishable_tables(connection),
+            lambda table: settings.selects(str(table)),
+            settings.exclude_tables,
+        )
+        self._roots = [root for root, *_ in self._families]
+        self._members = [table for family in self._families for table in family]
 
     def tables(self) -> list[PlannedTable]:
         return [
             PlannedTable(
-                oid=each.oid,
-                schema=each.schema,
-                name=each.name,
-                columns=tuple(each.columns),
+                oid=family[0].oid,
+                schema=family[0].schema,
+                name=family[0].name,
+                columns=tuple(family[0].columns),
                 has_column_list=False,
                 row_filter=None,
                 operations=frozenset({"insert", "update", "delete", "truncate"}),
-                leaves=(),
+                leaves=tuple(Leaf(t.oid, t.schema, t.name, 0, frozenset()) for t in family if t.stores_rows),
             )
-            for each in self._roots
+            for family in self._families
         ]
 
     def problems(self) -> Iterator[SetupError]:
-        for each in self._leaves:
-            if not each.has_identity:
-                yield SetupError(
-                    f"table {each.quoted} has no replica identity",
-                    why="Publishing it would make PostgreSQL reject UPDATE and DELETE on it.",
-                    fix=f"add a primary key, or run: ALTER TABLE {each.quoted} REPLICA IDENTITY FULL;",
-                    reason="table",
-                )
+        why = "Publishing it would make PostgreSQL reject UPDATE and DELETE on it."
+        for what, fix in identity_findings(self._members):
+            yield SetupError(what, why=why, fix=fix, reason="table")
         if self._roots and (obstacle := self._obstacle()):
             yield self._refusal(obstacle)
 
@@ -106,8 +69,11 @@ class NewPublication:
 
     def _statement(self) -> sql.Composed:
         tables = (sql.SQL("ONLY {}").format(sql.Identifier(each.schema, each.name)) for each in self._roots)
-        return sql.SQL("CREATE PUBLICATION {} FOR TABLE {} WITH (publish_via_partition_root)").format(
-            sql.Identifier(self._name), sql.SQL(", ").join(tables)
+        options = [sql.SQL("publish_via_partition_root")]
+        if any(table.needs_generated_columns for table in self._members):
+            options.append(sql.SQL("publish_generated_columns = stored"))
+        return sql.SQL("CREATE PUBLICATION {} FOR TABLE {} WITH ({})").format(
+            sql.Identifier(self._name), sql.SQL(", ").join(tables), sql.SQL(", ").join(options)
         )
 
     def _refusal(self, why: str) -> SetupError:

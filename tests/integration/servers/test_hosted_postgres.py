@@ -8,10 +8,10 @@ import pytest
 
 from tests.integration.servers.stand_ins import proxy_with_own_pids
 from tests.integration.servers.test_several_hosts import connections_to
-from tests.shipping.test_role import psql
 from tests.support.doctor import outcome
 from tests.support.pipelines import publish_t, slot_value, succeed
 from tests.support.secured import Authority, secured_postgres
+from tests.support.setup import set_up
 from tests.support.waiting import wait_until
 from walferry.postgres.failures import explain
 
@@ -41,7 +41,7 @@ def test_an_administrator_who_is_no_superuser_can_set_up_a_pipeline_on_a_slot_ma
     as_admin = db.server.database(db.name)
     as_admin.url = db.url.replace("postgres@", f"{admin}@")
     as_admin.execute("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
-    psql(as_admin, "deploy/role.sql", name=role, tables="t")
+    set_up(pipeline, "t", user=admin)
     as_admin.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [pipeline.slot])
 
     pipeline.configure(postgres_url=db.url.replace("postgres@", f"{role}@"))

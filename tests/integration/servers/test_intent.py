@@ -29,8 +29,19 @@ def test_a_new_pipeline_is_refused_for_each_setting_that_would_do_nothing(pipeli
         exclude_tables="user*,pubic.users,public.whole_1,public.split,public.unpublished",
         postgres_password='"secret"',
     )
-    assert report.count("such as public.users") == 2
+    [sharing_a_fix] = [finding for finding in report.split("\n\n") if "such as public.users" in finding]
+    assert sharing_a_fix.count("matches no table") == 2
     assert "public.unpublished in" not in report
+
+
+def test_a_pattern_for_tables_that_come_later_only_warns_a_new_pipeline(pipeline):
+    pipeline.db.execute(
+        "CREATE TABLE orders (id int PRIMARY KEY); CREATE TABLE log_2030 (id int PRIMARY KEY)"
+    )
+    later = "public.tmp_*,archive.*,public.orders_old,public.log_2031"
+    daemon = pipeline.start(tables="orders,public.log_*,public.events_*", exclude_tables=later)
+    assert [entry["level"] for entry in daemon.logs("matches no table")] == ["warning"] * 5
+    pipeline.assert_mirrors("orders")
 
 
 def test_a_pipeline_that_has_run_is_warned_of_the_same_and_reads_its_settings_as_before(pipeline, kafka):

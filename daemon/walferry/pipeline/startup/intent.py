@@ -5,6 +5,7 @@ way, and reading a setting differently now could move its topics or change its k
 """
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Iterator
 
 from walferry.errors import Advice, SetupError
@@ -16,18 +17,19 @@ from walferry.settings import Settings
 from walferry.settings.values import Pattern
 
 
-def judged(doubts: Iterable[SetupError], *, is_new: bool) -> list[SetupError | Advice]:
+def judged(doubts: Iterable[SetupError | Advice], *, is_new: bool) -> list[SetupError | Advice]:
     return [doubt if is_new else Advice(doubt.what, why=doubt.why, fix=doubt.fix) for doubt in doubts]
 
 
 def idle_patterns(
     connection: Connection, settings: Settings, tables: Collection[Table]
-) -> Iterator[SetupError]:
+) -> Iterator[SetupError | Advice]:
     """The patterns that select nothing. The planner checks those that shape records."""
     names = [str(table) for table in tables]
     for pattern in settings.tables:
         if not any(map(pattern.matches, names)):
-            yield SetupError(
+            may_match_later = bool(tables) and not pattern.is_one_name and "." in pattern.text
+            yield (Advice if may_match_later else SetupError)(
                 f"{pattern} in WALFERRY_TABLES matches no table that is published and not excluded",
                 fix="write it as schema.table, or add the table to the publication."
                 " A partitioned table may need its first partition",
@@ -42,22 +44,21 @@ def idle_patterns(
     if settings.exclude_tables:
         inventory = Inventory(connection, {table.oid for table in tables})
         for pattern in settings.exclude_tables:
-            yield from _check_exclusion(pattern, inventory)
+            yield from _check_exclusion(pattern, inventory, names)
 
 
-def _check_exclusion(pattern: Pattern, inventory: Inventory) -> Iterator[SetupError]:
+def _check_exclusion(
+    pattern: Pattern, inventory: Inventory, carried: list[str]
+) -> Iterator[SetupError | Advice]:
     relations = inventory.relations.values()
     matched = [relation for relation in relations if pattern.matches(relation.name)]
     if not matched:
-        names = [relation.name for relation in relations]
-        meant = [name for name in names if pattern.matches(name.partition(".")[2])]
-        meant = meant or difflib.get_close_matches(pattern.text.lower(), names, 1, 0.85)
-        yield SetupError(
-            f"{pattern} in WALFERRY_EXCLUDE_TABLES matches no table of the database",
-            why="The table that you meant to leave out would be published.",
-            fix=f"write it as schema.table{f', such as {meant[0]}' if meant else ''}."
-            " For a table that does not exist yet, add the pattern after the pipeline's first start",
-        )
+        what = f"{pattern} in WALFERRY_EXCLUDE_TABLES matches no table of the database"
+        if meant := _meant_table(pattern, carried):
+            why = "The table that you meant to leave out would be published."
+            yield SetupError(what, why=why, fix=f"write it as schema.table, such as {meant}")
+        else:
+            yield Advice(what, fix="check its spelling, unless it is for tables that come later")
     elif all(carriers := [inventory.carried_as(relation.oid) for relation in matched]):
         yield SetupError(
             f"{pattern} in WALFERRY_EXCLUDE_TABLES leaves nothing out,"
@@ -67,14 +68,31 @@ def _check_exclusion(pattern: Pattern, inventory: Inventory) -> Iterator[SetupEr
         )
 
 
+def _meant_table(pattern: Pattern, carried: list[str]) -> str | None:
+    """The carried table that a pattern would match but for its schema, or for a slip of the keyboard.
+
+    Names that differ in a suffix or in their digits, such as orders_old and log_2031, are no slips.
+    """
+    text = pattern.text.lower()
+    for name in carried:
+        table = name.partition(".")[2]
+        if pattern.matches(table) or text == f"public.{table.lower()}":
+            return name
+    for name in carried:
+        is_sibling = re.sub(r"\d", "", name.lower()) == re.sub(r"\d", "", text)
+        is_as_long = abs(len(name) - len(text)) <= 1
+        if is_as_long and not is_sibling and difflib.get_close_matches(text, [name.lower()], 1, 0.9):
+            return name
+    return None
+
+
 def advise(connection: Connection, settings: Settings, tables: Collection[Table]) -> Iterator[Advice]:
     """Warns of things that may come right later, such as an empty publication. They stop no pipeline."""
     if has_nothing_to_carry(settings, len(tables)):
+        what = f"there is no table to carry in publication {', '.join(settings.publications)}"
+        what += f" of database {connection.info.dbname}"
         yield Advice(
-            f"there is no table to carry in publication {', '.join(settings.publications)}"
-            f" of database {connection.info.dbname}"
-            + ", but for those excluded"
-            * bool(settings.exclude_tables),
+            f"{what}, but for those excluded" if settings.exclude_tables else what,
             why="No change will reach Kafka until there is one.",
             fix="check the database in WALFERRY_POSTGRES_URL, or run:"
             " ALTER PUBLICATION <publication> ADD TABLE <table>;",

@@ -146,7 +146,7 @@ class Preflight:
         settings, sql = self._settings, self._servers.sql
         self.catalog = load_catalog(sql, settings)
         published = list(self.catalog.tables.values())
-        self.findings += checks.check_identities(sql, published)
+        self.findings += checks.check_identities(sql, self.catalog.publications)
         tables = dict(self.catalog.tables)
         known = self.checkpoint.head.publications if self.checkpoint and history else {}
         for name in settings.publications:
@@ -177,7 +177,7 @@ class Preflight:
         if not self._settings.tables:
             raise SetupError(
                 f"publication {name} does not exist",
-                fix="set WALFERRY_TABLES to have it created, or run: CREATE PUBLICATION ... FOR TABLE ...;",
+                fix="run the script that `walferry setup` prints, or set WALFERRY_TABLES to have it created",
                 reason="publication",
             )
         publication = NewPublication(self._servers.sql, self._settings, name)
