@@ -33,7 +33,7 @@ def import_debezium(
     """
     from walferry.debezium.translation import translate  # the daemon starts without the parsers
 
-    sheet = translate(file, worker)
-    typer.echo(sheet.render(raw=raw), nl=False)
-    if sheet.problems:
-        raise SetupError.of_all(sheet.problems)
+    env_file = translate(file, worker)
+    typer.echo(env_file.render(raw=raw), nl=False)
+    if env_file.problems:
+        raise SetupError.of_all(env_file.problems)

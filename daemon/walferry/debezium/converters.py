@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 from walferry.debezium.kafka import trust_store
-from walferry.debezium.sheet import REFERENCE, Options
+from walferry.debezium.options import REFERENCE, Options
 
 _JSON = "org.apache.kafka.connect.json.JsonConverter"
 _AVRO = "io.confluent.connect.avro.AvroConverter"
@@ -50,7 +50,7 @@ def _side(name: str, connector: Options, worker: Options) -> str:
     else:
         options = connector.under(f"{name}.")
         found = _json(options)
-        connector.sheet.note(
+        connector.env_file.note(
             f"Assumed: the worker's {name} is JsonConverter, with schemas.enable="
             f"{'false' if found == 'json' else 'true'}. Give --worker to be sure."
         )
@@ -72,7 +72,7 @@ def _side(name: str, connector: Options, worker: Options) -> str:
     if converter.endswith(_RAW):
         options.ignore_rest("outbox events are written as they are")
         return "raw"
-    connector.sheet.refuse(
+    connector.env_file.refuse(
         f"{name}={converter}",
         "walferry writes what JsonConverter and the AvroConverters of Confluent and Apicurio write.",
     )
@@ -89,38 +89,39 @@ def _json(options: Options) -> str:
 
 
 def _registry(options: Options) -> None:
-    sheet = options.sheet
+    env_file = options.env_file
     url, *others = options.items("schema.registry.url") or [""]
     if not url:
-        options.refuse("schema.registry.url", "Avro needs a registry, and none is named.", "add the option")
+        missing = f"{options.prefix}schema.registry.url is missing"
+        env_file.refuse(missing, "Avro needs a registry.", "add it to the file")
     if others:
-        sheet.note("walferry uses one registry URL: the first was kept.")
+        env_file.note("walferry uses one registry URL: the first was kept.")
     login = options.take("basic.auth.user.info", "schema.registry.basic.auth.user.info")
     if "@" in url and not REFERENCE.search(url):
         parts = urlsplit(url)
         in_url, _, host = parts.netloc.rpartition("@")
         login = login or unquote(in_url)
         url = parts._replace(netloc=host).geturl()
-    sheet.copy("SCHEMA_REGISTRY_URL", url)
+    env_file.copy("SCHEMA_REGISTRY_URL", url)
 
     # The colon between the two is the first one that is not inside a reference.
     colon = REFERENCE.sub(lambda found: "_" * len(found[0]), login).find(":")
     if colon >= 0:
-        sheet.copy("SCHEMA_REGISTRY_USERNAME", login[:colon])
-        sheet.copy("SCHEMA_REGISTRY_PASSWORD", login[colon + 1 :])
+        env_file.copy("SCHEMA_REGISTRY_USERNAME", login[:colon])
+        env_file.copy("SCHEMA_REGISTRY_PASSWORD", login[colon + 1 :])
     elif REFERENCE.fullmatch(login):
-        sheet.note(
+        env_file.note(
             f"Add WALFERRY_SCHEMA_REGISTRY_USERNAME and WALFERRY_SCHEMA_REGISTRY_PASSWORD from {login}."
         )
     elif login:
         options.refuse("basic.auth.user.info", "It has no colon.", "write it as user:password")
     options.choice("basic.auth.credentials.source", "url", "user_info")
     options.choice("bearer.auth.credentials.source", "static_token")
-    sheet.copy("SCHEMA_REGISTRY_TOKEN", options.take("bearer.auth.token"))
+    env_file.copy("SCHEMA_REGISTRY_TOKEN", options.take("bearer.auth.token"))
 
     trust_store(options.under("schema.registry.ssl.truststore."), "SCHEMA_REGISTRY_CA_LOCATION")
     if store := options.take("schema.registry.ssl.keystore.location"):
-        sheet.note(
+        env_file.note(
             f"Convert {store} to PEM, and add WALFERRY_SCHEMA_REGISTRY_CERTIFICATE_LOCATION "
             "and WALFERRY_SCHEMA_REGISTRY_KEY_LOCATION."
         )
@@ -136,24 +137,28 @@ def _apicurio(converter: Options) -> None:
 
     In that API, a schema's id is what Apicurio calls the content id.
     """
-    sheet, options = converter.sheet, converter.under("apicurio.registry.")
+    env_file, options = converter.env_file, converter.under("apicurio.registry.")
     url = options.take("url")
     base, version = re.sub(r"/(apis/registry/v\d|api)/?$", "", url), url.rstrip("/")[-2:]
-    has_short_ids = options.flag("as-confluent") | options.take("id-handler").endswith("4ByteIdHandler")
+    as_confluent, id_handler = options.flag("as-confluent"), options.take("id-handler")
+    has_short_ids = as_confluent or id_handler.endswith("4ByteIdHandler")
     use_id = options.take("use-id") or converter.take("apicurio.use-id")
     in_headers = options.flag("headers.enabled", default=version == "v2")
     by_content = use_id.lower() == "contentid" or (version == "v3" and not use_id)
     if in_headers or not by_content or not (has_short_ids or version == "v3"):
-        converter.refuse(
-            "apicurio.registry.as-confluent",
-            "The converter does not write Confluent's wire format, the only one that walferry has.",
+        env_file.refuse(
+            f"{converter.prefix.removesuffix('.')}={_APICURIO}",
+            "As it is set up, it does not write Confluent's wire format, the only one that walferry has.",
             "move Debezium and its readers to as-confluent=true, headers.enabled=false and use-id=contentId",
         )
-    if base == url:
+    if not url:
+        env_file.refuse(f"{options.prefix}url is missing", "Avro needs a registry.", "add it to the file")
+    elif base == url:
         options.refuse("url", "It does not end in /apis/registry/v2 or /apis/registry/v3.", "write it out")
-    sheet.copy("SCHEMA_REGISTRY_URL", f"{base}/apis/ccompat/v7")
+    else:
+        env_file.copy("SCHEMA_REGISTRY_URL", f"{base}/apis/ccompat/v7")
     for part, setting in (("username", "SCHEMA_REGISTRY_USERNAME"), ("password", "SCHEMA_REGISTRY_PASSWORD")):
-        sheet.copy(setting, options.take(f"auth.{part}") or converter.take(f"apicurio.auth.{part}"))
+        env_file.copy(setting, options.take(f"auth.{part}") or converter.take(f"apicurio.auth.{part}"))
     for name in converter.names():
         if ".auth." in name:
             converter.refuse(name, "walferry signs in to a registry with a password or a fixed token.")

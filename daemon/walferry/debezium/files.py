@@ -47,11 +47,21 @@ def read_connector(path: Path) -> dict[str, str]:
     return {name: _with_variables(name, value) for name, value in options.items()}
 
 
+def is_comment(name: str) -> bool:
+    """JSON has no comments, so people write one, or switch an option off, with a mark before a name."""
+    return name.lstrip().startswith(("//", "/*", "#", "_"))
+
+
 def _with_variables(name: str, value: str) -> str:
     """`${NAME}` is left for envsubst or the like to fill in, except where it names an expression's group."""
     if name.endswith("replacement") or ("password" in name and not _VARIABLE.fullmatch(value)):
         return value
-    return _VARIABLE.sub(lambda found: f"${{env:{found[1]}{f':{found[2]}' if found[2] else ''}}}", value)
+    return _VARIABLE.sub(_as_reference, value)
+
+
+def _as_reference(variable: re.Match[str]) -> str:
+    name, default = variable.groups()
+    return f"${{env:{name}:{default}}}" if default else f"${{env:{name}}}"
 
 
 def read_worker(path: Path) -> dict[str, str]:
@@ -89,7 +99,7 @@ def _parse(path: Path) -> list[Any]:
     text = _text(path)
     try:
         if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[")):
-            parsed = json.loads(text, parse_float=str, parse_int=str)
+            parsed = json.loads(text, parse_float=str, parse_int=str, parse_constant=str)
             return parsed if isinstance(parsed, list) else [parsed]
         if path.suffix.lower() in (".yaml", ".yml") or re.search(r"^apiVersion:", text, re.MULTILINE):
             # Every scalar stays text: a password such as 0123 or `no` is not a number or a boolean.
@@ -130,12 +140,14 @@ def _section(path: Path, document: dict[str, Any], name: str) -> dict[str, Any]:
 def _flat(path: Path, document: dict[str, Any]) -> dict[str, str]:
     options = {}
     for name, value in document.items():
-        if isinstance(value, dict | list):
+        if is_comment(name):
+            options[name.strip()] = ""
+        elif isinstance(value, dict | list):
             raise SetupError(
                 f"{name!r} in {path} holds more than one value",
                 fix="give one connector, whose options are each a text, a number or a boolean",
             )
-        if value is not None:
+        elif value is not None:
             options[name.strip()] = json.dumps(value) if isinstance(value, bool) else value.strip()
     return options
 

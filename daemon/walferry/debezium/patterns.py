@@ -2,9 +2,10 @@
 
 import re
 
-from walferry.debezium.sheet import REFERENCE, Options
+from walferry.debezium.options import REFERENCE, Options
 
 _ITEM_TOKEN = re.compile(r"\\.|\[(?:\\.|[^]\\])*\]|\{[^}]*\}|.", re.DOTALL)
+_DEPTH_CHANGE = {"(": 1, ")": -1}
 _CORRECT_IT = "write the expression out, in the syntax that Java and Python's re module share"
 
 
@@ -19,7 +20,7 @@ def split(text: str) -> list[str]:
     items = [""]
     depth = 0
     for token in _ITEM_TOKEN.findall(text):
-        depth += (token == "(") - (token == ")")
+        depth += _DEPTH_CHANGE.get(token, 0)
         if token == "," and not depth:
             items.append("")
         else:
@@ -90,7 +91,7 @@ def literal_start(regex: str) -> str:
     """The literal prefix of everything that the expression matches. An unescaped dot counts as a dot."""
     depth = 0
     for token in _ITEM_TOKEN.findall(regex):
-        depth += (token == "(") - (token == ")")
+        depth += _DEPTH_CHANGE.get(token, 0)
         if token == "|" and not depth:
             return ""
     start = re.match(r"(?:(?:[\w.-]|\\[.-])(?![*?+{]))*", regex)

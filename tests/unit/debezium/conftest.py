@@ -69,7 +69,9 @@ def imported(tmp_path):
         return source
 
     def run(connector, worker=None, **variables):
-        sheet = translate(file("connector.json", connector, BASE), file("worker.json", worker, {}))
-        return Translation(sheet.render(raw=False), "\n".join(map(str, sheet.problems)), variables, tmp_path)
+        env_file = translate(file("connector.json", connector, BASE), file("worker.json", worker, {}))
+        return Translation(
+            env_file.render(raw=False), "\n".join(map(str, env_file.problems)), variables, tmp_path
+        )
 
     return run

@@ -128,3 +128,22 @@ def test_a_missing_file_and_a_connector_given_as_the_worker_are_refused(imported
         imported(tmp_path / "absent")
     with pytest.raises(SetupError, match="give --worker the Connect worker's"):
         imported({}, samples / "tenants.properties")
+
+
+@pytest.mark.parametrize("mark", ["//", "// ", "#", "_"])
+def test_an_option_that_is_commented_out_is_listed_and_changes_nothing(imported, mark):
+    comments = {
+        f"{mark}table.include.list": "public.old",
+        f"{mark}column.mask.hash.SHA-256.with.salt.hunter2": "public.t.c",
+        f"{mark}comment": ["two", "lines"],
+    }
+    result = imported(comments | {"table.include.list": "public.t"})
+    assert (result.problems, result.environment["WALFERRY_TABLES"]) == ("", "public.t")
+    assert f"{mark}table.include.list" in result.ignored
+    assert "hunter2" not in result.text
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "-Infinity"])
+def test_a_bare_word_that_python_takes_for_a_number_stays_text(imported, number):
+    result = imported({"unavailable.value.placeholder": float(number)})
+    assert result.environment["WALFERRY_PLACEHOLDER"] == number

@@ -192,3 +192,18 @@ def test_a_shell_variable_stays_a_variable(imported):
         "5433",
         "a b",
     )
+
+
+def test_apicurios_own_format_and_its_missing_url_are_refused_as_what_they_are(imported):
+    converter = "io.apicurio.registry.utils.converter.AvroConverter"
+    result = imported({"value.converter": converter})
+    named = [line for line in result.problems.splitlines() if not line.startswith(" ")]
+    assert named == [f"value.converter={converter}", "value.converter.apicurio.registry.url is missing"]
+    assert "SCHEMA_REGISTRY_URL" not in result.text
+
+
+def test_routing_to_partitions_is_refused_with_what_becomes_of_the_keys(imported):
+    routing = ("io.debezium.transforms.partitions.PartitionRouting", {"partition.topic.num": "2"})
+    problems = imported(chain(routing)).problems
+    assert "into new topics" in problems
+    assert "to the consumers" not in problems

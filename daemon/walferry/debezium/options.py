@@ -1,7 +1,7 @@
 """The state of one translation: the options that are still to be handled, and the env file they become.
 
-An option leaves `Options` only by being translated, ignored with a reason, or refused. `remainder` handles
-whatever is left at the end, so no option is dropped silently.
+An option leaves `Options` only by being translated, ignored with a reason, or refused. `unhandled_options`
+deals with whatever is left at the end, so no option is dropped silently.
 """
 
 import json
@@ -33,7 +33,7 @@ class Variable:
 Value = Sequence[str | Variable]
 
 
-class Sheet:
+class EnvFile:
     """Collects the settings, notes, ignored options and refusals, and renders them as an env file."""
 
     def __init__(self) -> None:
@@ -104,7 +104,8 @@ class Sheet:
             lines += _comment(note)
         if raw and any(isinstance(part, Variable) for value in self._settings.values() for part in value):
             lines += _comment("Docker and kubectl fill in no variable: pass this file through envsubst.")
-        lines += [""] if lines else []
+        if lines:
+            lines.append("")
         for name, value in self._settings.items():
             lines += _comment(self._comments[name])
             lines.append(f"WALFERRY_{name}={_unquoted(name, value) if raw else _quoted(value)}")
@@ -117,13 +118,13 @@ class Sheet:
 class Options:
     """A view of the unhandled options that start with a prefix. Reading an option removes it."""
 
-    def __init__(self, sheet: Sheet, values: dict[str, str], prefix: str = "") -> None:
-        self.sheet = sheet
+    def __init__(self, env_file: EnvFile, values: dict[str, str], prefix: str = "") -> None:
+        self.env_file = env_file
         self.prefix = prefix
         self._values = values
 
     def under(self, prefix: str) -> "Options":
-        return Options(self.sheet, self._values, self.prefix + prefix)
+        return Options(self.env_file, self._values, self.prefix + prefix)
 
     def names(self) -> list[str]:
         return [name.removeprefix(self.prefix) for name in self._values if name.startswith(self.prefix)]
@@ -133,7 +134,7 @@ class Options:
         given = [(each, self._values.pop(self.prefix + each, "")) for each in (name, *old_names)]
         given = [(each, value) for each, value in given if value]
         for each, _ in given[1:]:
-            self.sheet.ignore(self.prefix + each, "the option's newer name is set too")
+            self.env_file.ignore(self.prefix + each, "the option's newer name is set too")
         return given[0][1] if given else ""
 
     def items(self, name: str) -> list[str]:
@@ -152,7 +153,7 @@ class Options:
 
     def ignore(self, name: str, why: str) -> None:
         if self._values.pop(self.prefix + name, None) is not None:
-            self.sheet.ignore(self.prefix + name, why)
+            self.env_file.ignore(self.prefix + name, why)
 
     def ignore_rest(self, why: str) -> None:
         for name in self.names():
@@ -160,7 +161,7 @@ class Options:
 
     def refuse(self, name: str, why: str, fix: str = "") -> None:
         self._values.pop(self.prefix + name, None)
-        self.sheet.refuse(self.prefix + name, why, fix)
+        self.env_file.refuse(self.prefix + name, why, fix)
 
     def only(self, name: str, *harmless: str, why: str) -> None:
         """For an option that walferry lacks: these values are ignored, and any other is refused."""

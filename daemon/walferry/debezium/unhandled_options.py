@@ -1,12 +1,22 @@
-"""Handles the options that are left once all others have been translated.
+"""Deals with the options that no translator takes.
 
-Each is ignored as harmless, refused because walferry lacks the feature, or passed to `strays` as unknown.
+Each is ignored as harmless, or refused because walferry lacks the feature. Debezium silently ignores an
+option that it does not know, and so do we, unless it looks like a misspelling of a real one. Its author then
+expects an effect, such as a hidden column, that it does not have.
 """
 
+import difflib
+import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from walferry.debezium import unknown_options as strays
-from walferry.debezium.sheet import Options
+from walferry.debezium.files import is_comment
+from walferry.debezium.options import Options
+
+_HIDING = re.compile(r".*(exclude|include\b|blacklist|whitelist|mask|truncate|fields$).*")
+_HIDING_WORD = re.compile(r"exclude|blacklist|mask|redact")
+_SLIP = 0.9
+_RESEMBLANCE = 0.75
 
 # Options that walferry lacks. Each has the reason for refusing it, then the values that are harmless.
 _LACKING = {
@@ -90,7 +100,13 @@ _TRANSLATED = """
 _PASSED_ON = ("database.", "driver.", "key.converter.", "value.converter.", "debezium.")
 
 
-def account_for(options: Options) -> None:
+def ignore_comments(options: Options) -> None:
+    for name in filter(is_comment, options.names()):
+        options.take(name)
+        options.env_file.ignore(_without_salt(name), "it is a comment")
+
+
+def account_for_rest(options: Options) -> None:
     for name, (why, *harmless) in _LACKING.items():
         options.only(name, *harmless, why=why)
     for name in options.names():
@@ -101,4 +117,35 @@ def account_for(options: Options) -> None:
     for name in options.names():
         if name.startswith(_PASSED_ON):
             options.refuse(name, "walferry does not know it, so it cannot tell whether records would change.")
-    strays.account_for(options, options.names(), [*_TRANSLATED.split(), *_LACKING])
+    account_for_unknown(options, [*_TRANSLATED.split(), *_LACKING])
+
+
+def account_for_unknown(options: Options, real: Iterable[str]) -> None:
+    """Ignores or refuses each option that is left. `real` lists those that it may be a misspelling of."""
+    real = list(real)
+    for name in options.names():
+        spelt = re.sub(r"[^a-z0-9.]+", ".", name.lower()).strip(".")
+        meant = next(iter(difflib.get_close_matches(spelt, real, 1, _RESEMBLANCE)), "")
+        if not meant and _HIDING_WORD.search(spelt):
+            meant = next(iter(difflib.get_close_matches(spelt, filter(_HIDING.fullmatch, real), 1, 0)), "")
+        shown = _without_salt(name)
+        options.take(name)
+        if not meant:
+            options.env_file.ignore(options.prefix + shown, "Debezium and Connect ignore it too")
+        elif _HIDING.fullmatch(meant) or difflib.SequenceMatcher(None, spelt, meant).ratio() >= _SLIP:
+            leak = " What it should leave out may be getting published." if _HIDING.fullmatch(meant) else ""
+            options.refuse(
+                shown,
+                f"Debezium ignores it, but it looks like a slip for {options.prefix}{meant}.{leak}",
+                "correct its name in a copy of the file, or remove it to publish what Debezium does",
+            )
+        else:
+            options.env_file.ignore(options.prefix + shown, "Debezium and Connect ignore it too")
+            options.env_file.note(
+                f"{options.prefix}{shown} has no effect. Was {options.prefix}{meant} meant?"
+            )
+
+
+def _without_salt(name: str) -> str:
+    """A hash's salt is part of its option's name."""
+    return re.sub(r"(?i)(salt\W).*", r"\1...", name)
