@@ -33,6 +33,7 @@ def verify(
         reports = _verify(servers, tables or [])
         differing = [report for report in reports if report.differs]
         repaired = _repair(servers, differing) if repair and differing else []
+        _vouch(servers, [report for report in reports if report.judged and not report.differs])
     remaining = {report.table: report for report in (*reports, *repaired)}.values()
     differs, judged = any(report.differs for report in remaining), sum(report.judged for report in remaining)
     # It is no success if a table that the user named could not be judged, or if no table at all could.
@@ -70,6 +71,16 @@ def _verify(servers: Servers, names: list[str]) -> list[Report]:
             )
             for each in sources
         ]
+
+
+def _vouch(servers: Servers, equal: list[Report]) -> None:
+    """Consumers trust only the checkpoint, so the daemon is asked to compare the tables that it doubts."""
+    checkpoint = read_checkpoint(servers.clients)
+    if checkpoint is None or not checkpoint.head.schema_topic or not is_streaming(servers):
+        return
+    doubted = {state.name for state in checkpoint.tables.values() if state.doubt and not state.pause}
+    if names := [report.table for report in equal if report.table in doubted]:
+        ask_daemon(servers, Request(action="repair", tables=names), wait=True)
 
 
 def _label(show: Callable[[str, float], None], table: str, phase: str, ratio: float) -> None:

@@ -25,7 +25,7 @@ from walferry.postgres.connections import Connection
 from walferry.postgres.ranges import UNKNOWN_END, ChunkSizer
 from walferry.postgres.scanning import Scanner, TableUnavailable, reading_table
 from walferry.postgres.visibility import current_snapshot, open_writers
-from walferry.records import PRESENT, UNREADABLE, Plan, Record
+from walferry.records import PRESENT, UNREADABLE, Plan, Record, header
 from walferry.replication.copying import TIDS_IN_A_PAGE
 
 log = structlog.get_logger()
@@ -76,9 +76,14 @@ class Comparison:
         *,
         depth: Depth,
         rate: int = 0,
+        truncated_order: bytes = b"",
         progress: Progress = lambda _phase, _ratio: None,
     ) -> None:
-        """`rate` limits the rows that it reads from the table each second."""
+        """`rate` limits the rows that it reads from the table each second.
+
+        Consumers have forgotten the records below `truncated_order`, so those equal no row.
+        """
+        self._truncated_order = truncated_order
         self.differences = Differences(clients.settings.scratch_bytes)
         self.scanned_lsn = 0
         """The topic's later records are all there once the stream has passed this."""
@@ -153,7 +158,17 @@ class Comparison:
         return [each for each in messages if (key := each.key()) is not None and self._plan.owns(key)]
 
     def _with_digests(self, messages: list[Message]) -> tuple[list[Message], list[int | None]]:
-        return messages, self._plan.digests(map(Message.value, messages))
+        digests = self._plan.digests(map(Message.value, messages))
+        if self._truncated_order and self._depth == "values":
+            for index, message in enumerate(messages):
+                content = dict(message.headers() or ()).get(header.NAME, b"")
+                if (
+                    digests[index] is not None
+                    and isinstance(content, bytes)
+                    and content < self._truncated_order
+                ):
+                    digests[index] = UNREADABLE
+        return messages, digests
 
     def _placed(self, messages: list[Message], digests: list[int | None]) -> _Entries:
         """A record outside its key's partition has no order against the others, and is only counted."""

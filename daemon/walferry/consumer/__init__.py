@@ -6,6 +6,7 @@ The modules, in the order in which a record passes through them:
 - `merge` sorts the records of all partitions into commit order.
 - `sequencer` cuts that sequence into transactions.
 - `dispatch` and `rows` turn records into events, using the table definitions from `definitions`.
+- `consistency` decides whether a table, as delivered, is as the source's was.
 - `client` is the public `Consumer`.
 
 They share these terms:

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Self
 
 from walferry.consumer.cluster import KafkaCluster
+from walferry.consumer.dispatch import ValueOptions
 from walferry.consumer.events import Event, Stopped, Transaction, TransactionBatch
 from walferry.consumer.place import Place, dump_place, load_place
 from walferry.consumer.progress import ConsumerProgress, SourceDatabase
@@ -35,6 +36,8 @@ class Consumer:
     - `settings` are further variables, such as WALFERRY_KAFKA_SASL_USERNAME.
     - With `text`, every value other than a number, a boolean, bytes or an array is delivered as the text that
       PostgreSQL takes as input.
+    - With `keep_unchanged`, a large value that an update left unchanged is UNAVAILABLE wherever the program
+      is known to hold it already. Otherwise it is as the daemon read it later, which may be a newer one.
 
     Use it from one thread. Only `stop` and `progress` may be used from others.
     """
@@ -48,9 +51,15 @@ class Consumer:
         place: str | None = None,
         settings: Mapping[str, str] | None = None,
         text: bool = False,
+        keep_unchanged: bool = False,
     ) -> None:
         given = {"WALFERRY_NAME": name, "WALFERRY_KAFKA_BOOTSTRAP_SERVERS": bootstrap_servers}
-        self._open(load({**(settings or {}), **given}, ConsumerSettings), tables, place, text)
+        self._open(
+            load({**(settings or {}), **given}, ConsumerSettings),
+            tables,
+            place,
+            ValueOptions(text, keep_unchanged),
+        )
 
     @classmethod
     def from_environment(
@@ -60,18 +69,21 @@ class Consumer:
         tables: Iterable[str] = (),
         place: str | None = None,
         text: bool = False,
+        keep_unchanged: bool = False,
     ) -> Self:
         """Takes the pipeline's name and its Kafka and registry settings, and ignores all others."""
         variables = os.environ if environ is None else environ
         ours = {name: value for name, value in variables.items() if name.upper().startswith(_OURS)}
         consumer = cls.__new__(cls)
-        consumer._open(load(ours, ConsumerSettings), tables, place, text)
+        consumer._open(load(ours, ConsumerSettings), tables, place, ValueOptions(text, keep_unchanged))
         return consumer
 
-    def _open(self, settings: ConsumerSettings, tables: Iterable[str], place: str | None, text: bool) -> None:
+    def _open(
+        self, settings: ConsumerSettings, tables: Iterable[str], place: str | None, options: ValueOptions
+    ) -> None:
         if isinstance(tables, str):
             raise TypeError(f"tables takes a list of names: write [{tables!r}]")
-        self._settings, self._patterns, self._text = settings, list(tables), text
+        self._settings, self._patterns, self._options = settings, list(tables), options
         self._place = load_place(place, settings.name) if place else Place(settings.name, [])
         self._watchdog = Watchdog(settings.stall_seconds)
         self._cleanup = ExitStack()
@@ -128,7 +140,9 @@ class Consumer:
         with suppress(Stopped):
             for sequencer, horizon, events in self._steps(_RUN_LENGTH, True, until_caught_up):
                 if (first := next(events, None)) is not None:
-                    yield Transaction(chain([first], events), *_position(sequencer, horizon))
+                    transaction = Transaction(chain([first], events), *_position(sequencer, horizon))
+                    yield transaction
+                    transaction._pass()
 
     def batches(self, size: int = 50_000, *, until_caught_up: bool = False) -> Iterator[TransactionBatch]:
         """Whole transactions, joined into batches.
@@ -140,7 +154,16 @@ class Consumer:
             raise ValueError("a batch's size must be at least 1")
         with suppress(Stopped):
             for _, _, events in self._steps(size, False, until_caught_up):
-                yield TransactionBatch(events)
+                batch = TransactionBatch(events)
+                yield batch
+                batch._pass()
+
+    def rebuild(self, table_id: int, reason: str) -> None:
+        """Asks for a Rebuild of a table. Call it between transactions or batches.
+
+        It comes once any copy, sweep or repair of the table has been read. The place does not remember it.
+        """
+        self._parts()[1].request_rebuild(table_id, reason)
 
     def stop(self) -> None:
         """Ends the loop. If a transaction or a batch is being iterated, that may raise Stopped."""
@@ -156,7 +179,7 @@ class Consumer:
         if self._connected is None:
             cluster = KafkaCluster(self._settings, self._watchdog)
             self._cleanup.callback(cluster.close)
-            sequencer = Sequencer(cluster, self._place, self._patterns, self._watchdog.check, text=self._text)
+            sequencer = Sequencer(cluster, self._place, self._patterns, self._watchdog.check, self._options)
             self._cleanup.callback(sequencer.close)
             self._connected = cluster, sequencer
         return self._connected
@@ -171,14 +194,14 @@ class Consumer:
         while True:
             self._watchdog.check()
             if goal is None and until_caught_up and not horizon.is_working:
-                goal = horizon.limit
+                goal = horizon.published
             events = self._guarded(sequencer, sequencer.events(size, single=single))
             yield sequencer, horizon, events
             for _ in events:  # what the program did not look at counts as delivered
                 pass
             self._watchdog.check()
             self._parts()
-            if goal is not None and sequencer.has_reached(goal):
+            if goal is not None and sequencer.has_reached(min(goal, horizon.published)):
                 return
             if sequencer.needs_look:
                 while not cluster.has_new_checkpoint() and time.time() - horizon.time < _LOOK_SECONDS:

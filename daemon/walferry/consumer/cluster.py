@@ -1,13 +1,14 @@
 """Every request that a consumer makes to Kafka and to the schema registry."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import cast
 
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.merge import Fetcher
 from walferry.consumer.progress import PipelineStanding, standing_of
-from walferry.errors import SetupError
+from walferry.errors import OutageError, SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.partitions import Compaction, PartitionReader, compaction
 from walferry.kafka.reading import TopicReader
@@ -30,7 +31,9 @@ class KafkaCluster:
         self._topics = Topics(self._clients)
         self._cleanup = ExitStack()
         self._cleanup.callback(self._clients.close)
-        self._checkpoints = self._cleanup.enter_context(CheckpointReader(self._clients))
+        self._state_cleanup = self._cleanup.enter_context(ExitStack())
+        self._checkpoints: CheckpointReader | None = None
+        self._standing: PipelineStanding | None = None
         self._state_layout: dict[str, Layout] = {}
         self._state_ends: object = None
         self._schema_reader: tuple[Layout, TopicReader] | None = None
@@ -45,20 +48,29 @@ class KafkaCluster:
 
     def has_new_checkpoint(self) -> bool:
         """Whether the state topic has grown since the last call. This is much cheaper than reading it."""
-        earlier, self._state_ends = self._state_ends, self._topics.offsets(self._state_layout, settled=True)
+        earlier = self._state_ends
+        with suppress(OutageError):  # the topic may be gone, and the next look finds out what is wrong
+            self._state_ends = self._topics.offsets(self._state_layout, settled=True)
         return earlier != self._state_ends
 
     def standing(self) -> PipelineStanding:
         name, topic = self._settings.name, self._settings.state_topic
-        self._state_layout = self._state_layout or self.layouts([topic])
-        checkpoint = self._checkpoints.read()
+        layouts = self.layouts([topic])
+        if self._checkpoints is None or layouts != self._state_layout:  # `drop` deletes the topic
+            self._state_cleanup.close()
+            self._checkpoints = self._state_cleanup.enter_context(CheckpointReader(self._clients))
+            self._state_layout = layouts
+        checkpoint = self._checkpoints.read() if layouts else None
+        if checkpoint is None and self._standing:
+            return replace(self._standing, is_dropped=True)
         if checkpoint is None:
             raise SetupError(
                 f"no pipeline named {name} has published to this cluster: {topic} has no checkpoint",
                 fix="start the pipeline, or give the name that it has in WALFERRY_NAME",
                 reason="state",
             )
-        return standing_of(checkpoint)
+        self._standing = standing_of(checkpoint, layouts[topic].id)
+        return self._standing
 
     def definitions(self, topic: str) -> Iterator[bytes]:
         """The schema topic's records that have been published since the last call."""

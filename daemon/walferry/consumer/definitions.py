@@ -1,5 +1,6 @@
-"""The table definitions from the schema topic, and inferring column numbers for those that lack them."""
+"""What the schema topic says of a pipeline's tables: their definitions, their ends and their truncations."""
 
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -7,28 +8,59 @@ from pydantic import ValidationError
 
 from walferry.errors import SetupError
 from walferry.records import header
-from walferry.records.schema_records import FORMAT, ColumnRecord, SchemaRecord
+from walferry.records.schema_records import FORMAT, ColumnRecord, SchemaRecord, TableRecord
 
 
 def order_of(record: SchemaRecord) -> bytes:
-    return header.order_at(record.epoch, record.lsn)
+    return header.order_at(record.epoch, record.lsn, record.truncate.ordinal if record.truncate else 0)
+
+
+def is_guess(table: TableRecord) -> bool:
+    """Whether only the stream showed the table like this. The stream carries no column numbers."""
+    return not all(column.number for column in table.columns)
 
 
 class DefinitionHistory:
-    def __init__(self) -> None:
+    """The schema topic's records so far, for one of the pipelines that may share it."""
+
+    def __init__(self, pipeline: str) -> None:
         self.versions: dict[bytes, SchemaRecord] = {}
+        """Those of other pipelines too, since a table's topic may hold their records."""
         self.by_table: defaultdict[int, dict[str, SchemaRecord]] = defaultdict(dict)
         self.latest: dict[int, SchemaRecord] = {}
         """For each table, what the catalog last said: its definition, or that it is gone."""
+        self._pipeline = pipeline
+        self._truncations: list[SchemaRecord] = []
 
     def add(self, topic: str, values: Iterable[bytes]) -> None:
         for value in values:
             record = _parse(topic, value)
             if record.table:
-                self.versions[record.version.encode()] = self.by_table[record.oid][record.version] = record
-            known = self.latest.get(record.oid)
-            if not record.past and (known is None or order_of(record) >= order_of(known)):
+                self.versions[record.version.encode()] = record
+            if not self._is_ours(record):
+                continue
+            if record.truncate:
+                insort(self._truncations, record, key=order_of)
+            if record.table:
+                self.by_table[record.oid][record.version] = record
+            if not record.past:
                 self.latest[record.oid] = record
+
+    def _is_ours(self, record: SchemaRecord) -> bool:
+        """A record of release 0.2.0 names no pipeline. It counts until ours has described that oid."""
+        if record.pipeline:
+            return record.pipeline == self._pipeline
+        return record.oid not in self.latest or not self.latest[record.oid].pipeline
+
+    def truncations(self, start: bytes, stop: bytes, headers_from: int) -> list[SchemaRecord]:
+        """Those from the order `start` up to `stop`, each once, in the pipeline's present history."""
+        first, last = (bisect_left(self._truncations, order, key=order_of) for order in (start, stop))
+        found = {
+            order_of(each): each
+            for each in self._truncations[first:last]
+            if each.truncate and each.truncate.headers_from == headers_from
+        }
+        return list(found.values())
 
     def last_order(self, oid: int) -> bytes:
         records = [*self.by_table[oid].values(), *([self.latest[oid]] if oid in self.latest else [])]
@@ -38,13 +70,48 @@ class DefinitionHistory:
         tables = (record.table for record in self.by_table[oid].values())
         return {f"{table.schema_name}.{table.name}" for table in tables if table}
 
-    def numbers(self, oid: int, columns: Sequence[ColumnRecord]) -> list[int]:
-        if all(column.number for column in columns):
-            return [column.number for column in columns]
-        tables = (record.table for record in self.by_table[oid].values())
-        return infer_numbers(
-            columns, [each for table in tables if table for each in table.columns if each.number]
-        )
+    def numbered(self, definition: SchemaRecord) -> TableRecord:
+        """The definition's table, with a number for each column.
+
+        A wrong number makes a program drop or mix up a column in every row. That does no harm if a column was
+        really dropped or renamed around that time, since the daemon then publishes every row again.
+        Otherwise it mends only the records that differ from the table by name, so names must decide.
+        """
+        table, at = definition.table, order_of(definition)
+        assert table is not None
+        if not is_guess(table):
+            return table
+        certain = [
+            (order_of(each), each.table.columns)
+            for each in sorted(self.by_table[definition.oid].values(), key=order_of)
+            if each.table and not is_guess(each.table)
+        ]
+        earlier = [columns for order, columns in certain if order < at]
+        later = [columns for order, columns in certain if order >= at] or earlier[-1:]
+        known = [column for _, columns in certain for column in columns]
+        if later and (not earlier or _numbered_names(earlier[-1]) <= _numbered_names(later[0])):
+            columns = _numbered_by_name(
+                table.columns, later[0], max((each.number for each in known), default=0)
+            )
+        else:
+            numbers = zip(table.columns, infer_numbers(table.columns, known), strict=True)
+            columns = [column.model_copy(update={"number": number}) for column, number in numbers]
+        return table.model_copy(update={"columns": tuple(columns)})
+
+
+def _numbered_names(columns: Iterable[ColumnRecord]) -> set[tuple[int, str]]:
+    return {(column.number, column.name) for column in columns}
+
+
+def _numbered_by_name(
+    guessed: Sequence[ColumnRecord], certain: Sequence[ColumnRecord], highest: int
+) -> list[ColumnRecord]:
+    """Every certain column stays, and is null where the records lack it. The others get unused numbers."""
+    by_name = {column.name: column for column in guessed}
+    columns = [by_name.pop(each.name, each).model_copy(update={"number": each.number}) for each in certain]
+    for number, column in enumerate(by_name.values(), highest + 1):
+        columns.append(column.model_copy(update={"number": number}))
+    return columns
 
 
 def infer_numbers(columns: Sequence[ColumnRecord], known: Sequence[ColumnRecord]) -> list[int]:

@@ -2,19 +2,44 @@
 
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
 
 from walferry.consumer.converters import MISFITS
-from walferry.consumer.definitions import DefinitionHistory
+from walferry.consumer.definitions import DefinitionHistory, is_guess
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.events import Change, Event, SchemaChange, Truncation
-from walferry.consumer.merge import Item
+from walferry.consumer.merge import AnnotatedHeader, Item
 from walferry.consumer.place import Place
+from walferry.consumer.progress import PipelineStanding
 from walferry.consumer.rows import RowDecoder
 from walferry.consumer.tables import TableSchema, table_schema
+from walferry.consumer.values import UNAVAILABLE
 from walferry.errors import SetupError
 from walferry.records import header
 
 _ORDINARY = frozenset(b"rcudRCUD")
+
+
+class Position(Protocol):
+    """What the dispatcher asks about the position of the record that it is decoding."""
+
+    @property
+    def standing(self) -> PipelineStanding: ...
+
+    def holds_every_value(self, oid: int, content: bytes) -> bool:
+        """Whether the program has had every change to the table before the record with this header."""
+
+    def may_be_compacted(self, oid: int, content: bytes) -> bool:
+        """Whether compaction may have removed records of the table from before that one."""
+
+
+@dataclass(frozen=True, slots=True)
+class ValueOptions:
+    """How the program wants its values. `Consumer` describes each option."""
+
+    text: bool = False
+    keep_unchanged: bool = False
 
 
 class Dispatcher:
@@ -28,21 +53,23 @@ class Dispatcher:
         place: Place,
         history: DefinitionHistory,
         registry: RegistryAccess | None,
-        *,
-        text: bool,
+        position: Position,
+        options: ValueOptions,
     ) -> None:
         self.old_keys: dict[int, str] = {}
         """The tables, with their topics, to rebuild because a sweep deleted a key in an older form."""
         self._place, self._history = place, history
-        self._registry, self._text = registry, text
+        self._registry, self._position, self._options = registry, position, options
         self._current: dict[int, RowDecoder] = {}
         self._in_force: dict[bytes, RowDecoder] = {}
         self._versions_by_topic: dict[str, dict[int, str]] = {}
+        self._heirs_by_topic: dict[str, list[int]] = {}
         self._moved: tuple[bytes, Change] | None = None  # a changed key's delete, until its insert comes
 
     def restore(self) -> None:
         """Loads the definitions that, according to the place, the program has already been given."""
         self._versions_by_topic.clear()
+        self._heirs_by_topic.clear()
         for oid in self._current.keys() - self._place.tables.keys():
             self._forget(oid)
         for oid, table in self._place.tables.items():
@@ -52,18 +79,21 @@ class Dispatcher:
     def tables(self) -> dict[int, TableSchema]:
         return {oid: decoder.table for oid, decoder in list(self._current.items())}
 
+    def decoder(self, oid: int) -> RowDecoder | None:
+        return self._current.get(oid)
+
     def key_form(self, oid: int) -> str | None:
         return self._current[oid].record.key_form if oid in self._current else None
 
     def define(self, version: str) -> list[Event]:
         """Makes this version its table's current definition. Returns a SchemaChange if one is due."""
         definition = self._history.versions[version.encode()]
-        oid, record = definition.oid, definition.table
-        assert record is not None
+        assert definition.table is not None
+        oid, record = definition.oid, self._history.numbered(definition)
         old = self._forget(oid)
-        table = table_schema(oid, record, self._history.numbers(oid, record.columns))
+        table = table_schema(oid, record, is_guess=is_guess(definition.table))
         table = old if old is not None and old == table else table
-        decoder = RowDecoder(table, record, version, self._registry, text=self._text)
+        decoder = RowDecoder(table, record, version, self._registry, text=self._options.text)
         self._current[oid] = self._in_force[version.encode()] = decoder
         known = self._place.tables[oid]
         if version != known.version or not known.topics:
@@ -102,8 +132,32 @@ class Dispatcher:
                 change = decoder.change(kind, key, value)
             except MISFITS:
                 raise _misfit(decoder, topics[index], offset) from None
+            if change.partial or type(content) is not bytes:
+                self._note_unsent_values(change, content)
             yield change
         yield from self._release()
+
+    def _note_unsent_values(self, change: Change, content: bytes) -> None:
+        """Handles a change that the stream did not bring whole: its values were read again, or left out."""
+        oid, reread = change.table.id, None
+        if isinstance(content, AnnotatedHeader):
+            reread = content.reread
+            if content.is_trimmed:
+                self.doubt(oid, "a value was left out of a record that was too large")
+        if reread is None:
+            if UNAVAILABLE in (change.values or ()) and self._position.may_be_compacted(oid, content):
+                self.doubt(oid, "compaction may have removed the only record with one of its large values")
+            return
+        lsn, change.reread = header.parse_reread(reread)
+        if self._options.keep_unchanged and self._position.holds_every_value(oid, content):
+            cells = zip(change.table.columns, change.values or (), strict=True)
+            change.values = tuple(
+                UNAVAILABLE if each.name in change.reread else value for each, value in cells
+            )
+            change.partial = UNAVAILABLE in change.values
+        elif header.epoch_of(content) <= self._position.standing.epoch:
+            known = self._place.tables[oid]
+            known.values_read_at = max(known.values_read_at, header.order_at(header.epoch_of(content), lsn))
 
     def _paired(self, item: Item, events: list[Event]) -> list[Event]:
         """Joins the delete and the insert of a changed key into one update.
@@ -137,8 +191,8 @@ class Dispatcher:
         if definition is None:
             return self.undefined(item, topic, self._place.tables)
         oid, kind = definition.oid, content[header.KIND]
-        if oid not in self._place.tables:
-            return []
+        if oid not in self._place.tables or definition.version not in self._history.by_table[oid]:
+            return self.inherited(item, topic, self._place.tables)
         events = [] if version in self._in_force else self.define(definition.version)
         decoder, known = self._current[oid], self._place.tables[oid]
         if kind == header.TRUNCATE:
@@ -152,12 +206,22 @@ class Dispatcher:
         try:
             if kind == header.SWEPT and key and not decoder.has_present_digits(key):
                 return events
-            return [*events, decoder.change(kind, key, value)]
+            change = decoder.change(kind, key, value)
         except MISFITS:
             raise _misfit(decoder, topic, offset) from None
+        if change.partial or isinstance(content, AnnotatedHeader):
+            self._note_unsent_values(change, content)
+        return [*events, change]
+
+    def inherited(self, item: Item, topic: str, oids: Container[int]) -> list[Event]:
+        """Decodes another table's record for the table that took its topic over without a copy, if any."""
+        if topic not in self._heirs_by_topic:
+            self._heirs_by_topic[topic] = self._position.standing.heirs(topic)
+        heirs = [oid for oid in self._heirs_by_topic[topic] if oid in oids]
+        return self.undefined(item, topic, heirs) if heirs else []
 
     def undefined(self, item: Item, topic: str, oids: Container[int]) -> list[Event]:
-        """Decodes a record that has no header, because it is older than CONSUMER_METADATA.
+        """Decodes a record with no usable header, such as one that is older than CONSUMER_METADATA.
 
         It uses the table's current definition, or else the first one that is known for the topic.
         """
@@ -166,7 +230,8 @@ class Dispatcher:
         for oid, version in self._first_versions(topic).items():
             if oid not in oids:
                 continue
-            events += [] if oid in self._current else self.define(version)
+            if oid not in self._current:
+                events += self.define(version)
             decoder = self._current[oid]
             try:
                 kind = decoder.guess_kind(key, value)
@@ -183,7 +248,8 @@ class Dispatcher:
         if topic not in self._versions_by_topic:
             found = self._versions_by_topic[topic] = {}
             for definition in self._history.versions.values():
-                if definition.table and definition.table.topic == topic:
+                is_ours = definition.version in self._history.by_table.get(definition.oid, ())
+                if is_ours and definition.table and definition.table.topic == topic:
                     found.setdefault(definition.oid, definition.version)
         return self._versions_by_topic[topic]
 
@@ -195,11 +261,8 @@ class Dispatcher:
 
     def doubt(self, oid: int, why: str) -> None:
         """Notes that the program may lack rows of this table, which makes the table inconsistent."""
-        known = self._place.tables[oid]
-        known.doubt, known.doubted_until = (
-            why,
-            max(known.doubted_until, self._place.position, self._place.since),
-        )
+        known, table = self._place.tables[oid], self._position.standing.tables.get(oid)
+        known.doubt, known.doubted_copy = why, table.last_copy if table else ""
 
 
 def _follows(order: bytes, earlier: bytes) -> bool:

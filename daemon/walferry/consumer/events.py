@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain
 from typing import Any, Literal
 
 import msgspec
@@ -33,6 +34,8 @@ class Change(msgspec.Struct, gc=False):
     """Whether a value is UNAVAILABLE. For such a column, keep the value that you already have."""
     size: int = 0
     """The size of its record, in bytes."""
+    reread: tuple[str, ...] = ()
+    """The columns that the update left unchanged, and whose values were read from the table afterwards."""
 
     @property
     def row(self) -> dict[str, Any] | None:
@@ -87,10 +90,27 @@ class TransactionBatch:
     """Whole transactions, in commit order. It can be iterated once, and is never held in memory."""
 
     def __init__(self, events: Iterator[Event]) -> None:
-        self._events = events
+        self._is_passed = False
+        self._events = chain(events, iter(self._end, None))
 
     def __iter__(self) -> Iterator[Event]:
+        self._check()
         return self._events
+
+    def _end(self) -> None:
+        """An iterator that was taken in time must not end quietly after the loop has drained it."""
+        self._check()
+
+    def _pass(self) -> None:
+        """Called when the consumer's loop goes on, and discards what was not read."""
+        self._is_passed = True
+
+    def _check(self) -> None:
+        if self._is_passed:
+            raise RuntimeError(
+                "the consumer has gone past this transaction or batch, and its events are not kept:"
+                " read them inside the loop, as with list(transaction)"
+            )
 
 
 class Transaction(TransactionBatch):

@@ -17,21 +17,34 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, Protocol
 
+from walferry.consumer.definitions import order_of
 from walferry.consumer.place import START
 from walferry.errors import OutageError
 from walferry.kafka.topics import partition_of
 from walferry.records import header
+from walferry.records.schema_records import SchemaRecord
 
 Item = tuple[bytes, int, int, bytes, bytes | None, bytes | None]
 """Order, the partition's index in the merge, offset, header, key and value. The header may be empty."""
 
+TRUNCATIONS = ""
+"""Stands for a topic. Its one partition is never fetched, and holds the schema topic's truncations."""
 BUFFER_BYTES = 32 << 20
 _ITEM_BYTES = 450  # what Python needs for an item, beside the bytes of its value
 _PATIENCE_SECONDS = 120  # a dead producer's open transaction must time out within it
 _ORDER, _VALUE = itemgetter(0), itemgetter(5)
 
 
+class AnnotatedHeader(bytes):
+    """The order header of a record whose other headers say that some values are not the change's own."""
+
+    reread: bytes | None
+    is_trimmed: bool
+
+
 class Fetcher(Protocol):
+    """Reads chosen partitions. `kafka.partitions.PartitionReader` implements it."""
+
     def start(self, topic: str, partition: int, offset: int) -> None: ...
 
     def stop(self, topic: str, partition: int) -> None: ...
@@ -58,6 +71,10 @@ class Partition:
     end: int = 0
     placed_from: bytes = START
     """Before this order, it may hold keys that belong in another partition, since the topic had fewer."""
+    inherited_end: int = 0
+    """Before this offset, its records were there when the pipeline took the topic."""
+    inherited_at: bytes = START
+    """The pipeline's order at that time. An inherited record above it belongs to another history."""
     queue: list[Item] = field(default_factory=list)
     size: int = 0
     is_fetching: bool = False
@@ -65,6 +82,8 @@ class Partition:
 
 
 class Merge:
+    """Fetches the partitions of many topics, and hands on their records in commit order."""
+
     def __init__(self, fetcher: Fetcher) -> None:
         self.ready: deque[Item] = deque()
         """Sorted items. Whoever takes one must store the partition's next offset in `offsets`."""
@@ -82,6 +101,17 @@ class Merge:
             self.offsets.append(offset)
             self.topics.append(topic)
             self._active[topic, number] = partition
+
+    def add_truncations(self, records: Iterable[SchemaRecord]) -> None:
+        """Sorts these in among the records. They must be in order, and follow any that were added before."""
+        if not self.of(TRUNCATIONS):
+            self.add(TRUNCATIONS, [0], START)
+        [partition] = self.of(TRUNCATIONS)
+        for record in records:
+            assert record.truncate is not None
+            order = order_of(record)
+            content = header.written(order, header.TRUNCATE, record.version, record.truncate.microseconds)
+            partition.queue.append((order, partition.index, -1, content, None, None))
 
     def set_ends(self, topic: str, ends: Mapping[int, int]) -> None:
         for partition in self.of(topic):
@@ -179,15 +209,19 @@ class Merge:
 def _take(partition: Partition, messages: Iterable[Any]) -> None:
     """Queues a partition's fetched records, and drops the repeats.
 
-    A record without a header, or a copied row that was published again, takes the order of the record before
-    it, so that the queue stays sorted.
+    A record without a header, one from another history, or a copied row that was published again, takes the
+    order of the record before it, so that the queue stays sorted.
     """
     queue, index, last, placed_from = partition.queue, partition.index, partition.last, partition.placed_from
-    count, name, order_of = len(queue), header.NAME, header.ORDER
+    count, name, order_slice = len(queue), header.NAME, header.ORDER
+    has_inherited = partition.fetched < partition.inherited_end
     for message in messages:
         headers, key, value = message.headers(), message.key(), message.value()
-        content = headers[-1][1] if headers and headers[-1][0] == name else _find_header(headers)
-        order = content[order_of]
+        is_plain = headers and len(headers) == 1 and headers[0][0] == name
+        content = headers[0][1] if is_plain else _find_header(headers)
+        order = content[order_slice]
+        if has_inherited and order > partition.inherited_at and message.offset() < partition.inherited_end:
+            order = b""
         if order > last:
             last = order
         elif order and not order.endswith(header.LANDED):
@@ -206,7 +240,13 @@ def _partition_of_message(message: Any) -> tuple[str, int]:
 
 
 def _find_header(headers: Sequence[tuple[str, bytes]] | None) -> bytes:
-    return next((content for name, content in headers or () if name == header.NAME), b"")
+    by_name = dict(headers or ())
+    content = by_name.get(header.NAME, b"")
+    if header.REREAD not in by_name and header.TRIMMED not in by_name:
+        return content
+    annotated = AnnotatedHeader(content)
+    annotated.reread, annotated.is_trimmed = by_name.get(header.REREAD), header.TRIMMED in by_name
+    return annotated
 
 
 def _size(items: Sequence[Item]) -> int:

@@ -16,6 +16,8 @@ _PREFIX = "walferry1:"
 
 
 class TopicPlace(msgspec.Struct, array_like=True):
+    """How far one topic has been delivered."""
+
     id: str
     offsets: list[int]
     """For each partition, the offset of the next record to deliver."""
@@ -24,18 +26,27 @@ class TopicPlace(msgspec.Struct, array_like=True):
 
 
 class TablePlace(msgspec.Struct, array_like=True):
+    """What the program has been given of one table."""
+
     version: str = ""
     """The version of the definition that the program was last given."""
     rebuilt_for: str = ""
     """The `key_form` that the table had at its last rebuild, so that one change rebuilds it only once."""
     doubt: str = ""
-    """Why the program may lack rows. A truncate clears it, as does a copy ending after `doubted_until`."""
+    """Why the program may lack rows. A truncate clears it, as does a later copy."""
     doubted_until: bytes = START
+    """Only release 0.2.0 set it, in place of `doubted_copy`."""
     topics: set[str] = set()
     """The topics from which the program may hold rows of this table."""
+    doubted_copy: str | None = None
+    """The table's last whole copy when the doubt arose."""
+    values_read_at: bytes = START
+    """The program holds values that were read again from the table, as late as this order."""
 
 
 class Place(msgspec.Struct, array_like=True):
+    """All that a consumer needs in order to resume. A new field goes last, and has a default."""
+
     pipeline: str
     patterns: list[str]
     position: bytes = START
@@ -46,6 +57,8 @@ class Place(msgspec.Struct, array_like=True):
     """Every record that was written before this time has been delivered."""
     topics: dict[str, TopicPlace] = {}
     tables: dict[int, TablePlace] = {}
+    state_topic_id: str = ""
+    """It changes when the pipeline is dropped and started anew."""
 
 
 def dump_place(place: Place) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from walferry.kafka.topics import Layout
-from walferry.state.checkpoint import Checkpoint
-from walferry.state.table_state import TableState
+from walferry.state.checkpoint import Checkpoint, Head
+from walferry.state.table_state import InheritedRecords, TableState
 
 _PASSING_PAUSES = ("resumed", "lock", "copy")
 
@@ -38,6 +38,8 @@ class ConsumerProgress:
     inconsistent: Mapping[str, str] = field(default_factory=dict)
     """The tables that may differ from the source as it was at that transaction, each with the reason."""
     _has_read: bool = field(default=False, repr=False)
+    reasons: Mapping[int, str] = field(default_factory=dict)
+    """The same reasons by each table's id. `inconsistent` has today's names, which may be undelivered."""
 
     @property
     def consistent(self) -> bool:
@@ -56,6 +58,11 @@ class TableStanding:
     paused_at: int | None = None
     is_working: bool = False
     """A copy, a sweep, a repair or a pause is under way, and will end by itself."""
+    shortfall: str | None = None
+    """Why its topic may lack rows or hold too many, although no work is due."""
+    last_copy: str = ""
+    """A name for the latest whole copy that was asked for. It is empty if none is known."""
+    inherited: InheritedRecords | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,22 +77,57 @@ class PipelineStanding:
     tables: Mapping[int, TableStanding]
     """The tables by oid, leaving out outboxes and tables that have nothing more to publish."""
     layouts: Mapping[str, Layout]
+    checked_lsn: int | None = None
+    """Where the daemon last read the catalog, if it has published records from after that."""
+    state_topic_id: str = ""
+    is_dropped: bool = False
+    """The checkpoint has been removed, and this is what it last said."""
+
+    def heirs(self, topic: str) -> list[int]:
+        """The tables that were never copied, and whose rows are those that others left in this topic."""
+        return [
+            oid
+            for oid, each in self.tables.items()
+            if each.topic == topic and each.inherited and not each.last_copy
+        ]
 
 
-def standing_of(checkpoint: Checkpoint) -> PipelineStanding:
+def standing_of(checkpoint: Checkpoint, state_topic_id: str) -> PipelineStanding:
     head, origin = checkpoint.head, checkpoint.head.origin
     source = SourceDatabase(origin.system_id, origin.database_oid, origin.database, origin.slot)
-    tables = {oid: table for oid, state in checkpoint.tables.items() if (table := _table(state))}
+    tables = {oid: table for oid, state in checkpoint.tables.items() if (table := _table(state, head))}
     return PipelineStanding(
-        source, head.epoch, head.position.lsn, head.schema_topic, head.headers_from, tables, checkpoint.topics
+        source,
+        head.epoch,
+        head.position.lsn,
+        head.schema_topic,
+        head.headers_from,
+        tables,
+        checkpoint.topics,
+        checked_lsn=head.checked_lsn if head.awaits_look else None,
+        state_topic_id=state_topic_id,
     )
 
 
-def _table(state: TableState) -> TableStanding | None:
+def _shortfall(state: TableState) -> str | None:
+    definition = state.definition
+    if definition.selection and not definition.key and not definition.leaves:
+        return "it has no key and no partition, so no copy can remove the rows of its former partitions"
+    return f"{state.doubt}; `walferry snapshot` copies it" if state.doubt else None
+
+
+def _table(state: TableState, head: Head) -> TableStanding | None:
     pause = state.pause if state.pause and not state.pause.discarded else None
     if state.definition.topic is None or (state.gone_at and not pause):
         return None
     needs_operator = bool(state.fault or (state.pause and state.pause.cause not in _PASSING_PAUSES))
-    is_working = bool(state.has_work or state.overlap or pause) and not needs_operator
-    paused_at = pause.position.lsn if pause else None
-    return TableStanding(state.name, state.definition.topic, state.whole_from, paused_at, is_working)
+    return TableStanding(
+        state.name,
+        state.definition.topic,
+        whole_from=None if state.suspicion else state.whole_from,
+        paused_at=pause.position.lsn if pause else None,
+        is_working=bool(state.has_work or state.overlap or state.suspicion or pause) and not needs_operator,
+        shortfall=_shortfall(state),
+        last_copy=f"{head.headers_from}.{state.copies}" if state.copies else "",
+        inherited=state.inherited,
+    )

@@ -5,19 +5,23 @@ transactions were delivered long ago. So its old records are all delivered in on
 the same position as the other tables.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 
+from walferry.consumer.converters import MISFITS
 from walferry.consumer.dispatch import Dispatcher
 from walferry.consumer.events import Event, Rebuild
-from walferry.consumer.merge import Item, Merge
+from walferry.consumer.merge import TRUNCATIONS, Item, Merge
 from walferry.consumer.place import START, Place
+from walferry.consumer.rows import RowDecoder
 from walferry.consumer.subscription import NEVER, Cluster, Horizon, Subscription, note_placement
 from walferry.kafka.topics import Layout
 from walferry.records import header
 
 
 class Replay:
+    """Delivers the old records of tables that are new to the consumer, or that are rebuilt."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -30,6 +34,8 @@ class Replay:
         self._cluster, self._place, self._subscription = cluster, place, subscription
         self._merge, self._dispatcher, self._check = merge, dispatcher, check
         self._history = subscription.history
+        self.requested: dict[int, str] = {}
+        """The tables to rebuild once the daemon has ended its work on them, each with the reason."""
 
     def events(self, horizon: Horizon) -> Iterator[Event]:
         """Replays the subscription's backlog, and the tables whose keys are now written differently."""
@@ -41,8 +47,26 @@ class Replay:
             old_keys.clear()
             yield from self._rebuild(horizon, topics, tables)
 
-    def rebuild_moved(self, horizon: Horizon, reached: bytes) -> Iterator[Event]:
-        """Rebuilds each table that has moved to another topic.
+    def rebuild_due(self, horizon: Horizon, reached: bytes) -> Iterator[Event]:
+        """Rebuilds the tables that waited for the daemon's work, if that has been read up to `reached`."""
+        self._schedule_requested(horizon, reached)
+        self._schedule_moved(horizon, reached)
+        return self.events(horizon)
+
+    def _schedule_requested(self, horizon: Horizon, reached: bytes) -> None:
+        standing = horizon.standing
+        for oid, reason in list(self.requested.items()):
+            table = standing.tables.get(oid)
+            if table is None or oid not in self._place.tables:
+                del self.requested[oid]
+                continue
+            is_read = reached >= header.order_at(standing.epoch, table.whole_from or 0, 1)
+            if is_read and not table.is_working and self._merge.of(table.topic):
+                del self.requested[oid]
+                self._subscription.backlog.tables[oid] = table.topic, reason
+
+    def _schedule_moved(self, horizon: Horizon, reached: bytes) -> None:
+        """Schedules a rebuild of each table that has moved to another topic.
 
         A sweep deletes only keys that are in its own topic, so the program could keep a deleted row that came
         from the former topic. The rebuild waits until the new topic has all the rows, so that the program is
@@ -56,9 +80,8 @@ class Replay:
             is_read = reached >= header.order_at(standing.epoch, table.whole_from, 1)
             if is_read and self._merge.of(table.topic) and self._subscription.is_keyed(oid):
                 # The rebuild clears any earlier doubt. Only a later copy can clear one that arises now.
-                known.doubt, known.doubted_until = "", reached
+                known.doubt = ""
                 self._subscription.backlog.tables[oid] = table.topic, f"it has moved to topic {table.topic}"
-        return self.events(horizon)
 
     def _rebuild(
         self,
@@ -120,16 +143,21 @@ class Replay:
             yield from self._read(horizon, merge, NEVER, tables)
 
     def _doubt_if_expired(
-        self, name: str, first: Iterable[int], tables: Mapping[int, tuple[str, str]]
+        self, name: str, first: Collection[int], tables: Mapping[int, tuple[str, str]]
     ) -> None:
         for oid, (topic, _) in tables.items():
-            if topic == name and any(first) and not self._subscription.compaction[topic]:
+            kept = self._subscription.compaction.get(topic)
+            if topic == name and any(first) and (kept is None or kept.expires):
                 self._dispatcher.doubt(oid, "some of its records expired before they were read")
 
     def _read(
         self, horizon: Horizon, merge: Merge, limit: bytes, tables: Mapping[int, tuple[str, str]]
     ) -> Iterator[Event]:
         note_placement(merge, horizon.standing)
+        found = self._history.truncations(START, self._place.position, horizon.standing.headers_from)
+        merge.add_truncations(
+            each for each in found if each.oid in tables and tables[each.oid][0] in merge.topics
+        )
         return self._dispatcher.events(self._items(merge, limit, tables), merge.topics)
 
     def _items(
@@ -137,6 +165,7 @@ class Replay:
     ) -> Iterator[Item | list[Event]]:
         dispatcher = self._dispatcher
         forms = {oid: dispatcher.key_form(oid) for oid in tables}
+        present = {oid: dispatcher.decoder(oid) for oid in tables}
         owners: dict[str, list[int]] = {}
         for oid, table in dispatcher.tables().items():
             if oid in tables and table.key:
@@ -152,13 +181,28 @@ class Replay:
                 definition = self._history.versions.get(content[header.VERSION])
                 if definition is None or definition.table is None:
                     yield dispatcher.undefined(item, topic, tables)
+                elif topic == TRUNCATIONS:
+                    yield item
                 elif definition.oid not in tables or tables[definition.oid][0] != topic:
-                    if key and definition.table.tag is None:
+                    if events := dispatcher.inherited(item, topic, tables):
+                        yield events
+                    elif key and definition.table.tag is None:
                         # Another table once had this topic. No later sweep repeats its deletes.
                         for oid in owners.get(topic, ()):
                             yield dispatcher.delete_if_key_fits(oid, key)
                 elif forms[definition.oid] in (None, definition.table.key_form):
-                    yield item
+                    if not _has_former_digits(key, definition.version, present[definition.oid]):
+                        yield item
                 elif content[header.KIND] == header.SWEPT_OLD_KEY:
                     # The key may have the present form, if the table had that once before.
                     yield dispatcher.delete_if_key_fits(definition.oid, key)
+
+
+def _has_former_digits(key: bytes | None, version: str, present: RowDecoder | None) -> bool:
+    """Whether the key has a precision that the table no longer has. Its sweep's delete will be ignored."""
+    if key is None or present is None or present.version == version:
+        return False
+    try:
+        return not present.has_present_digits(key)
+    except MISFITS:
+        return False

@@ -2,15 +2,17 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from walferry.consumer.consistency import Evidence, inconsistency
 from walferry.consumer.definitions import order_of
-from walferry.consumer.dispatch import Dispatcher
+from walferry.consumer.dispatch import Dispatcher, ValueOptions
 from walferry.consumer.events import Event
 from walferry.consumer.merge import Item, Merge
-from walferry.consumer.place import START, Place, dump_place
-from walferry.consumer.progress import ConsumerProgress
+from walferry.consumer.place import START, Place, TablePlace, dump_place
+from walferry.consumer.progress import ConsumerProgress, PipelineStanding
 from walferry.consumer.replay import Replay
 from walferry.consumer.subscription import Cluster, Horizon, Subscription, note_placement
 from walferry.records import header
@@ -30,6 +32,8 @@ class _Boundary(NamedTuple):
     """The state at the end of a whole transaction."""
 
     horizon: Horizon
+    delivered: bytes
+    """The order of the last transaction."""
     reached: bytes
     is_exhausted: bool
     time: float
@@ -47,8 +51,7 @@ class Sequencer:
         place: Place,
         patterns: Sequence[str],
         check: Callable[[], None],
-        *,
-        text: bool,
+        options: ValueOptions,
     ) -> None:
         self.horizon: Horizon | None = None
         self.needs_look = True
@@ -59,13 +62,14 @@ class Sequencer:
         self._merge = Merge(self._fetcher)
         self._subscription = Subscription(cluster, place, patterns, self._merge)
         self._history = self._subscription.history
-        self.dispatcher = Dispatcher(place, self._history, cluster.registry, text=text)
+        self.dispatcher = Dispatcher(place, self._history, cluster.registry, self, options)
         self._replay = Replay(cluster, place, self._subscription, self._merge, self.dispatcher, check)
         self._announcements: deque[_Announcement] = deque()
         self._boundary: _Boundary | None = None
         self._is_exhausted = False
         self._time = place.time
         self._place_before_look: str | None = None
+        self._first_published: bytes | None = None
 
     def close(self) -> None:
         self._fetcher.close()
@@ -83,6 +87,7 @@ class Sequencer:
         self._place_before_look = self.place()
         horizon = self.horizon = self._subscription.look()
         self.needs_look = False
+        self._first_published = min(self._first_published or horizon.published, horizon.published)
         self.dispatcher.restore()
         found = (self._announcement(oid, horizon) for oid in self._place.tables)
         self._announcements = deque(sorted(filter(None, found)))
@@ -91,16 +96,17 @@ class Sequencer:
     def _announcement(self, oid: int, horizon: Horizon) -> _Announcement | None:
         standing, version = horizon.standing, self._place.tables[oid].version
         headers_from = header.order_at(standing.epoch, standing.headers_from)
-        if oid not in standing.tables and self._history.last_order(oid) < headers_from:
-            return _Announcement(headers_from, oid, "")  # it left while CONSUMER_METADATA was off
         latest = self._history.latest.get(oid)
+        if oid not in standing.tables:
+            last_order, now = self._history.last_order(oid), header.order_at(standing.epoch, standing.lsn)
+            if last_order < headers_from:  # it left before a reset, or while CONSUMER_METADATA was off
+                return _Announcement(headers_from, oid, "")
+            if last_order < now and latest and latest.table and not latest.pipeline:
+                return _Announcement(now, oid, "")  # another pipeline of release 0.2.0 described it
         if latest is None:
             return None
-        if (
-            latest.table
-            and version
-            and (version == latest.version or order_of(latest) < self._place.position)
-        ):
+        is_told = version == latest.version or order_of(latest) < self._place.position
+        if latest.table and version and is_told:
             return None
         return _Announcement(order_of(latest), oid, latest.version)
 
@@ -125,8 +131,8 @@ class Sequencer:
         if self._time >= place.time + _TIME_STEP_SECONDS:
             place.time = self._time
         reached = max(place.position, horizon.limit) if self._is_exhausted else place.position
-        yield from self._replay.rebuild_moved(horizon, reached)
-        self._boundary = _Boundary(horizon, reached, self._is_exhausted, self._time)
+        yield from self._replay.rebuild_due(horizon, reached)
+        self._boundary = _Boundary(horizon, place.position, reached, self._is_exhausted, self._time)
 
     def _items(self, horizon: Horizon, size: int, single: bool) -> Iterator[Item | list[Event]]:
         place, limit, versions = self._place, horizon.limit, self._history.versions
@@ -165,6 +171,9 @@ class Sequencer:
         if version:
             return self.dispatcher.define(version)
         self._place.position = max(self._place.position, order)
+        for topic in self._place.tables[oid].topics:
+            for heir in self.standing.heirs(topic):
+                self.request_rebuild(heir, "it has taken over the topic of an earlier table")
         return self.dispatcher.drop(oid)
 
     def _announce_the_rest(self, horizon: Horizon) -> Iterator[Event]:
@@ -179,50 +188,82 @@ class Sequencer:
             if each.order < horizon.limit or (each.version and not self._place.tables[each.oid].version):
                 yield from self._announce(each)
 
+    def request_rebuild(self, oid: int, reason: str) -> None:
+        self._replay.requested.setdefault(oid, reason)
+
     def has_reached(self, limit: bytes) -> bool:
-        return self._boundary is not None and self._boundary.reached >= limit
+        """Whether all below `limit` is delivered, with each rebuild that no pause or lost topic holds up."""
+        boundary = self._boundary
+        if boundary is None or boundary.reached < limit:
+            return False
+        return not self._replay.requested or bool(boundary.horizon.paused or boundary.horizon.unusable)
+
+    @property
+    def standing(self) -> PipelineStanding:
+        assert self.horizon is not None
+        return self.horizon.standing
 
     def progress(self) -> ConsumerProgress:
         """The progress at the last transaction boundary. Another thread may call this."""
         if (boundary := self._boundary) is None:
             return ConsumerProgress()
         horizon, records = boundary.horizon, self._merge.behind()
-        caught_up = boundary.is_exhausted and not horizon.paused
+        caught_up = boundary.is_exhausted and not horizon.paused and not horizon.standing.is_dropped
+        # Under steady writes the newest transactions are always held back, so only the first look counts.
+        caught_up = caught_up and boundary.reached >= (self._first_published or START)
         seconds = 0 if caught_up or not boundary.time else max(0, time.time() - boundary.time)
-        reasons = {
-            table.name: why
-            for oid, table in horizon.standing.tables.items()
-            if (why := self._inconsistency(oid, boundary))
-        }
-        return ConsumerProgress(caught_up, records, seconds, horizon.paused, reasons, True)
+        names = {oid: str(table) for oid, table in self.dispatcher.tables().items()}
+        names |= {oid: table.name for oid, table in horizon.standing.tables.items()}
+        reasons = self._reasons(boundary, names)
+        by_name = {names[oid]: why for oid, why in reasons.items()}
+        return ConsumerProgress(caught_up, records, seconds, horizon.paused, by_name, True, reasons)
 
-    def _inconsistency(self, oid: int, boundary: _Boundary) -> str:
-        standing, known = boundary.horizon.standing, self._place.tables.get(oid)
-        table = standing.tables[oid]
-        if boundary.horizon.limit == START and table.name in boundary.horizon.paused:
-            return "it is paused at a position that the other tables have passed"
-        if known is None:
-            return ""
-        if table.topic in boundary.horizon.unusable:
-            return f"its topic {table.topic} was deleted, or given more partitions"
-        if table.whole_from is None:
-            if table.is_working:
-                return "a copy, a sweep or a repair of it is under way"
-            return "the pipeline has not published all of its rows; `walferry status` says why"
-        whole_from = header.order_at(standing.epoch, table.whole_from, 1)
-        if boundary.reached < whole_from:
-            return "its latest copy, sweep or repair has not been read to its end"
-        if boundary.reached < header.order_at(standing.epoch, standing.headers_from, 1):
-            return "its records from before WALFERRY_CONSUMER_METADATA have not been read to their end"
-        if known.doubt and header.order_at(standing.epoch, table.whole_from) <= known.doubted_until:
-            return f"{known.doubt}; `walferry snapshot` publishes its rows again"
-        if self._may_be_thinned(table.topic, boundary):
-            return "compaction may have removed some of its changes from that time"
-        definition = self._history.versions.get(known.version.encode())
-        return definition.table.caveat if definition and definition.table else ""
+    def _reasons(self, boundary: _Boundary, oids: Iterable[int]) -> dict[int, str]:
+        horizon, reasons = boundary.horizon, {}
+        for oid in oids:
+            known, table = self._place.tables.get(oid), horizon.standing.tables.get(oid)
+            if horizon.limit == START and table and table.name in horizon.paused:
+                reasons[oid] = "it is paused at a position that the other tables have passed"
+            elif known and (why := inconsistency(self._evidence(oid, known, boundary))):
+                reasons[oid] = why
+        return reasons
 
-    def _may_be_thinned(self, topic: str, boundary: _Boundary) -> bool:
-        kept = self._subscription.compaction.get(topic)
-        if kept is None or (boundary.is_exhausted and not boundary.horizon.paused):
+    def holds_every_value(self, oid: int, content: bytes) -> bool:
+        assert self.horizon is not None
+        order = content[header.ORDER]
+        if order <= self._place.position:  # a replay
             return False
-        return time.time() - boundary.time > kept.lag_seconds
+        boundary = _Boundary(self.horizon, order, order, False, header.microseconds_of(content) / 1e6)
+        # A value that came too early is either still right, or is about to be written by its own change.
+        evidence = replace(self._evidence(oid, self._place.tables[oid], boundary), has_early_values=False)
+        return inconsistency(evidence) is None
+
+    def may_be_compacted(self, oid: int, content: bytes) -> bool:
+        table = self.standing.tables.get(oid)
+        return table is not None and self._is_compactable(table.topic, header.microseconds_of(content) / 1e6)
+
+    def _evidence(self, oid: int, known: TablePlace, boundary: _Boundary) -> Evidence:
+        horizon, standing = boundary.horizon, boundary.horizon.standing
+        table, checked_lsn = standing.tables.get(oid), standing.checked_lsn
+        definitions = (self._history.versions.get(known.version.encode()), self._history.latest.get(oid))
+        caveats = [each.table.caveat for each in definitions if each and each.table]
+        is_at_end = boundary.is_exhausted and not horizon.paused
+        return Evidence(
+            pipeline=standing,
+            table=table,
+            place=known,
+            reached=boundary.reached,
+            caveat=next(filter(None, caveats), ""),
+            is_topic_usable=table is not None and table.topic not in horizon.unusable,
+            is_catalog_checked=checked_lsn is None
+            or boundary.delivered <= header.order_at(standing.epoch, checked_lsn, 1),
+            is_rebuild_due=oid in self._replay.requested,
+            may_be_compacted=table is not None
+            and not is_at_end
+            and self._is_compactable(table.topic, boundary.time),
+            has_early_values=boundary.reached < known.values_read_at,
+        )
+
+    def _is_compactable(self, topic: str, written_at: float) -> bool:
+        kept = self._subscription.compaction.get(topic)
+        return kept is not None and time.time() - written_at > kept.lag_seconds

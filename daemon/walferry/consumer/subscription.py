@@ -7,6 +7,9 @@ order, make sure that none is missed:
 2. Only then ask for each partition's end offset. Every record of a transaction below P lies before that end.
 3. Merge the partitions up to those ends. A transaction is complete if it committed strictly below P. Of a
    transaction at P itself, the pipeline may have published only a part.
+
+The stream does not show a migration, so a transaction is also held back until the daemon has read the catalog
+after it. The checkpoint then says which tables that migration has left out of date.
 """
 
 import time
@@ -17,7 +20,7 @@ from typing import Protocol
 
 from walferry.consumer.definitions import DefinitionHistory, order_of
 from walferry.consumer.documents import RegistryAccess
-from walferry.consumer.merge import Fetcher, Merge
+from walferry.consumer.merge import TRUNCATIONS, Fetcher, Merge
 from walferry.consumer.place import START, Place, TablePlace, TopicPlace
 from walferry.consumer.progress import PipelineStanding
 from walferry.errors import SetupError
@@ -31,6 +34,7 @@ Offsets = dict[str, dict[int, int]]
 NEVER = b"g"
 """Compares above every real order, since those are hexadecimal."""
 _INSPECTION_SECONDS = 60
+_HOLD_SECONDS = 5  # after which the transactions are delivered anyway, as inconsistent
 
 
 class Cluster(Protocol):
@@ -62,6 +66,8 @@ class Horizon:
     standing: PipelineStanding
     limit: bytes
     """Every record below this order can be delivered."""
+    published: bytes
+    """What `limit` will be once the daemon has read the catalog."""
     time: float
     paused: tuple[str, ...]
     is_working: bool
@@ -84,30 +90,33 @@ class Subscription:
     """Keeps the merge's topics in step with the pipeline's tables, and finds the tables to replay."""
 
     def __init__(self, cluster: Cluster, place: Place, patterns: Sequence[str], merge: Merge) -> None:
-        self.history = DefinitionHistory()
+        self.history = DefinitionHistory(place.pipeline)
         self.backlog = Backlog()
         self.compaction: dict[str, Compaction | None] = {}
         self._cluster, self._place, self._merge = cluster, place, merge
         self._names = sorted(set(patterns))
         self._patterns = [_pattern(name) for name in self._names]
         self._inspected_at: float | None = None
+        self._held: tuple[int, float] | None = None  # the position at which delivery waits, and since when
+        self._truncations_until = START
 
     def look(self) -> Horizon:
         """Reads the checkpoint, then the partitions' ends. First store the merge's offsets in the place."""
         place, now = self._place, time.time()
         standing = self._cluster.standing()
         self._read_definitions(standing)
+        self._check_position(standing)
         if place.since == START:
             place.since = header.order_at(standing.epoch, standing.lsn)
         if self._inspected_at is None:
-            self._check(standing)
+            self._check_patterns(standing)
         oids = self._wanted(standing)
         tables = [standing.tables[oid] for oid in oids & standing.tables.keys()]
         paused = {each.name: each.paused_at for each in tables if each.paused_at is not None}
-        limit = header.order_at(standing.epoch, min([standing.lsn, *paused.values()]), 1)
-        if limit < place.position:
+        published = header.order_at(standing.epoch, min([standing.lsn, *paused.values()]), 1)
+        if published < place.position:
             # A table that was subscribed to while it was paused has yet to reach the others.
-            return Horizon(standing, START, now, tuple(paused), True, frozenset())
+            return Horizon(standing, START, START, now, tuple(paused), True, frozenset())
 
         topics = {oid: self._topics_of(oid, standing) for oid in oids}
         names = {name for each in topics.values() for name in each}
@@ -123,7 +132,25 @@ class Subscription:
         self._join_tables(topics)
         is_working = any(each.is_working for each in tables)
         unusable = frozenset(names - layouts.keys())
-        return Horizon(standing, limit, now, tuple(paused), is_working, unusable)
+        limit = min(published, self._checked_limit(standing))
+        self._add_truncations(standing, limit)
+        return Horizon(standing, limit, published, now, tuple(paused), is_working, unusable)
+
+    def _checked_limit(self, standing: PipelineStanding) -> bytes:
+        """The order from which records wait for the daemon to read the catalog."""
+        if standing.checked_lsn is None:
+            return NEVER
+        if self._held is None or self._held[0] != standing.checked_lsn:
+            self._held = standing.checked_lsn, time.monotonic()
+        if time.monotonic() - self._held[1] >= _HOLD_SECONDS:
+            return NEVER
+        return max(header.order_at(standing.epoch, standing.checked_lsn, 1), self._place.position)
+
+    def _add_truncations(self, standing: PipelineStanding, limit: bytes) -> None:
+        start = max(self._truncations_until, self._place.position)
+        found = self.history.truncations(start, limit, standing.headers_from)
+        self._merge.add_truncations(each for each in found if each.oid in self._place.tables)
+        self._truncations_until = max(start, limit)
 
     def _read_definitions(self, standing: PipelineStanding) -> None:
         if standing.schema_topic is None:
@@ -134,13 +161,29 @@ class Subscription:
             )
         self.history.add(standing.schema_topic, self._cluster.definitions(standing.schema_topic))
 
-    def _check(self, standing: PipelineStanding) -> None:
-        if self._place.position > header.order_at(standing.epoch, standing.lsn, 1):
-            raise SetupError(
-                f"the stored place is ahead of all that the pipeline {self._place.pipeline} has published",
-                why="It belongs to another cluster, or to a pipeline that had the same name.",
-                fix="read the cluster that it came from, or give no place, to read from the beginning",
-            )
+    def _check_position(self, standing: PipelineStanding) -> None:
+        place = self._place
+        if place.position > header.order_at(standing.epoch, standing.lsn, 1):
+            if place.state_topic_id in ("", standing.state_topic_id):
+                raise SetupError(
+                    f"the stored place is ahead of all that the pipeline {place.pipeline} has published",
+                    why="It belongs to another cluster, or to a pipeline that had the same name.",
+                    fix="read the cluster that it came from, or give no place, to read from the beginning",
+                )
+            self._start_over()
+        place.state_topic_id = standing.state_topic_id
+
+    def _start_over(self) -> None:
+        """The pipeline was made anew at a lower position, as after a restore. Each table is rebuilt."""
+        place = self._place
+        place.position = place.since = self._truncations_until = START
+        self._merge.remove(TRUNCATIONS)
+        for topic in place.topics.values():
+            topic.id = ""
+        for table in place.tables.values():
+            table.values_read_at = START
+
+    def _check_patterns(self, standing: PipelineStanding) -> None:
         known = {each.name for each in standing.tables.values()}
         known.update(name for oid in list(self.history.by_table) for name in self.history.names(oid))
         for name, pattern in zip(self._names, self._patterns, strict=True):
@@ -161,9 +204,9 @@ class Subscription:
             if oid in place.tables and place.patterns == self._names:
                 wanted.add(oid)
             elif oid in standing.tables or oid in place.tables or history.last_order(oid) > floor:
-                names = history.names(oid) | (
-                    {standing.tables[oid].name} if oid in standing.tables else set()
-                )
+                names = history.names(oid)
+                if oid in standing.tables:
+                    names.add(standing.tables[oid].name)
                 if any(map(self._matches, names)):
                     wanted.add(oid)
         for oid in place.tables.keys() - wanted:
@@ -203,7 +246,7 @@ class Subscription:
         for name, layout in inspected.items():
             users = tables_of[name]
             is_keyed = any(self.is_keyed(oid) for oid in users)
-            self.compaction[name] = settings.get(name, Compaction() if is_keyed else None)
+            self.compaction[name] = settings.get(name, Compaction(expires=True) if is_keyed else None)
             first = [beginnings[name][number] for number in range(layout.partitions)]
             known = place.topics.get(name)
             loss = self._loss(name, known, layout, first, ends[name], now) if known else ""
@@ -225,6 +268,8 @@ class Subscription:
     ) -> str:
         """Why reading cannot go on from the stored offsets, or the empty string if it can."""
         offsets = dict(enumerate(known.offsets))
+        if not known.id:
+            return "the pipeline was made anew, at an earlier position"
         if not _is_same(known, layout) or any(offsets[number] > end for number, end in ends.items()):
             return f"topic {name} was made anew, or given more partitions"
         if any(offsets[number] < offset for number, offset in enumerate(first)):
@@ -264,7 +309,7 @@ class Subscription:
 
 
 def note_placement(merge: Merge, standing: PipelineStanding) -> None:
-    """Tells the merge until when a partition may hold keys that belong in another one.
+    """Tells the merge which records are inherited, and until when a key may be in the wrong partition.
 
     When a topic gets more partitions, a copy and a sweep move each key to its new partition. The merge
     ignores the misplaced records from before the end of that work.
@@ -273,6 +318,11 @@ def note_placement(merge: Merge, standing: PipelineStanding) -> None:
         until = NEVER if table.whole_from is None else header.order_at(standing.epoch, table.whole_from, 1)
         for partition in merge.of(table.topic):
             partition.placed_from = until if partition.count > 1 else START
+        inherited, layout = table.inherited, standing.layouts.get(table.topic)
+        if inherited and layout and inherited.topic_id == layout.id:
+            for partition, end in zip(merge.of(table.topic), inherited.ends, strict=False):
+                partition.inherited_end = end
+                partition.inherited_at = header.order_at(inherited.epoch, inherited.lsn)
 
 
 def _is_same(known: TopicPlace, layout: Layout) -> bool:

@@ -1,6 +1,5 @@
 """A table as its records show it: its name, its key, and each published column with its PostgreSQL type."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +13,7 @@ _KINDS: dict[str, TypeKind] = {"e": "enum", "c": "composite", "r": "range", "m":
 _VARLENA_HEADER = 4  # PostgreSQL adds it to the modifiers of numeric, char and varchar
 _WITH_A_NUMBER = ("time", "timetz", "timestamp", "timestamptz", "bit", "varbit", *VECTORS, "sparsevec")
 _ANY_INTERVAL_PRECISION = 0xFFFF
+_POSTGIS_DIMENSIONS = ("", "M", "Z", "ZM")
 _POSTGIS_SHAPES = (
     *("Geometry", "Point", "LineString", "Polygon", "MultiPoint", "MultiLineString", "MultiPolygon"),
     *("GeometryCollection", "CircularString", "CompoundCurve", "CurvePolygon", "MultiCurve"),
@@ -47,6 +47,8 @@ class ColumnType:
 
 @dataclass(frozen=True, slots=True)
 class ColumnSchema:
+    """A published column."""
+
     number: int
     """It stays the same when the column is renamed or given another type."""
     name: str
@@ -78,17 +80,16 @@ class TableSchema:
     key: tuple[str, ...]
     """The names of the key's columns. A keyless table has none."""
     topic: str
+    is_guess: bool = field(default=False, compare=False)
+    """The table was altered again before the daemon saw it like this, so the numbers are inferred."""
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"
 
 
-def table_schema(oid: int, record: TableRecord, numbers: Sequence[int]) -> TableSchema:
-    columns = tuple(
-        ColumnSchema(number, column.name, _column_type(column.type))
-        for number, column in zip(numbers, record.columns, strict=True)
-    )
-    return TableSchema(oid, record.schema_name, record.name, columns, record.key, record.topic)
+def table_schema(oid: int, record: TableRecord, *, is_guess: bool) -> TableSchema:
+    columns = tuple(ColumnSchema(each.number, each.name, _column_type(each.type)) for each in record.columns)
+    return TableSchema(oid, record.schema_name, record.name, columns, record.key, record.topic, is_guess)
 
 
 def numeric_modifiers(record: TypeRecord) -> tuple[int, int] | tuple[None, None]:
@@ -130,7 +131,7 @@ def _sql(record: TypeRecord) -> str:
     if name in ("varchar", "bpchar"):
         return f"{name}({modifier - _VARLENA_HEADER})"
     if name in ("geometry", "geography"):
-        shape = _POSTGIS_SHAPES[modifier >> 2 & 0xF] + "Z" * bool(modifier & 2) + "M" * (modifier & 1)
+        shape = _POSTGIS_SHAPES[modifier >> 2 & 0xF] + _POSTGIS_DIMENSIONS[modifier & 3]
         return f"{name}({shape},{modifier >> 8 & 0xFFFFF})"
     if name == "interval" and modifier & _ANY_INTERVAL_PRECISION != _ANY_INTERVAL_PRECISION:
         return f"interval({modifier & _ANY_INTERVAL_PRECISION})"

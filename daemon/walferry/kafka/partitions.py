@@ -81,6 +81,8 @@ class Compaction(NamedTuple):
     lag_seconds: float = _WEEK_SECONDS
     """No record is removed before it is this old."""
     tombstone_seconds: float = _WEEK_SECONDS
+    expires: bool = False
+    """Whether retention removes records too, even the last of a key."""
 
 
 def compaction(clients: Clients, names: Iterable[str]) -> dict[str, Compaction | None]:
@@ -98,9 +100,12 @@ def compaction(clients: Clients, names: Iterable[str]) -> dict[str, Compaction |
             continue
         entries = clients.result(future, f"describe the configs of topic {resource.name}")
         config = {name: entry.value for name, entry in entries.items() if entry.value}
-        times = (
+        lag, tombstones = (
             int(config.get(name, _WEEK_SECONDS * 1000)) / 1000
             for name in ("min.compaction.lag.ms", "delete.retention.ms")
         )
-        found[resource.name] = Compaction(*times) if "compact" in config.get("cleanup.policy", "") else None
+        policy = config.get("cleanup.policy", "")
+        found[resource.name] = (
+            Compaction(lag, tombstones, "delete" in policy) if "compact" in policy else None
+        )
     return found

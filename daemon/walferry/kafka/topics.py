@@ -232,8 +232,13 @@ class Topics:
                 clients.watchdog.sleep(0.02 if asked else 0)
         return offsets
 
-    def ever_written(self, layouts: Mapping[str, Layout]) -> set[str]:
-        return {name for name, ends in self.offsets(layouts).items() if any(ends.values())}
+    def ever_written(self, layouts: Mapping[str, Layout]) -> dict[str, tuple[int, ...]]:
+        """The topics that have had a record, each with the end offsets of its partitions."""
+        return {
+            name: tuple(ends[number] for number in sorted(ends))
+            for name, ends in self.offsets(layouts).items()
+            if any(ends.values())
+        }
 
     @property
     def _timeout(self) -> dict[str, float]:

@@ -117,6 +117,7 @@ def _follow_timeline(servers: Servers, checkpoint: Checkpoint, timeline: int) ->
         )
     # Nothing was published beyond the fork, but the new timeline has its own commits there.
     head.position = head.position.model_copy(update={"lsn": min(head.position.lsn, int(fork))})
+    head.origin = head.origin.model_copy(update={"timeline": timeline})
     head.begin_epoch()
     for oid, state in list(checkpoint.tables.items()):
         if state.pause:

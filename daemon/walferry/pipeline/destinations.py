@@ -68,7 +68,7 @@ class Destinations:
     def layouts(self, names: Collection[str]) -> dict[str, Layout]:
         return {name: self._open[name][1].layout for name in names if name in self._open}
 
-    def ever_written(self, names: Collection[str]) -> set[str]:
+    def ever_written(self, names: Collection[str]) -> dict[str, tuple[int, ...]]:
         return self._topics.ever_written(self.layouts(names))
 
     def size_limit(self, name: str) -> int:

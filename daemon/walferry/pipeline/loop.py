@@ -49,6 +49,7 @@ class Loop:
             self.wake.clear()
             if not self.turn():
                 is_busy = self.batch.has_records or self.work.is_pending or self.streams.has_paused_tables
+                is_busy |= self.checkpoint.head.awaits_look
                 self.wake.wait(_BUSY_SECONDS if is_busy else self.settings.idle_seconds)
         # A batch should end on a PostgreSQL commit, but a long transaction can go on after a restart.
         deadline = time.monotonic() + self.settings.drain_seconds / 4
@@ -62,6 +63,17 @@ class Loop:
             if not self.streams.step(stop_at_commit=True):
                 self.wake.wait(_BUSY_SECONDS)
         self._commit()
+        self._release_consumers(deadline)
+
+    def _release_consumers(self, deadline: float) -> None:
+        """Without one more look at the catalog, consumers could not vouch for the last transactions."""
+        while self.checkpoint.head.awaits_look and time.monotonic() < deadline:
+            self.wake.clear()
+            self.catalog.step(self.streams.position)
+            if self.checkpoint.head.awaits_look:
+                self.wake.wait(_BUSY_SECONDS)
+            else:
+                self._commit()
 
     def turn(self) -> bool:
         """Whether it got anywhere. If not, nothing happens before a thread wakes it or time passes."""
@@ -96,7 +108,10 @@ class Loop:
 
     def _take_news(self) -> bool:
         self.watchdog.beat("streaming")
+        head = self.checkpoint.head
+        is_awaited, mark = head.awaits_look, head.catalog
         self.streams.note_visible(self.catalog.step(self.streams.position))
+        self._head_has_changed |= is_awaited and head.catalog is not mark
         took_request = self.requests.step(self.streams.position)
         self._head_has_changed |= took_request
         return took_request

@@ -29,6 +29,11 @@ _INDEXES = """
       AND indisunique AND indisvalid AND indexprs IS NULL AND indpred IS NULL
     GROUP BY 1, 2, 3, 4, indexrelid, to_jsonb(i) ->> 'indnullsnotdistinct' ORDER BY 2, indexrelid
 """
+_UNSENT_PARTITIONS = """
+    SELECT ancestor.relid::oid, array_agg(nspname || '.' || relname ORDER BY nspname, relname)
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, pg_partition_ancestors(c.oid) ancestor
+    WHERE relispartition AND (relkind = 'f' OR (relkind, relpersistence) = ('r', 'u')) GROUP BY 1
+"""
 _STRAYS = """
     SELECT c.oid, nspname || '.' || c.relname AS name, format('%%I.%%I', nspname, c.relname) AS quoted,
            inhparent AS parent, c.relispartition AS is_partition, c.relkind = 'f' AS is_foreign,
@@ -80,10 +85,15 @@ def key_facts(connection: Connection, tables: Sequence[PlannedTable]) -> dict[in
     for index in connection.cursor(row_factory=class_row(_Index)).execute(_INDEXES, [list(oids)]):
         indexes[index.oid].append(index)
     can_send_generated = connection.info.server_version >= 180000
-    return {table.oid: _facts(table, indexes, can_send_generated) for table in tables}
+    unsent: dict[int, list[str]] = dict(connection.execute(_UNSENT_PARTITIONS).fetchall())
+    return {
+        table.oid: _facts(table, indexes, can_send_generated, unsent.get(table.oid, ())) for table in tables
+    }
 
 
-def _facts(table: PlannedTable, indexes: dict[int, list[_Index]], can_send_generated: bool) -> KeyFacts:
+def _facts(
+    table: PlannedTable, indexes: dict[int, list[_Index]], can_send_generated: bool, unsent: Sequence[str]
+) -> KeyFacts:
     own = indexes[table.oid]
     usual = [frozenset(index.columns) for index in own if index.is_identity]
     identities = defaultdict(list)
@@ -99,6 +109,7 @@ def _facts(table: PlannedTable, indexes: dict[int, list[_Index]], can_send_gener
         partition_identities=tuple((columns, tuple(names)) for columns, names in identities.items()),
         unsent_generated=tuple(name for name in generated if name not in table.columns),
         can_send_generated=can_send_generated,
+        unsent_partitions=tuple(unsent),
     )
 
 

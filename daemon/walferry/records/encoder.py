@@ -16,6 +16,7 @@ class Encoder(RowEncoder):
     def __init__(self, planner: Planner, *, defers: bool = False) -> None:
         self._settings = planner.settings
         self._others = planner.events
+        self._metadata = planner.metadata
         self._epoch = planner.metadata.epoch if planner.metadata else None
         compat = self._settings.compat == "debezium"
         super().__init__(numbered=self._settings.transaction_records, like_debezium=compat, defers=defers)
@@ -29,13 +30,23 @@ class Encoder(RowEncoder):
         """Whether SKIP_ORIGINS drops this transaction."""
         return self._skipping
 
+    @property
+    def order_header(self) -> bytes:
+        """That of the latest change. It is empty without CONSUMER_METADATA."""
+        headers = self._event(("", None, None, None), self._stamp, 0)[3]
+        return headers[-1][1] if headers else b""
+
     def truncate(self, truncate: Truncate, lsn: int) -> list[Record]:
         records: list[Record] = []
         new = self._advance(lsn, records)
         for oid in truncate.relation_oids:
             self.next_ordinal()
             plan = self.plans[oid]
-            if plan is None or self._skipping or oid in self._muted or not plan.records_truncates:
+            if plan is None or self._skipping or oid in self._muted:
+                continue
+            if not plan.records_truncates:
+                if self._metadata and new and oid not in self.withheld:
+                    records += self._metadata.truncated(plan, self.order_header)
                 continue
             self._number(str(plan.table), new, records)
             if new and oid not in self.withheld:

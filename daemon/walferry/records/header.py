@@ -8,9 +8,17 @@ The first three fields are the record's order, and comparing their bytes compare
 has its transaction's commit LSN and an ordinal above zero. A record that was read from a table, and not from
 the stream, has the position at which it landed and the ordinal zero, so it precedes a transaction that
 commits there. A tombstone has the header of its delete. This is a stored format.
+
+A record with values that were read again from the table has a second header after that one. It holds a
+position from after the read, a dot, and the columns' names as a JSON array.
 """
 
+import json
+from collections.abc import Iterable
+
 NAME = "__walferry.order"
+REREAD = "__walferry.reread"
+TRIMMED = "__walferry.trimmed"
 LENGTH = 72
 
 ORDER = slice(0, 38)
@@ -41,9 +49,28 @@ def order_at(epoch: int, lsn: int, ordinal: int = 0) -> bytes:
     return b"%08x.%016x.%012x" % (epoch, lsn, ordinal)
 
 
+def written(order: bytes, kind: int, version: str, microseconds: int) -> bytes:
+    """The whole header, for a record that the kernel does not write."""
+    return b"%s.%c.%016x.%014x" % (order, kind, int(version or "0", 16), microseconds)
+
+
+def reread(lsn: int, columns: Iterable[str]) -> tuple[str, bytes]:
+    names = json.dumps(list(columns), ensure_ascii=False, separators=(",", ":"))
+    return REREAD, f"{lsn:016x}.{names}".encode()
+
+
+def parse_reread(content: bytes) -> tuple[int, tuple[str, ...]]:
+    lsn, _, names = content.partition(b".")
+    return int(lsn, 16), tuple(json.loads(names))
+
+
 def end_of_transaction(order: bytes) -> bytes:
     """An order after every record of that transaction, and before the next one."""
     return order[: -len(LANDED)] + b"f" * len(LANDED)
+
+
+def epoch_of(order: bytes) -> int:
+    return int(order[:8], 16)
 
 
 def lsn_of(order: bytes) -> int:

@@ -1,6 +1,7 @@
 """What the schema topic holds under CONSUMER_METADATA. Each record is JSON, and this is a stored format.
 
-A record's key is `<oid>:<version>` for a definition, and `<oid>:dropped` for the end of a table.
+A record's key is `<oid>:<version>:<pipeline>` for a definition. In place of the version, it has `dropped` for
+the end of a table, and `truncated` for a TRUNCATE. Release 0.2.0 wrote no pipeline.
 """
 
 from typing import Literal
@@ -49,6 +50,8 @@ class TypeRecord(BaseModel, frozen=True):
 
 
 class ColumnRecord(BaseModel, frozen=True):
+    """A published column."""
+
     number: int
     """Zero if the table was altered again before walferry could look it up."""
     name: str
@@ -58,6 +61,8 @@ class ColumnRecord(BaseModel, frozen=True):
 
 
 class TableRecord(BaseModel, frozen=True):
+    """A table's definition: all that is needed to read its records."""
+
     schema_name: str
     name: str
     topic: str
@@ -75,8 +80,21 @@ class TableRecord(BaseModel, frozen=True):
     """Why its topic can differ from the table, however much of it is read."""
 
 
+class TruncateRecord(BaseModel, frozen=True):
+    """Where a TRUNCATE stands in its transaction. The compacted topic of a keyed table cannot hold it."""
+
+    ordinal: int
+    microseconds: int
+    headers_from: int
+    """The checkpoint's, which tells this history of the pipeline from one before a reset."""
+
+
 class SchemaRecord(BaseModel, frozen=True):
+    """A definition if it has a `table`, a TRUNCATE if it has a `truncate`, and else the end of a table."""
+
     format: int = FORMAT
+    pipeline: str = ""
+    """Pipelines that have one TOPIC_PREFIX share the topic."""
     oid: int
     version: str
     """What the header of each record that uses it says. It is empty for a dropped table."""
@@ -86,3 +104,4 @@ class SchemaRecord(BaseModel, frozen=True):
     past: bool
     """The table had already changed again, so it holds only for the records that use it."""
     table: TableRecord | None
+    truncate: TruncateRecord | None = None

@@ -41,6 +41,7 @@ class KeyFacts:
     """Each replica identity that is neither FULL nor the table's, and the partitions with it, as SQL."""
     unsent_generated: tuple[str, ...] = ()  # of its own replica identity
     can_send_generated: bool = False  # if the publication asks for that
+    unsent_partitions: tuple[str, ...] = ()  # unlogged or foreign, so their rows are not in the WAL
 
 
 class HiddenBy(enum.Enum):

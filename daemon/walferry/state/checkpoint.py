@@ -6,7 +6,6 @@ must read it whole. Format 1 kept a table's definition inside its `table:` recor
 """
 
 import json
-import time
 from collections.abc import Collection, Iterator, Mapping
 
 from pydantic import BaseModel, TypeAdapter
@@ -19,6 +18,7 @@ from walferry.state.table_definition import DEFINITION_JSON, HiddenColumn
 from walferry.state.table_state import STATE_JSON, Fault, Position, TableState
 
 FORMAT = 2
+_ABOVE_CLOCK_EPOCHS = 1 << 31  # release 0.2.0 took the clock's seconds for an epoch
 _LAYOUT = TypeAdapter(Layout)
 
 
@@ -28,6 +28,13 @@ class SourceIdentity(BaseModel):
     database: str
     timeline: int
     slot: str
+
+    @property
+    def epoch(self) -> int:
+        """The same for every pipeline of this cluster. A later timeline has a higher one, as has a newer
+        cluster, since a system id begins with the second at which `initdb` ran."""
+        created = self.system_id >> 32 & (_ABOVE_CLOCK_EPOCHS - 1)
+        return _ABOVE_CLOCK_EPOCHS + created + self.timeline
 
 
 class CatalogMark(BaseModel, frozen=True):
@@ -45,7 +52,7 @@ class Head(BaseModel):
     position: Position
     """That of every table which is not paused."""
     epoch: int = 0
-    """It rises whenever positions may start over: at a reset, and on a new timeline."""
+    """It rises whenever positions may start over: on a new timeline, and at a reset after a restore."""
     read_lsn: int = 0
     """Copied and re-read values show the database as of this position, at the latest."""
     floor: int = 0
@@ -67,9 +74,24 @@ class Head(BaseModel):
     patterns: frozenset[str] | None = None
     """The patterns that shape records, as of the last start. Each has matched something."""
 
+    @property
+    def checked_lsn(self) -> int:
+        """Every migration that committed before this position has been noticed."""
+        return self.catalog.lsn if self.catalog else 0
+
+    @property
+    def awaits_look(self) -> bool:
+        """Whether consumers wait for a look at the catalog, because records are newer than the last one."""
+        return bool(self.schema_topic) and max(self.position.commit_lsn + 1, self.floor) > self.checked_lsn
+
     def begin_epoch(self) -> None:
-        """It goes by the clock, so that it rises even if an earlier checkpoint was lost."""
-        self.epoch = max(self.epoch + 1, int(time.time()))
+        self.epoch = max(self.epoch + 1, self.origin.epoch)
+
+    def follow_epoch(self, earlier: "Head", wal_end: int) -> None:
+        """Keeps this pipeline's records in order after those of the checkpoint that a reset replaces."""
+        self.epoch = max(self.epoch, earlier.epoch)
+        if self.epoch == earlier.epoch and wal_end < max(earlier.position.lsn, earlier.position.commit_lsn):
+            self.begin_epoch()
 
     def next_request(self, topic_id: str) -> int:
         """In a requests topic that was made anew, none has been taken."""

@@ -134,6 +134,16 @@ class Suspicion(BaseModel, frozen=True):
     """A TRUNCATE by an earlier transaction than this does not account for the file."""
 
 
+class InheritedRecords(BaseModel, frozen=True):
+    """What a topic already held when its table was first carried, and where the pipeline then stood."""
+
+    topic_id: str
+    ends: tuple[int, ...]
+    """The end offset of each partition."""
+    epoch: int
+    lsn: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TableState:
     definition: TableDefinition
@@ -159,6 +169,13 @@ class TableState:
     """The id of that transaction."""
     named_at: int = 0
     """From this position on, every look has found the table carried, and under its present name."""
+    truncated_order: str = ""
+    """The order of the last TRUNCATE under CONSUMER_METADATA. A consumer has forgotten all earlier rows."""
+    doubt: str | None = None
+    """Why nothing vouches that the topic equals the table, although the settings ask for no work."""
+    copies: int = 0
+    """How many whole copies have been asked for. Release 0.2.0 did not count them."""
+    inherited: InheritedRecords | None = None
     former_topic: str | None = None
     fault: Fault | None = None
     """Without a pause, it stops only the table's copy or sweep."""

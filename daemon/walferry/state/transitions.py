@@ -27,6 +27,7 @@ from walferry.state.table_state import (
     Cause,
     Copy,
     Fault,
+    InheritedRecords,
     LeafCopy,
     Overlap,
     Pause,
@@ -137,6 +138,8 @@ def former_topic_taken(state: TableState) -> TableState:
 def remedied(state: TableState, remedy: Remedy) -> TableState:
     if leaves := remedy.copy & state.definition.leaves.keys():
         state = copy_requested(state, sorted(leaves))
+    if leaves and leaves == state.definition.leaves.keys() and (remedy.sweep or not state.definition.key):
+        state = doubted(state, None)
     if remedy.compare or remedy.sweep:
         state = sweep_requested(state, values=remedy.compare, deletes=remedy.sweep)
     if remedy.copy or remedy.compare or remedy.sweep:
@@ -155,6 +158,19 @@ def suspicion_settled(state: TableState) -> TableState:
 
 def truncated(state: TableState, commit_lsn: int, xid: int) -> TableState:
     return _changed(copy_invalidated(state), truncated_at=commit_lsn, truncated_by=xid)
+
+
+def emptied_for_consumers(state: TableState, order: str) -> TableState:
+    return _changed(state, truncated_order=order)
+
+
+def doubted(state: TableState, why: str | None) -> TableState:
+    """A whole copy with its sweep ends the doubt, and so does a comparison that may delete keys."""
+    return _changed(state, doubt=why)
+
+
+def topic_inherited(state: TableState, records: InheritedRecords) -> TableState:
+    return _changed(state, inherited=records)
 
 
 def retired(state: TableState, lsn: int) -> TableState:
@@ -178,7 +194,7 @@ def passed(state: TableState, lsn: int) -> TableState | None:
 
 def judged(state: TableState, lsn: int) -> TableState:
     """Notes from when the topic has equalled the table, if it does."""
-    lacks = state.has_work or state.overlap or state.incomplete or state.stale
+    lacks = state.has_work or state.overlap or state.incomplete or state.stale or state.doubt
     is_whole = not (lacks or (state.pause and state.pause.discarded) or not state.definition.selection)
     if is_whole == (state.whole_from is not None):
         return state
@@ -205,7 +221,7 @@ def copy_requested(
     if is_whole and where:  # a copy of some rows does not make up for a cancelled one
         state = _changed(state, incomplete=CANCELLED if _was_cancelled(state) else None)
     elif is_whole:
-        state = _changed(state, incomplete=None, stale=None)
+        state = _changed(state, incomplete=None, stale=None, copies=state.copies + 1)
     return _with_work(state, copying=Copy(leaves=wanted, leaf_count=len(wanted) + finished, where=where))
 
 
@@ -230,6 +246,8 @@ def copy_given_up(state: TableState, why: str) -> TableState:
 
 def sweep_requested(state: TableState, *, values: bool = False, deletes: bool = True) -> TableState:
     keeps_keys = not deletes and (state.sweep is None or state.keeps_keys)
+    if values and deletes:
+        state = doubted(state, None)
     return _with_work(state, sweep="values" if values else state.sweep or "keys", keeps_keys=keeps_keys)
 
 

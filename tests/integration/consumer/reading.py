@@ -48,4 +48,4 @@ class Follower(Replica):
             expected = sorted(self.pipeline.db.rows(f"TABLE {table}"), key=repr)
             return names.count(table) == 1 and self.rows(table) == expected and self.progress.consistent
 
-        wait_until(is_equal, f"the replica of {table} to equal it")
+        wait_until(is_equal, f"the replica of {table} to equal it", 20)

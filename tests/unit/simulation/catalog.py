@@ -107,7 +107,7 @@ class Catalog:
             tables=tables,
             gone=frozenset(),
             faults=faults,
-            used_topics=frozenset(name for name, topic in topics.items() if topic.records),
+            used_topics={name: (len(topic.records),) for name, topic in topics.items() if topic.records},
             reconfigured=frozenset(reconfigured),
             event_limits=self._event_limits,
         )

@@ -130,7 +130,7 @@ class Chunks(Reads):
 
 
 class Comparisons(Reads):
-    def open(self, table, *, depth):
+    def open(self, table, *, depth, truncated_order):
         return Comparison(self._world, self._lanes, table, depth)
 
 

@@ -22,8 +22,11 @@ _KEYS_AT_ONCE = 4000
 class SweepRead:
     """Its jobs run one after another. It can be stopped without ending the attempt."""
 
-    def __init__(self, reads: "SweepReads", table: CarriedTable, *, depth: Depth) -> None:
+    def __init__(
+        self, reads: "SweepReads", table: CarriedTable, *, depth: Depth, truncated_order: str
+    ) -> None:
         self._reads, self._table, self._depth = reads, table, depth
+        self._truncated_order = truncated_order.encode()
         self._topic = table.plan.topic or ""
         self._watchdog = Watchdog(reads.settings.stall_seconds)
         self._resources = ExitStack()
@@ -106,6 +109,7 @@ class SweepRead:
             self._table.plan,
             layout,
             depth=self._depth,
+            truncated_order=self._truncated_order,
             rate=rate,
         )
         self._watchdog.on_abort(comparison.differences.interrupt)
@@ -124,5 +128,5 @@ class SweepReads:
         self.settings, self.worker, self.connections = settings, worker, connections
         self.registry, self.attempt = registry, attempt
 
-    def open(self, table: CarriedTable, *, depth: Depth) -> SweepRead:
-        return SweepRead(self, table, depth=depth)
+    def open(self, table: CarriedTable, *, depth: Depth, truncated_order: str) -> SweepRead:
+        return SweepRead(self, table, depth=depth, truncated_order=truncated_order)

@@ -125,7 +125,9 @@ class Sweeps:
                 del self._queue[oid]
                 state, table = self._store.states[oid], self._store.carried[oid]
                 read = self._reads.open(
-                    table, depth="every key" if state.relocating else state.sweep or "keys"
+                    table,
+                    depth="every key" if state.relocating else state.sweep or "keys",
+                    truncated_order=state.truncated_order,
                 )
                 steps = (
                     self._relocate(oid, table, read) if state.relocating else self._sweep(oid, table, read)

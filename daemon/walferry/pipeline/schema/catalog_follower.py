@@ -28,11 +28,12 @@ from walferry.state import transitions
 from walferry.state.checkpoint import CatalogMark, Checkpoint
 from walferry.state.status import command
 from walferry.state.table_definition import OUTBOX_TOPICS, HiddenColumn, TableDefinition
-from walferry.state.table_state import Position, Suspicion, TableState
+from walferry.state.table_state import InheritedRecords, Position, Suspicion, TableState
 from walferry.state.transitions import Remedy
 
 log = structlog.get_logger()
 
+_NEVER_COPIED = "the rows that it had before the pipeline carried it were never copied or verified"
 _SETTLING_SECONDS = 1  # how long to wait, beyond one look, for a migration's next statement
 _LONGEST_SETTLING_SECONDS = 60
 
@@ -51,8 +52,8 @@ class CatalogReport:
     faults: dict[int, WalferryError]
     """Every fault that exists now, and not only the new ones. Each error names its table."""
     layouts: dict[str, Layout] = field(default_factory=dict)
-    used_topics: frozenset[str] = frozenset()
-    """The topics of new tables that have records already, and so need a sweep."""
+    used_topics: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The topics of new tables that have records already, and so need a sweep, with their end offsets."""
     reconfigured: frozenset[int] = frozenset()
     """Tables with a fault whose topic's settings have changed."""
     event_limits: dict[str, int] = field(default_factory=dict)
@@ -109,7 +110,7 @@ class CatalogFollower:
         }
         for oid, table in report.tables.items():
             earlier = store.states.get(oid)
-            self._follow(oid, table, table.plan.topic in report.used_topics, span)
+            self._follow(oid, table, report, span)
             if transitions.is_new(earlier) or (earlier and earlier.name != table.definition.name):
                 store.apply(oid, transitions.named, position.lsn if report.is_at_slot_start else span[1])
         for oid in report.gone:
@@ -151,6 +152,7 @@ class CatalogFollower:
                 self._settling.setdefault(oid, (time.monotonic(), time.monotonic()))
         elif not remedy.sweep:
             log.warning("a table changed, and its topic stays as it is", table=name, why=remedy.why)
+            self._store.apply(oid, transitions.doubted, remedy.why)
         self._store.apply(oid, transitions.remedied, remedy)
 
     def remedy_past(self, oid: int, remedy: Remedy) -> None:
@@ -204,6 +206,8 @@ class CatalogFollower:
             self._store.apply(oid, transitions.truncated, commit_lsn, xid)
             if self._settings.on_truncate == "delete":
                 self.request_sweep(oid)
+            elif not self._store.carried[oid].plan.records_truncates:
+                self._store.apply(oid, transitions.doubted, "a TRUNCATE of it was left out")
 
     def pass_position(self, lsn: int) -> None:
         """Called when the main stream has reached `lsn`, and is between two transactions."""
@@ -230,6 +234,8 @@ class CatalogFollower:
 
     def request_copy(self, oid: int, *, sweep: bool, where: str | None = None) -> None:
         self._store.apply(oid, transitions.copy_requested, None, where)
+        if where is None:
+            self._store.apply(oid, transitions.doubted, None)
         if sweep:
             self.request_sweep(oid)
 
@@ -277,7 +283,7 @@ class CatalogFollower:
         if not names.isdisjoint(topics):
             self._checkpoint.topics = {name: layout for name, layout in topics.items() if name not in names}
 
-    def _follow(self, oid: int, table: CarriedTable, topic_is_used: bool, span: tuple[int, int]) -> None:
+    def _follow(self, oid: int, table: CarriedTable, report: CatalogReport, span: tuple[int, int]) -> None:
         """Takes in a new or changed table. `span` is the range of WAL between the last look and this one."""
         store, earlier, plan = self._store, self._store.states.get(oid), table.plan
         if (
@@ -295,11 +301,15 @@ class CatalogFollower:
             self._faults.cause_changed(oid)
         (self._loosely_keyed.add if plan.key_may_repeat else self._loosely_keyed.discard)(oid)
         store.carry(oid, table)
+        if earlier and not earlier.generation and self._settings.snapshot == "never" and plan.topic:
+            store.apply(oid, transitions.doubted, _NEVER_COPIED)  # release 0.2.0 did not note that
         if earlier is None or transitions.is_new(earlier):
             log.info("carrying a table", table=table.definition.name, topic=plan.topic, key=list(plan.key))
             store.put(oid, transitions.admitted(earlier, table.definition))
-            if self.copies_new_tables and plan.kind is PlanKind.TABLE and not self._is_discarded(oid):
-                self.request_copy(oid, sweep=topic_is_used or bool(earlier and earlier.gone_at))
+            if plan.kind is PlanKind.TABLE and not self._is_discarded(oid):
+                self._fill_topic(
+                    oid, plan.topic or "", report, span[1], has_returned=bool(earlier and earlier.gone_at)
+                )
         elif earlier.definition != table.definition:
             self._redefine(oid, earlier.definition, table, span)
 
@@ -324,6 +334,20 @@ class CatalogFollower:
             self.remedy(oid, remedy, settles=is_migration)
         if is_migration and oid in self._settling:
             self._settling[oid] = (self._settling[oid][0], time.monotonic())
+
+    def _fill_topic(
+        self, oid: int, topic: str, report: CatalogReport, lsn: int, *, has_returned: bool
+    ) -> None:
+        """Asks for a new table's copy, or else notes that its topic is not known to have its rows."""
+        ends = report.used_topics.get(topic)
+        if ends and topic in report.layouts:
+            epoch = self._checkpoint.head.epoch
+            inherited = InheritedRecords(topic_id=report.layouts[topic].id, ends=ends, epoch=epoch, lsn=lsn)
+            self._store.apply(oid, transitions.topic_inherited, inherited)
+        if self.copies_new_tables:
+            self.request_copy(oid, sweep=bool(ends) or has_returned)
+        else:
+            self._store.apply(oid, transitions.doubted, _NEVER_COPIED)
 
     def _end_wait_for_topic(self, oid: int, lsn: int) -> None:
         """Nothing says how far the topic's former owner published the table, so it is copied and swept."""

@@ -28,6 +28,8 @@ from walferry.state.table_state import Position
 _REST_FOR_EACH_SECOND = 20  # with thousands of tables a look takes long, so looks grow rarer
 _LONGEST_REST_SECONDS = 30
 _MANY_TABLES = 100
+_HURRIED_REST_FOR_EACH_SECOND = 10  # while consumers wait for a look
+_SHORTEST_REST_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class CatalogJobs:
         self._jobs: deque[Future[CatalogAnswer]] = deque()
         self._look_at = time.monotonic() + settings.check_seconds
         self._look_began_at: float | None = None
+        self._rested_at = 0.0
         self._event_limits: dict[str, int] = {}
         self._opening: tuple[set[str], Future[CatalogAnswer]] | None = None
         self._corrected: WeakSet[Plan] = WeakSet()
@@ -139,8 +142,9 @@ class CatalogJobs:
             earned = min((now - self._look_began_at) * _REST_FOR_EACH_SECOND, _LONGEST_REST_SECONDS)
             if len(self._store.states) > _MANY_TABLES and self._look_at:
                 self._look_at = max(self._look_at, now + earned)
-            self._look_began_at = None
-        if now >= self._look_at:
+            rest = (now - self._look_began_at) * _HURRIED_REST_FOR_EACH_SECOND
+            self._look_began_at, self._rested_at = None, now + max(rest, _SHORTEST_REST_SECONDS)
+        if now >= self._look_at or (self._head.awaits_look and now >= self._rested_at):
             self._look_began_at, self._look_at = now, now + self._settings.check_seconds
             order = self._order()
             self._submit(lambda: CatalogAnswer(self._catalog.look(order)))

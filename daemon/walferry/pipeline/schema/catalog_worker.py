@@ -100,7 +100,7 @@ class CatalogWorker:
             unpublished_hidden=update.unpublished_hidden,
             faults=faults,
             layouts=self._destinations.layouts(topics),
-            used_topics=frozenset(self._destinations.ever_written(topics)),
+            used_topics=self._destinations.ever_written(topics),
             reconfigured=reconfigured,
             event_limits=event_limits,
             is_at_slot_start=within is not None,

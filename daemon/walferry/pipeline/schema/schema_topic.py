@@ -9,10 +9,12 @@ from walferry.state.checkpoint import Head
 class SchemaTopic:
     """A definition joins the batch before the first record that uses it."""
 
-    def __init__(self, metadata: ConsumerMetadata | None, head: Head, batch: Batch) -> None:
-        self._metadata, self._batch = metadata, batch
+    def __init__(
+        self, metadata: ConsumerMetadata | None, head: Head, batch: Batch, pipeline: str = ""
+    ) -> None:
+        self._metadata, self._head, self._batch = metadata, head, batch
         if metadata:
-            metadata.epoch.number = head.epoch
+            metadata.epoch.number, metadata.pipeline = head.epoch, pipeline
         if not head.schema_topic:
             # The part of a transaction that is published already has no headers.
             position = head.position
@@ -21,6 +23,7 @@ class SchemaTopic:
 
     def define(self, plan: Plan, lsn: int, *, past: bool = False) -> None:
         if self._metadata:
+            self._metadata.headers_from = self._head.headers_from  # a new pipeline learns it from its slot
             self._batch.add(self._metadata.definition(plan, lsn, past=past))
 
     def drop(self, oid: int, lsn: int) -> None:

@@ -24,6 +24,7 @@ from walferry.pipeline.startup import leadership, slot_ownership
 from walferry.pipeline.startup.hanging_transactions import remedy_after_hanging
 from walferry.pipeline.table_store import TableStore
 from walferry.pipeline.topic_claims import TopicClaims
+from walferry.postgres import server
 from walferry.postgres.scanning import Scanner
 from walferry.replication import Slot
 from walferry.state import transitions
@@ -51,8 +52,7 @@ class Opening:
         self._servers, self._is_new = servers, stored is None
         checkpoint = self.checkpoint = stored or leadership.blank_checkpoint(servers)
         if superseded:
-            checkpoint.head.epoch = superseded.head.epoch
-            checkpoint.head.begin_epoch()
+            checkpoint.head.follow_epoch(superseded.head, server.wal_end(servers.sql))
         self.store = TableStore(checkpoint)
         self.settings = settings = servers.settings
         known = checkpoint.head.publications
@@ -73,7 +73,7 @@ class Opening:
         registry, head = servers.registry, checkpoint.head
         head.patterns = servers.planner.patterns()
         self.batch = Batch(publisher, head, registry.complete if registry else lambda records: records)
-        schema_topic = SchemaTopic(servers.planner.metadata, head, self.batch)
+        schema_topic = SchemaTopic(servers.planner.metadata, head, self.batch, settings.name)
         self.follower = CatalogFollower(settings, checkpoint, self.store, self.faults, schema_topic)
         definitions = {oid: state.definition for oid, state in checkpoint.tables.items()}
         remembered = remembered_tables(superseded or checkpoint, head.origin)

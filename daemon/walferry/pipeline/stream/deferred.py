@@ -19,7 +19,7 @@ from walferry.pipeline.stream.lookups import MOST_BYTES, LookupResult, Lookups
 from walferry.pipeline.table_store import TableStore
 from walferry.postgres.lookup import Values
 from walferry.protocol import ProtocolError
-from walferry.records import Incomplete, Record
+from walferry.records import Incomplete, Record, header
 from walferry.state.table_state import Position
 
 _WIDEST_WINDOW = 2000
@@ -37,10 +37,19 @@ class DeferredChange:
     """The BEGIN record that this change gave rise to, which must not be committed without it."""
     values: Values | None
     """None until they have been read."""
+    read_lsn: int = 0
 
     @property
     def oid(self) -> int:
         return self.change.plan.table.oid
+
+    def records(self, values: Values) -> list[Record]:
+        """Under CONSUMER_METADATA, the new row's record says which of its values were read again."""
+        records = self.change.complete(values)
+        if self.read_lsn and self.change.plan.epoch and not self.change.plan.outbox:
+            topic, key, value, headers = records[-1]
+            records[-1] = topic, key, value, [*(headers or ()), header.reread(self.read_lsn, values)]
+        return records
 
     @property
     def position(self) -> Position:
@@ -123,7 +132,7 @@ class DeferredChanges:
                 break
             else:
                 try:
-                    completed = item.change.complete(item.values)
+                    completed = item.records(item.values)
                     if item.change.plan.outbox and not self._catalog.admits_events(completed):
                         break
                 except (UnpublishableError, ProtocolError) as failure:
@@ -163,7 +172,7 @@ class DeferredChanges:
         self._window, self._locked_since = max(1, min(fitting, self._window * 4, _WIDEST_WINDOW)), None
         self._batch.note_read(result.lsn)
         for each, values in zip(window, result.values, strict=False):
-            each.values = values
+            each.values, each.read_lsn = values, result.lsn
         if result.values:
             self._has_grown = False
             if self._queue[0] is window[0]:  # no earlier values are left, so the next may be read meanwhile

@@ -31,7 +31,7 @@ from walferry.protocol import (
     parse_frame,
 )
 from walferry.protocol.boundaries import PAYLOAD, parse_begin, parse_commit
-from walferry.records import Encoder, Incomplete, Plan, PlanKind, Record
+from walferry.records import Encoder, Incomplete, Plan, PlanKind, Record, header
 from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.table_definition import OUTBOX_TOPICS
@@ -320,5 +320,7 @@ class ChangeStream:
         self._out += self.encoder.truncate(truncate, lsn)
         for oid in oids:
             if oid not in self.encoder.withheld and not self.encoder.skipping:
+                if oid in self._store.carried and (order := self.encoder.order_header[header.ORDER]):
+                    self._store.apply(oid, transitions.emptied_for_consumers, order.decode())
                 self._follower.note_truncate(oid, self._transactions[self._xid][1], self._xid)
         return True

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from walferry.records import header
@@ -11,7 +12,14 @@ from walferry.records.plans.columns import Published
 from walferry.records.plans.plan import Plan, Record
 from walferry.records.plans.table_plan import TablePlan
 from walferry.records.plans.topics import legal_topic
-from walferry.records.schema_records import ColumnRecord, Encoding, SchemaRecord, TableRecord, TypeRecord
+from walferry.records.schema_records import (
+    ColumnRecord,
+    Encoding,
+    SchemaRecord,
+    TableRecord,
+    TruncateRecord,
+    TypeRecord,
+)
 from walferry.records.table import PgType
 from walferry.records.types.mapping import TypeMapping
 from walferry.records.types.types import TEXT, TypeTable, type_name
@@ -33,10 +41,13 @@ _JSON_KINDS = {"int16": "int64", "int32": "int64", "float": "double", "bytes": "
 
 
 class ConsumerMetadata:
+    """Writes the schema topic's records. The checkpoint gives it `epoch` and `headers_from`."""
+
     def __init__(self, settings: RecordSettings) -> None:
         self._settings = settings
         self.topic = legal_topic(f"{self._settings.topic_prefix}.schema")
         self.epoch = Epoch()
+        self.pipeline, self.headers_from = "", 0
         self._known_types = TypeTable(self._settings.model_copy(update={"unknown_types": "drop"}))
         self._described: WeakKeyDictionary[Plan, TableRecord] = WeakKeyDictionary()
 
@@ -54,19 +65,37 @@ class ConsumerMetadata:
         may commit after `lsn`, and the stream must not have passed `lsn`.
         """
         described = self._described.get(plan)
-        return (
-            [self._record(plan.table.oid, plan.version.decode(), lsn, described, past)] if described else []
-        )
+        if described is None:
+            return []
+        version = plan.version.decode()
+        return [
+            self._record(version, oid=plan.table.oid, version=version, lsn=lsn, past=past, table=described)
+        ]
 
     def dropped(self, oid: int, lsn: int) -> list[Record]:
         """The record that says a table is gone. Every change to it must have committed before `lsn`."""
-        return [self._record(oid, "", lsn, None, False)]
+        return [self._record("dropped", oid=oid, version="", lsn=lsn, past=False, table=None)]
 
-    def _record(self, oid: int, version: str, lsn: int, table: TableRecord | None, past: bool) -> Record:
-        epoch = self.epoch.number
-        value = SchemaRecord(oid=oid, version=version, epoch=epoch, lsn=lsn, past=past, table=table)
-        order = b"%s.e.%016x.%014x" % (header.order_at(epoch, lsn), int(version or "0", 16), 0)
-        key = f"{oid}:{version or 'dropped'}"
+    def truncated(self, plan: Plan, content: bytes) -> list[Record]:
+        """The record for a TRUNCATE that a sweep will turn into deletes. `content` is its order header."""
+        if plan not in self._described or not plan.key or self._settings.on_truncate != "delete":
+            return []
+        truncate = TruncateRecord(
+            ordinal=header.ordinal_of(content),
+            microseconds=header.microseconds_of(content),
+            headers_from=self.headers_from,
+        )
+        oid, version, lsn = plan.table.oid, plan.version.decode(), header.lsn_of(content)
+        return [
+            self._record(
+                "truncated", oid=oid, version=version, lsn=lsn, past=True, table=None, truncate=truncate
+            )
+        ]
+
+    def _record(self, name: str, **fields: Any) -> Record:
+        value = SchemaRecord(pipeline=self.pipeline, epoch=self.epoch.number, **fields)
+        order = header.written(header.order_at(value.epoch, value.lsn), ord("e"), value.version, 0)
+        key = f"{value.oid}:{name}:{self.pipeline}"
         return self.topic, key.encode(), value.model_dump_json().encode(), [(header.NAME, order)]
 
     def _table(self, plan: TablePlan) -> TableRecord:
@@ -91,6 +120,11 @@ class ConsumerMetadata:
         settings = self._settings
         if settings.skip_operations:
             return "WALFERRY_SKIP_OPERATIONS leaves some of its changes out"
+        facts = plan.table.key_facts
+        if facts and (unsent := sorted({"insert", "update", "delete", "truncate"} - facts.operations)):
+            return f"its publications send no {' or '.join(unsent)}"
+        if facts and facts.unsent_partitions:
+            return f"its partition {facts.unsent_partitions[0]} is UNLOGGED or foreign, and is not sent"
         if settings.envelope == "flat" and not plan.key:
             return "it has no key, so flat rows cannot show which rows an update or a truncate replaces"
         return ""
