@@ -8,7 +8,7 @@ from typing import cast
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.merge import Fetcher
 from walferry.consumer.progress import PipelineStanding, standing_of
-from walferry.errors import OutageError, SetupError
+from walferry.errors import SetupError, WalferryError
 from walferry.kafka.clients import Clients
 from walferry.kafka.partitions import Compaction, PartitionReader, compaction
 from walferry.kafka.reading import TopicReader
@@ -35,7 +35,6 @@ class KafkaCluster:
         self._checkpoints: CheckpointReader | None = None
         self._standing: PipelineStanding | None = None
         self._state_layout: dict[str, Layout] = {}
-        self._state_ends: object = None
         self._schema_reader: tuple[Layout, TopicReader] | None = None
         self._readable: set[str] = set()
         self.registry: RegistryAccess | None = None
@@ -48,10 +47,9 @@ class KafkaCluster:
 
     def has_new_checkpoint(self) -> bool:
         """Whether the state topic has grown since the last call. This is much cheaper than reading it."""
-        earlier = self._state_ends
-        with suppress(OutageError):  # the topic may be gone, and the next look finds out what is wrong
-            self._state_ends = self._topics.offsets(self._state_layout, settled=True)
-        return earlier != self._state_ends
+        with suppress(WalferryError):  # the topic may be gone, and the next read finds out what is wrong
+            return self._checkpoints is not None and self._checkpoints.has_news()
+        return False
 
     def standing(self) -> PipelineStanding:
         name, topic = self._settings.name, self._settings.state_topic

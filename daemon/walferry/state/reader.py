@@ -52,6 +52,13 @@ class CheckpointReader:
         self._parsed = dict(checkpoint.tables) if checkpoint else {}
         return checkpoint
 
+    def has_news(self) -> bool:
+        """Takes in what has arrived since the last call or `read`, without a request, and says if any had."""
+        messages = self._reader.poll(0) if self._reader else []
+        for message in messages:
+            self._take((message.key() or b"").decode(errors="replace"), message.value())
+        return bool(messages)
+
     @property
     def keys(self) -> list[str]:
         """Of the records that the last `read` found, whether or not they could be parsed."""
