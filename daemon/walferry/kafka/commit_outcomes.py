@@ -8,7 +8,8 @@ commit a part of it. Only a new epoch makes that copy harmless.
 librdkafka has no API that tells of the second try. Its error callback leaves out an error that repeats
 within 30 seconds, and its statistics come on a timer. Its debug log for transactions does name the outcome
 of every EndTxn, before the commit returns. A commit counts as clean only if that log says so, and so a
-librdkafka that words it differently makes walferry slow, but never wrong.
+librdkafka that words it differently makes walferry slow, but never wrong. Every release that pyproject.toml
+allows needs this, and words it as below.
 """
 
 import logging

@@ -53,7 +53,10 @@ class RegistryReader:
 
 
 class Registry(RegistryReader):
-    """Threads may share it. With `read_only`, an unregistered schema gets an id that only we know."""
+    """Registers schemas too. Threads may share it.
+
+    With `read_only`, an unregistered schema gets an id that only we know.
+    """
 
     def __init__(
         self,

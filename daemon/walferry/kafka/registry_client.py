@@ -8,8 +8,8 @@ import shlex
 import ssl
 import time
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from http import HTTPStatus
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -29,11 +29,12 @@ _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSAB
 
 
 class RegistryClient:
-    """Each request has a connection of its own, since there are only a few for each table."""
+    """Talks to one registry. Each request has a connection of its own, since there are few for each table."""
 
     def __init__(self, settings: RegistrySettings, sleep: Callable[[float], None] = time.sleep) -> None:
         self._settings, self._sleep = settings, sleep
         self._url = settings.schema_registry_url
+        self._loaded: tuple[list[int], ssl.SSLContext] | None = None
 
     def subjects(self) -> set[str]:
         return set(map(str, self._answer(self._request("GET", "subjects"), list)))
@@ -124,23 +125,23 @@ class RegistryClient:
     def _send(self, method: str, path: str, body: dict[str, str] | None) -> "httpx.Response":
         import httpx  # slow to import, and most pipelines have no registry
 
-        settings = self._settings
+        settings, auth = self._settings, None
+        if settings.schema_registry_token or settings.schema_registry_password:
+            settings = settings.current()  # its file may have been rotated
         headers = {"Accept": _MEDIA_TYPE, "Content-Type": _MEDIA_TYPE}
-        if settings.schema_registry_token:
-            headers["Authorization"] = f"Bearer {settings.schema_registry_token.get_secret_value().strip()}"
-        password = (
-            settings.schema_registry_password.get_secret_value() if settings.schema_registry_password else ""
-        )
+        if token := settings.schema_registry_token:
+            headers["Authorization"] = f"Bearer {token.get_secret_value().strip()}"
+        if settings.schema_registry_username:
+            password = settings.schema_registry_password
+            auth = settings.schema_registry_username, password.get_secret_value() if password else ""
         try:
             return httpx.request(
                 method,
                 f"{self._url}/{path}",
                 json=body,
                 headers=headers,
-                auth=(settings.schema_registry_username, password)
-                if settings.schema_registry_username
-                else None,
-                verify=self._tls,
+                auth=auth,
+                verify=self._tls(),
                 timeout=_TIMEOUT_SECONDS,
             )
         except (httpx.InvalidURL, httpx.LocalProtocolError):  # the latter would quote the token
@@ -157,20 +158,28 @@ class RegistryClient:
                 ) from None
             raise OutageError(f"the schema registry at {self._url} does not answer: {error}") from None
 
-    @cached_property
     def _tls(self) -> ssl.SSLContext:
+        """Loading the authorities is slow, so the files are read again only when one has changed."""
         settings = self._settings
+        authority = settings.schema_registry_ca_location or None
+        certificate = settings.schema_registry_certificate_location
+        key = settings.schema_registry_key_location or None
         try:
-            context = ssl.create_default_context(cafile=settings.schema_registry_ca_location or None)
-            if certificate := settings.schema_registry_certificate_location:
-                context.load_cert_chain(
-                    certificate, settings.schema_registry_key_location or None, password=""
-                )
+            stamps = [Path(file).stat().st_ctime_ns for file in (authority, certificate, key) if file]
+            if self._loaded and self._loaded[0] == stamps:
+                return self._loaded[1]
+            context = ssl.create_default_context(cafile=authority)
+            # Python 3.13 also refuses an authority without `keyUsage`, as `openssl req -x509` makes it.
+            # Earlier versions, libpq and librdkafka accept one. The chain and the host are still checked.
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            if certificate:
+                context.load_cert_chain(certificate, key, password="")
         except OSError as error:
             raise SetupError(
                 f"the schema registry's TLS files cannot be loaded: {error}",
                 fix="point each WALFERRY_SCHEMA_REGISTRY_*_LOCATION at a readable, unencrypted PEM file",
             ) from None
+        self._loaded = stamps, context
         return context
 
     def _field(self, response: "httpx.Response", name: str) -> Any:

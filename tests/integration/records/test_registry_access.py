@@ -3,14 +3,17 @@
 import base64
 import json
 import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from tests.support.postgres import postgres_bin
 from tests.support.secured import Authority
 from walferry.errors import OutageError, SetupError
 from walferry.kafka.registry_client import RegistryClient
+from walferry.settings import RegistrySettings, load
 from walferry.settings.records import RecordSettings
 
 ACCEPTED = {"Bearer secret-token", f"Basic {base64.b64encode(b'us er:secret:@/').decode()}"}
@@ -59,6 +62,7 @@ def client(tmp_path_factory):
         patch.setenv("no_proxy", "127.0.0.1")
         server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
+        make.url, make.files = f"https://127.0.0.1:{server.server_port}/api", files
         yield make
         server.shutdown()
 
@@ -89,3 +93,48 @@ def test_a_wrong_setting_is_named_without_its_secret(client, settings, fix):
 def test_a_failing_registry_is_an_outage(client):
     with pytest.raises(OutageError, match="503"):
         client("busy", **PASSWORD).subjects()
+
+
+def from_variables(client, **given):
+    given = {"url": client.url} | client.files | given
+    variables = {f"WALFERRY_SCHEMA_REGISTRY_{name.upper()}": str(value) for name, value in given.items()}
+    return RegistryClient(load(variables, RegistrySettings))
+
+
+@pytest.mark.parametrize(
+    ("secret", "valid", "others"),
+    [("token", "secret-token", {}), ("password", PASSWORD["password"], {"username": PASSWORD["username"]})],
+)
+def test_a_rotated_secret_is_sent_with_the_next_request(client, tmp_path, secret, valid, others):
+    (file := tmp_path / secret).write_text("expired")
+    registry = from_variables(client, **{f"{secret}_file": file}, **others)
+    with pytest.raises(SetupError, match="401"):
+        registry.subjects()
+    file.write_text(valid)
+    assert registry.subjects() == set()
+
+
+def test_a_rotated_certificate_file_is_read_again(client, tmp_path):
+    file = Authority(tmp_path).certificate
+    registry = from_variables(client, token="secret-token", ca_location=file)
+    with pytest.raises(SetupError, match="CA_LOCATION"):
+        registry.subjects()
+    file.write_bytes(client.files["ca_location"].read_bytes())
+    assert registry.subjects() == set()
+
+
+def test_an_authority_without_key_usage_is_trusted_where_python_checks_strictly(
+    client, tmp_path, monkeypatch
+):
+    def as_in_python_3_13(**options):
+        context = create(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+        return context
+
+    create, plain = ssl.create_default_context, tmp_path / "plain.crt"
+    monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
+    request = ["req", "-x509", "-config", "/dev/null", "-subj", "/CN=authority", "-out", plain]
+    key = ["-key", client.files["ca_location"].with_suffix(".key")]
+    extension = ["-addext", "basicConstraints=critical,CA:true"]
+    subprocess.run([postgres_bin() / "openssl", *request, *key, *extension], check=True)
+    assert client(ca_location=plain, **PASSWORD).subjects() == set()
