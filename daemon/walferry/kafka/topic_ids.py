@@ -9,13 +9,13 @@ that were measured, and a test fails if a newer one leaks without being listed h
 
 import ctypes
 import sys
+from importlib import metadata
 from types import SimpleNamespace
 
-import confluent_kafka
 from confluent_kafka.admin import TopicDescription  # type: ignore[attr-defined]
 
 _LEAKING_RELEASES = ("2.16.",)
-_LEAKS = confluent_kafka.__version__.startswith(_LEAKING_RELEASES)
+_LEAKS = metadata.version("confluent-kafka").startswith(_LEAKING_RELEASES)
 _WITHOUT_LEAK = SimpleNamespace(topic_id=object())
 
 

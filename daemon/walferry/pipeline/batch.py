@@ -15,6 +15,8 @@ Keys = set[bytes | None]
 
 
 class Batch:
+    """Hands records to the producer, and keeps what the next commit must know of them."""
+
     def __init__(
         self, publisher: Publisher, head: Head, finish: Callable[[list[Record]], list[Record]]
     ) -> None:
@@ -62,13 +64,14 @@ class Batch:
 
     def add_changes(self, records: list[Record]) -> None:
         """For the records of a stream, whose keys a copy or a sweep may have to leave alone."""
-        for topic, collectors in self._collectors.items() if records else ():
+        if not records:
+            return
+        for topic, collectors in self._collectors.items():
             keys = [record[1] for record in records if record[0] == topic]
             for collected in collectors:
                 collected.update(keys)
         self.add(records)
-        if records:
-            self._changed_at = self._changed_at or time.monotonic()
+        self._changed_at = self._changed_at or time.monotonic()
 
     def collect_keys(self, topic: str) -> Keys:
         """A set that gains each key that a stream publishes to this topic, until it is released."""

@@ -8,6 +8,8 @@ from walferry.records.table import Table
 _Buffer = TypeVar("_Buffer", bound=bytes | bytearray | memoryview)
 
 class Kind(enum.IntEnum):
+    """The kernel's routine that writes a value."""
+
     TEXT = ...
     VERBATIM = ...
     BOOLEAN = ...
@@ -23,6 +25,8 @@ class Kind(enum.IntEnum):
     ARRAY = ...
 
 class Field(enum.IntEnum):
+    """What fills a gap in a template."""
+
     LSN = ...
     XID = ...
     COMMIT_MS = ...
@@ -43,12 +47,16 @@ class Field(enum.IntEnum):
     MESSAGE_END = ...
 
 class Dialect(enum.IntEnum):
+    """The encoding that a template or a converter writes."""
+
     JSON = ...
     AVRO = ...
     PROTOBUF = ...
     PLAIN = ...
 
 class Variant(enum.IntEnum):
+    """A kind of key or record, which has a template of its own."""
+
     KEY = ...
     KEY_HEADER = ...
     READ = ...
@@ -61,6 +69,8 @@ class Variant(enum.IntEnum):
     COPY_TRUNCATE = ...
 
 class Digest(enum.IntEnum):
+    """The digests that are no hash of a row's values."""
+
     PRESENT = ...
     UNREADABLE = ...
 
@@ -70,6 +80,7 @@ def twos_complement(number: int) -> bytes: ...
 
 @final
 class Converter:
+    """Writes one column's values in one format, from PostgreSQL's text."""
     def __init__(
         self,
         label: str,
@@ -93,10 +104,12 @@ class Converter:
 
 @final
 class Stamp:
+    """Where and when a change was made."""
     def __init__(self, lsn: int) -> None: ...
 
 @final
 class Template:
+    """A key, a value or a header: constant bytes, with gaps between them."""
     def __init__(
         self,
         dialect: Dialect,
@@ -107,6 +120,8 @@ class Template:
 
 @final
 class Epoch:
+    """The epoch in the header of each record's order, which all plans share."""
+
     number: int
 
 class Writer:
@@ -147,6 +162,7 @@ class Writer:
 
 @final
 class CopiedRows:
+    """A chunk of copied rows, converted but for the position at which they land."""
     def __len__(self) -> int: ...
     @property
     def size(self) -> int:
@@ -155,11 +171,13 @@ class CopiedRows:
         """As `Writer.copied` gives them."""
 
 class RowHasher:
+    """Reduces the row in each record's value to a digest."""
     def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
         """As `Plan.digests` gives them."""
 
 @final
 class JsonHasher(RowHasher):
+    """The hasher of JSON, with or without a schema."""
     def __init__(
         self,
         placeholders: dict[bytes, bytes | None],
@@ -189,6 +207,7 @@ class WireType:
 
 @final
 class BinaryHasher(RowHasher):
+    """The hasher of Avro and Protobuf."""
     def __init__(
         self,
         placeholders: dict[bytes, tuple[WireType, bytes] | None],
@@ -203,6 +222,7 @@ class BinaryHasher(RowHasher):
 
 @final
 class BucketBuffers:
+    """Keys and their digests, sorted into buckets and packed to be stored on disk."""
     def __init__(self, bits: int, shift: int) -> None:
         """A key's bucket is chosen by `bits` bits of its hash, after the lowest `shift`."""
     @property
@@ -222,6 +242,7 @@ def numbered_rows(
 
 @final
 class Incomplete:
+    """A change that waits for its unchanged TOAST values, or for its turn."""
     @property
     def plan(self) -> Plan: ...
     @property

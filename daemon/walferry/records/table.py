@@ -22,6 +22,8 @@ class PgType:
 
 @dataclass(frozen=True, slots=True)
 class Column:
+    """A column that PostgreSQL sends."""
+
     name: str
     type: PgType
     in_identity: bool = False  # PostgreSQL sends it with a delete

@@ -123,9 +123,7 @@ def test_a_rotated_certificate_file_is_read_again(client, tmp_path):
     assert registry.subjects() == set()
 
 
-def test_an_authority_without_key_usage_is_trusted_where_python_checks_strictly(
-    client, tmp_path, monkeypatch
-):
+def test_an_authority_without_key_usage_is_trusted_by_a_strict_python(client, tmp_path, monkeypatch):
     def as_in_python_3_13(**options):
         context = create(**options)
         context.verify_flags |= ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN

@@ -126,3 +126,8 @@ def test_a_step_cannot_key_rows_by_a_hash_that_is_cut_short():
     settings = {"hash_columns": "*.code", "hash_key": "salt", "hash_method": "salted"}
     with pytest.raises(UnpublishableError, match="HASH_METHOD=hmac"):
         run(encoder(described, transforms="key from code", **settings), insert(1, "ab"))
+
+
+def test_a_key_that_is_cast_to_a_narrower_type_can_still_be_verified():
+    plan = keyed_by("int8", transforms="key cast id=int16").plans[1]
+    assert (plan.incomparable, plan.warnings) == ("", ())

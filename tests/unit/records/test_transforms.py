@@ -226,7 +226,7 @@ def test_no_step_reaches_the_clear_value_of_a_hidden_column():
         ("key from name", FULL, {}, ("name",), "is not known to be unique"),
         ("key extract a", table(key=("a", "b"), a="int4", b="int4"), {}, ("a",), "is not known to be unique"),
         ("extract op", USERS, {}, ("id",), "no column of public.users is left"),
-        ("key cast id=int16", USERS, {}, ("id",), "is not known to be unique"),
+        ("key mask a", table(key=("a", "b"), a="int4", b="int4"), {}, ("b",), "is not known to be unique"),
         (
             "key from id, name",
             USERS,

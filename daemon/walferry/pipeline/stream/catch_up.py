@@ -45,6 +45,8 @@ def ready_together(paused: Mapping[int, Pause], ready: set[int]) -> set[int]:
 
 @dataclass
 class _Run:
+    """A second stream, from when it opens until its tables rejoin."""
+
     stream: ChangeStream
     role: CatchUpRole
     goal: int
@@ -54,6 +56,8 @@ class _Run:
 
 
 class CatchUp:
+    """Chooses the paused tables that may go on, runs their stream, and lets them rejoin the main one."""
+
     def __init__(
         self,
         main: ChangeStream,
@@ -90,7 +94,7 @@ class CatchUp:
         return counts
 
     def step(self) -> bool:
-        """Whether it got anywhere."""
+        """Moves the paused tables on. Returns False if there is nothing to do but wait."""
         progressed = self._main.is_between_transactions and self._choose()
         if self._run:
             return self._advance(self._run) or progressed

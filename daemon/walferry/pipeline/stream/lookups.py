@@ -24,6 +24,8 @@ MOST_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class LookupResult:
+    """The values that one look-up has read, or the table at which it failed."""
+
     values: list[Values] = field(default_factory=list)
     """For each change. It is empty if they came to more than MOST_BYTES, or if a table failed."""
     size: int = 0
@@ -35,6 +37,8 @@ class LookupResult:
 
 
 class Lookups:
+    """Gives the look-up worker its jobs: reading rows by their keys, and asking whether a table is locked."""
+
     def __init__(
         self, worker: Workers, pool: ConnectionPool, timeline: TimelineCheck, watchdog: Watchdog
     ) -> None:

@@ -17,6 +17,8 @@ NOT_BEGUN: Progress = (0, 0)
 
 
 class StreamPosition:
+    """How far one stream has been read, and how much of that Kafka has stored."""
+
     def __init__(self, checkpoint: Position, slot_lsn: int, *, same_publications: bool = True) -> None:
         self.opening = self.stored = checkpoint
         self.lsn = checkpoint.lsn

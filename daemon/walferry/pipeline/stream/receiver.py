@@ -28,6 +28,8 @@ _KEEPALIVE = ord("k")
 
 
 class WalReceiver:
+    """Owns a replication connection: it fills an inbox with frames, and sends status updates on a timer."""
+
     def __init__(self, watchdog: Watchdog, wake: Callable[[], None], timeline: TimelineCheck) -> None:
         """`wake` is called when frames arrive."""
         self.confirmable = 0

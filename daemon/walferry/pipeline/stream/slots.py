@@ -32,6 +32,8 @@ _NO_ROOM = (
 
 @dataclass(frozen=True)
 class OpenSlot:
+    """A slot that is being read, and how far."""
+
     receiver: WalReceiver
     position: StreamPosition
 

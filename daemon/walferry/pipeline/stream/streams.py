@@ -22,6 +22,8 @@ def confirmable(main: int, lowest_paused: int | None) -> int:
 
 
 class Streams:
+    """What the loop sees of the main stream and of the one that catches up."""
+
     def __init__(
         self,
         main: ChangeStream,
@@ -92,7 +94,7 @@ class Streams:
         return self.main.position
 
     def step(self, *, stop_at_commit: bool, hold_main: bool = False) -> bool:
-        """Whether either got anywhere."""
+        """Lets each stream publish some changes. Returns False if both are waiting."""
         waits = hold_main or self._catch_up.holds_main_stream
         self._is_held = waits and self.main.is_between_transactions
         progressed = not self._is_held and self.main.step(stop_at_commit=stop_at_commit or waits)

@@ -12,6 +12,8 @@ from walferry.records.formats.serializing import template
 
 
 class Avro(RegistryFormat):
+    """Avro's binary encoding, with schemas as Confluent's converter writes them."""
+
     dialect = Dialect.AVRO
     schema_type = "AVRO"
     naming_rule = "Avro's names have only letters, digits and underscores."

@@ -29,6 +29,8 @@ _FOREIGN = "the record's schema is not one of walferry's Protobuf schemas"
 
 
 class ProtoField(NamedTuple):
+    """One field of a message."""
+
     type: str
     number: int
     repeated: bool = False
@@ -36,6 +38,8 @@ class ProtoField(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ProtoMessage:
+    """One message of a .proto file, with its fields by name."""
+
     fields: Mapping[str, ProtoField]
     reserved: frozenset[int] = frozenset()  # the numbers of fields that are gone
     attnums: Mapping[str, int] | None = field(default=None, compare=False)
@@ -44,6 +48,8 @@ class ProtoMessage:
 
 @dataclass(frozen=True, slots=True)
 class ProtoFile:
+    """A .proto file. `str` gives its text."""
+
     package: str
     messages: Mapping[str, ProtoMessage]  # the first is the record's own
 
@@ -107,6 +113,8 @@ def proto_file(schema: Schema) -> ProtoFile:
 
 
 class _Builder:
+    """Collects the messages that a schema needs, and gives each a name of its own."""
+
     def __init__(self, root: str) -> None:
         self._root = root
         # A table's key and value are two files of one package, which a consumer compiles together.

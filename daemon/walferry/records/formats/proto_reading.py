@@ -11,6 +11,8 @@ from walferry.records.formats.proto_file import WRAPPER, ProtoFile
 
 
 class MessageReader:
+    """Reads the first message of one .proto file."""
+
     def __init__(self, file: ProtoFile) -> None:
         self._root = file.root
         self._fields = {

@@ -18,6 +18,8 @@ _DEEPEST = 16  # messages within messages; ours nest less than half as deep, and
 
 
 class Protobuf(RegistryFormat):
+    """Protobuf's binary encoding, with one proto3 file for each subject."""
+
     dialect = Dialect.PROTOBUF
     schema_type = "PROTOBUF"
     naming_rule = "Protobuf's names have only letters, digits and underscores, and must differ in camel case."

@@ -43,11 +43,15 @@ class SubjectSchema:
 
 
 class Registered(NamedTuple):
+    """A schema as the registry holds it."""
+
     id: int
     text: str
 
 
 class SchemaNeeded(Exception):
+    """A template cannot be built until this schema has an id."""
+
     def __init__(self, schema: SubjectSchema) -> None:
         super().__init__(f"the schema of {schema.owner} has not been registered under {schema.subject}")
         self.schema = schema

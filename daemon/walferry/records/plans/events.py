@@ -27,6 +27,8 @@ def _struct(name: str, **fields: Schema) -> Schema:
 
 
 class Events:
+    """Writes the records of logical messages, transactions and heartbeats, which have topics of their own."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         settings = self._settings = context.settings

@@ -67,10 +67,9 @@ def _cast_cell(cell: Cell, source: Schema, schema: Schema, convert: Conversion) 
         changed = replace(
             changed, mapping=replace(changed.mapping, kind=direct[0], prepare=direct[1], parse=None)
         )
-    is_faithful = is_same or schema.type == "string"
-    if not is_same and (not is_faithful or source.name in MILLISECONDS_IN):
-        changed = replace(changed, mapping=changed.mapping.losing(_loss(cell, source, schema, convert)))
-    return replace(changed, is_faithful=cell.is_faithful and is_faithful)
+    if is_same or (schema.type == "string" and source.name not in MILLISECONDS_IN):
+        return changed
+    return replace(changed, mapping=changed.mapping.losing(_loss(cell, source, schema, convert)))
 
 
 def _loss(cell: Cell, source: Schema, schema: Schema, convert: Conversion) -> Loss:

@@ -32,7 +32,7 @@ class Cell:
     mapping: TypeMapping
     mask: object = None  # what stands in place of every value
     conversions: tuple[Conversion, ...] = ()  # what leads from the column's value to the field's
-    is_faithful: bool = True  # different values stay different
+    is_faithful: bool = True  # in a key, different values stay different, or are refused
 
     @classmethod
     def of(cls, column: Published, row: Field = Field.AFTER) -> "Cell":
