@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tests.support import wire
 from walferry.consumer.documents import RegistryAccess
-from walferry.consumer.progress import PipelineStanding, SourceDatabase, TableStanding
+from walferry.consumer.progress import CheckpointSummary, SourceDatabase, TableSummary
 from walferry.kafka.topics import Layout, partition_of
 from walferry.records import Encoder
 from walferry.records.formats import formats
@@ -71,7 +71,7 @@ class MemoryCluster:
         plan = self.plans[described.oid] = self.encoder.plans[described.oid] = self.planner.plan(described)
         self.logs.setdefault(plan.topic, [[] for _ in range(self.partitions)])
         if not past:
-            self.tables[described.oid] = TableStanding(str(described), plan.topic, 0)
+            self.tables[described.oid] = TableSummary(str(described), plan.topic, 0)
         if self.metadata:
             self.schema_records += self.metadata.definition(plan, self.lsn, past=past)
         return plan
@@ -104,7 +104,7 @@ class MemoryCluster:
             logs[number].append(Stored((topic, number, len(logs[number]), key, value, headers)))
 
     def commit(self):
-        self._standing = PipelineStanding(
+        self._checkpoint = CheckpointSummary(
             SourceDatabase(1, 2, "db", "slot"),
             self.epoch,
             self.lsn,
@@ -130,9 +130,9 @@ class MemoryCluster:
     def has_new_checkpoint(self):
         return True
 
-    def standing(self):
+    def checkpoint(self):
         self.meanwhile()
-        return self._standing
+        return self._checkpoint
 
     def definitions(self, _topic):
         self.meanwhile()

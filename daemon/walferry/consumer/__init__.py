@@ -15,7 +15,7 @@ They share these terms:
   bytes compares their positions in the stream. See `walferry.records.header`.
 - A *definition* describes a table's columns, key and topic at one time. Its *version* is a digest of it,
   which each record's header names.
-- A *look* reads the pipeline's checkpoint, to learn how far the pipeline has published.
+- A *refresh* reads the pipeline's checkpoint. It gives the *horizon*, up to which records can be delivered.
 - The *place* is the consumer's own position, which the program stores so that it can resume.
 - A *run* is a group of copied rows or sweep deletes, which belong to no source transaction.
 """

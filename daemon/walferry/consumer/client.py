@@ -23,7 +23,7 @@ from walferry.watchdog import Watchdog
 
 _OURS = ("WALFERRY_NAME", "WALFERRY_KAFKA_", "WALFERRY_SCHEMA_REGISTRY_")
 _POLL_SECONDS = 0.025
-_LOOK_SECONDS = 1  # the longest that an idle consumer goes without reading the checkpoint
+_REFRESH_SECONDS = 1  # the longest that an idle consumer goes without reading the checkpoint
 _STALE_SECONDS = 10  # the same for a busy consumer
 _RUN_LENGTH = 1000
 
@@ -123,13 +123,13 @@ class Consumer:
     def source(self) -> SourceDatabase | None:
         """The database that the pipeline reads, or None until the consumer has connected."""
         horizon = self._connected[1].horizon if self._connected else None
-        return horizon.standing.source if horizon else None
+        return horizon.checkpoint.source if horizon else None
 
     def connect(self) -> None:
         """Reads the pipeline's checkpoint now, to raise any error early. Calling it is optional."""
         _, sequencer = self._parts()
         if sequencer.horizon is None:
-            self._look(sequencer)
+            self._refresh(sequencer)
 
     def transactions(self, *, until_caught_up: bool = False) -> Iterator[Transaction]:
         """Each transaction of the source that changed a subscribed table, in commit order.
@@ -190,28 +190,28 @@ class Consumer:
         cluster, sequencer = self._parts()
         if self._is_inside:
             raise RuntimeError("a transaction was left half read: open a new consumer from the stored place")
-        horizon, goal = self._look(sequencer), None
+        horizon, goal = self._refresh(sequencer), None
         while True:
             self._watchdog.check()
             if goal is None and until_caught_up and not horizon.is_working:
                 goal = horizon.published
             events = self._guarded(sequencer, sequencer.events(size, single=single))
             yield sequencer, horizon, events
-            for _ in events:  # what the program did not look at counts as delivered
+            for _ in events:  # what the program did not read counts as delivered
                 pass
             self._watchdog.check()
             self._parts()
             if goal is not None and sequencer.has_reached(min(goal, horizon.published)):
                 return
-            if sequencer.needs_look:
-                while not cluster.has_new_checkpoint() and time.time() - horizon.time < _LOOK_SECONDS:
+            if sequencer.needs_refresh:
+                while not cluster.has_new_checkpoint() and time.time() - horizon.time < _REFRESH_SECONDS:
                     self._watchdog.sleep(_POLL_SECONDS)
-            if sequencer.needs_look or time.time() - horizon.time > _STALE_SECONDS:
-                horizon = self._look(sequencer)
+            if sequencer.needs_refresh or time.time() - horizon.time > _STALE_SECONDS:
+                horizon = self._refresh(sequencer)
 
-    def _look(self, sequencer: Sequencer) -> Horizon:
-        self._is_spent = True  # a look that fails half way leaves the subscription half changed
-        horizon = sequencer.look()
+    def _refresh(self, sequencer: Sequencer) -> Horizon:
+        self._is_spent = True  # a refresh that fails half way leaves the subscription half changed
+        horizon = sequencer.refresh()
         self._is_spent = False
         return horizon
 
@@ -223,15 +223,17 @@ class Consumer:
                 yield from events
         except Exception:
             self._is_spent = True
-            self._is_inside |= sequencer.opening is not None  # a record may have been taken, and held back
+            self._is_inside |= (
+                sequencer.first_record is not None
+            )  # a record may have been taken, and held back
             raise
         self._is_inside = False
 
 
 def _position(sequencer: Sequencer, horizon: Horizon) -> tuple[LSN, datetime | None]:
-    if sequencer.opening is None:
+    if sequencer.first_record is None:
         return LSN(header.lsn_of(horizon.limit)), None
-    order, content = sequencer.opening[0], sequencer.opening[3]
+    order, content = sequencer.first_record[0], sequencer.first_record[3]
     if not content or order.endswith(header.LANDED):
         return LSN(header.lsn_of(order)), None
     since_1970 = timedelta(microseconds=header.microseconds_of(content))

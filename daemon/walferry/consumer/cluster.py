@@ -7,7 +7,7 @@ from typing import cast
 
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.merge import Fetcher
-from walferry.consumer.progress import PipelineStanding, standing_of
+from walferry.consumer.progress import CheckpointSummary, summarize
 from walferry.errors import SetupError, WalferryError
 from walferry.kafka.clients import Clients
 from walferry.kafka.partitions import Compaction, PartitionReader, compaction
@@ -33,7 +33,7 @@ class KafkaCluster:
         self._cleanup.callback(self._clients.close)
         self._state_cleanup = self._cleanup.enter_context(ExitStack())
         self._checkpoints: CheckpointReader | None = None
-        self._standing: PipelineStanding | None = None
+        self._checkpoint: CheckpointSummary | None = None
         self._state_layout: dict[str, Layout] = {}
         self._schema_reader: tuple[Layout, TopicReader] | None = None
         self._readable: set[str] = set()
@@ -51,24 +51,24 @@ class KafkaCluster:
             return self._checkpoints is not None and self._checkpoints.has_news()
         return False
 
-    def standing(self) -> PipelineStanding:
+    def checkpoint(self) -> CheckpointSummary:
         name, topic = self._settings.name, self._settings.state_topic
         layouts = self.layouts([topic])
         if self._checkpoints is None or layouts != self._state_layout:  # `drop` deletes the topic
             self._state_cleanup.close()
             self._checkpoints = self._state_cleanup.enter_context(CheckpointReader(self._clients))
             self._state_layout = layouts
-        checkpoint = self._checkpoints.read() if layouts else None
-        if checkpoint is None and self._standing:
-            return replace(self._standing, is_dropped=True)
-        if checkpoint is None:
+        stored = self._checkpoints.read() if layouts else None
+        if stored is None and self._checkpoint:
+            return replace(self._checkpoint, is_dropped=True)
+        if stored is None:
             raise SetupError(
                 f"no pipeline named {name} has published to this cluster: {topic} has no checkpoint",
                 fix="start the pipeline, or give the name that it has in WALFERRY_NAME",
                 reason="state",
             )
-        self._standing = standing_of(checkpoint, layouts[topic].id)
-        return self._standing
+        self._checkpoint = summarize(stored, layouts[topic].id)
+        return self._checkpoint
 
     def definitions(self, topic: str) -> Iterator[bytes]:
         """The schema topic's records that have been published since the last call."""

@@ -7,7 +7,7 @@ to there and missed nothing, and no value or migration can be out of step with t
 from dataclasses import dataclass
 
 from walferry.consumer.place import TablePlace
-from walferry.consumer.progress import PipelineStanding, TableStanding
+from walferry.consumer.progress import CheckpointSummary, TableSummary
 from walferry.records import header
 
 
@@ -15,8 +15,8 @@ from walferry.records import header
 class Evidence:
     """All that is known of one table at one position of the consumer."""
 
-    pipeline: PipelineStanding
-    table: TableStanding | None
+    pipeline: CheckpointSummary
+    table: TableSummary | None
     """None if the pipeline no longer carries it."""
     place: TablePlace
     reached: bytes
@@ -65,7 +65,7 @@ def inconsistency(evidence: Evidence) -> str | None:
     return None
 
 
-def _lacks_rows(place: TablePlace, table: TableStanding, whole_from: int) -> bool:
+def _lacks_rows(place: TablePlace, table: TableSummary, whole_from: int) -> bool:
     """What the program has missed is made up for only by a whole copy that was asked for afterwards."""
     if not place.doubt:
         return False

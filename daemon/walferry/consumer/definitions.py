@@ -63,7 +63,9 @@ class DefinitionHistory:
         return list(found.values())
 
     def last_order(self, oid: int) -> bytes:
-        records = [*self.by_table[oid].values(), *([self.latest[oid]] if oid in self.latest else [])]
+        records = list(self.by_table[oid].values())
+        if oid in self.latest:
+            records.append(self.latest[oid])
         return max(map(order_of, records), default=b"")
 
     def names(self, oid: int) -> set[str]:
@@ -130,9 +132,11 @@ def infer_numbers(columns: Sequence[ColumnRecord], known: Sequence[ColumnRecord]
         for number in range(1, highest + 1):
             found = best[-1]
             if before := earlier[number - 1]:
-                score = (
-                    before[0] + 2 * ((number, column.name) in names) + ((number, column.type.name) in types)
-                )
+                score = before[0]
+                if (number, column.name) in names:
+                    score += 2
+                if (number, column.type.name) in types:
+                    score += 1
                 if found is None or score > found[0]:
                     found = score, (*before[1], number)
             best.append(found)

@@ -9,9 +9,9 @@ from walferry.consumer.converters import MISFITS
 from walferry.consumer.definitions import DefinitionHistory, is_guess
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.events import Change, Event, SchemaChange, Truncation
-from walferry.consumer.merge import AnnotatedHeader, Item
+from walferry.consumer.merge import AnnotatedHeader, MergedRecord
 from walferry.consumer.place import Place
-from walferry.consumer.progress import PipelineStanding
+from walferry.consumer.progress import CheckpointSummary
 from walferry.consumer.rows import RowDecoder
 from walferry.consumer.tables import TableSchema, table_schema
 from walferry.consumer.values import UNAVAILABLE
@@ -21,11 +21,11 @@ from walferry.records import header
 _ORDINARY = frozenset(b"rcudRCUD")
 
 
-class Position(Protocol):
+class RecordContext(Protocol):
     """What the dispatcher asks about the position of the record that it is decoding."""
 
     @property
-    def standing(self) -> PipelineStanding: ...
+    def checkpoint(self) -> CheckpointSummary: ...
 
     def holds_every_value(self, oid: int, content: bytes) -> bool:
         """Whether the program has had every change to the table before the record with this header."""
@@ -53,13 +53,13 @@ class Dispatcher:
         place: Place,
         history: DefinitionHistory,
         registry: RegistryAccess | None,
-        position: Position,
+        context: RecordContext,
         options: ValueOptions,
     ) -> None:
         self.old_keys: dict[int, str] = {}
         """The tables, with their topics, to rebuild because a sweep deleted a key in an older form."""
         self._place, self._history = place, history
-        self._registry, self._position, self._options = registry, position, options
+        self._registry, self._context, self._options = registry, context, options
         self._current: dict[int, RowDecoder] = {}
         self._in_force: dict[bytes, RowDecoder] = {}
         self._versions_by_topic: dict[str, dict[int, str]] = {}
@@ -92,7 +92,10 @@ class Dispatcher:
         oid, record = definition.oid, self._history.numbered(definition)
         old = self._forget(oid)
         table = table_schema(oid, record, is_guess=is_guess(definition.table))
-        table = old if old is not None and old == table else table
+        if old == table:
+            table = old
+        elif old and oid in self._context.checkpoint.heirs(record.topic) and _renumbers(old, table):
+            self.doubt(oid, "its columns have other numbers, as after a restore, and it was not copied")
         decoder = RowDecoder(table, record, version, self._registry, text=self._options.text)
         self._current[oid] = self._in_force[version.encode()] = decoder
         known = self._place.tables[oid]
@@ -113,7 +116,7 @@ class Dispatcher:
         del self._in_force[decoder.version.encode()]
         return decoder.table
 
-    def events(self, items: Iterable[Item | list[Event]], topics: list[str]) -> Iterator[Event]:
+    def events(self, items: Iterable[MergedRecord | list[Event]], topics: list[str]) -> Iterator[Event]:
         """Decodes records into events. An item that is already a list of events is passed on as it is.
 
         `topics` gives the topic of each partition, by the partition's index in the merge.
@@ -134,6 +137,8 @@ class Dispatcher:
                 raise _misfit(decoder, topics[index], offset) from None
             if change.partial or type(content) is not bytes:
                 self._note_unsent_values(change, content)
+            if decoder.is_keyless and change.old_values is None:
+                self._note_missing_old_row(change)
             yield change
         yield from self._release()
 
@@ -145,21 +150,25 @@ class Dispatcher:
             if content.is_trimmed:
                 self.doubt(oid, "a value was left out of a record that was too large")
         if reread is None:
-            if UNAVAILABLE in (change.values or ()) and self._position.may_be_compacted(oid, content):
+            if UNAVAILABLE in (change.values or ()) and self._context.may_be_compacted(oid, content):
                 self.doubt(oid, "compaction may have removed the only record with one of its large values")
             return
         lsn, change.reread = header.parse_reread(reread)
-        if self._options.keep_unchanged and self._position.holds_every_value(oid, content):
+        if self._options.keep_unchanged and self._context.holds_every_value(oid, content):
             cells = zip(change.table.columns, change.values or (), strict=True)
             change.values = tuple(
                 UNAVAILABLE if each.name in change.reread else value for each, value in cells
             )
             change.partial = UNAVAILABLE in change.values
-        elif header.epoch_of(content) <= self._position.standing.epoch:
+        elif header.epoch_of(content) <= self._context.checkpoint.epoch:
             known = self._place.tables[oid]
             known.values_read_at = max(known.values_read_at, header.order_at(header.epoch_of(content), lsn))
 
-    def _paired(self, item: Item, events: list[Event]) -> list[Event]:
+    def _note_missing_old_row(self, change: Change) -> None:
+        if change.op in ("update", "delete"):
+            self.doubt(change.table.id, "it has no key, and a change did not say which row it replaces")
+
+    def _paired(self, item: MergedRecord, events: list[Event]) -> list[Event]:
         """Joins the delete and the insert of a changed key into one update.
 
         Compaction may have removed one of the two, and the other is then delivered alone.
@@ -183,7 +192,7 @@ class Dispatcher:
         moved, self._moved = self._moved, None
         return [moved[1]] if moved else []
 
-    def _unusual(self, item: Item, topic: str) -> list[Event]:
+    def _unusual(self, item: MergedRecord, topic: str) -> list[Event]:
         """Decodes a record that the fast path in `events` cannot, such as one with a new definition."""
         _, _, offset, content, key, value = item
         version = content[header.VERSION]
@@ -211,16 +220,18 @@ class Dispatcher:
             raise _misfit(decoder, topic, offset) from None
         if change.partial or isinstance(content, AnnotatedHeader):
             self._note_unsent_values(change, content)
+        if decoder.is_keyless and change.old_values is None:
+            self._note_missing_old_row(change)
         return [*events, change]
 
-    def inherited(self, item: Item, topic: str, oids: Container[int]) -> list[Event]:
+    def inherited(self, item: MergedRecord, topic: str, oids: Container[int]) -> list[Event]:
         """Decodes another table's record for the table that took its topic over without a copy, if any."""
         if topic not in self._heirs_by_topic:
-            self._heirs_by_topic[topic] = self._position.standing.heirs(topic)
+            self._heirs_by_topic[topic] = self._context.checkpoint.heirs(topic)
         heirs = [oid for oid in self._heirs_by_topic[topic] if oid in oids]
         return self.undefined(item, topic, heirs) if heirs else []
 
-    def undefined(self, item: Item, topic: str, oids: Container[int]) -> list[Event]:
+    def undefined(self, item: MergedRecord, topic: str, oids: Container[int]) -> list[Event]:
         """Decodes a record with no usable header, such as one that is older than CONSUMER_METADATA.
 
         It uses the table's current definition, or else the first one that is known for the topic.
@@ -239,7 +250,10 @@ class Dispatcher:
                     self._place.tables[oid].doubt = ""
                     return [*events, Truncation(decoder.table)]
                 if kind is not None:
-                    return [*events, decoder.change(kind, key, value)]
+                    change = decoder.change(kind, key, value)
+                    if change.partial:
+                        self._note_unsent_values(change, b"")
+                    return [*events, change]
             except MISFITS:
                 self.doubt(oid, "some records without a header have another shape, and were left out")
         return events
@@ -261,8 +275,13 @@ class Dispatcher:
 
     def doubt(self, oid: int, why: str) -> None:
         """Notes that the program may lack rows of this table, which makes the table inconsistent."""
-        known, table = self._place.tables[oid], self._position.standing.tables.get(oid)
+        known, table = self._place.tables[oid], self._context.checkpoint.tables.get(oid)
         known.doubt, known.doubted_copy = why, table.last_copy if table else ""
+
+
+def _renumbers(old: TableSchema, new: TableSchema) -> bool:
+    numbers = {column.name: column.number for column in old.columns}
+    return any(numbers.get(column.name, column.number) != column.number for column in new.columns)
 
 
 def _follows(order: bytes, earlier: bytes) -> bool:

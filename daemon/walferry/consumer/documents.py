@@ -22,12 +22,14 @@ _NULL = msgspec.Raw(b"null")
 
 
 class RegistryAccess(NamedTuple):
+    """The formats whose schemas are in a registry, and how to fetch the schema that a record names."""
+
     formats: Mapping[str, Format]
     fetch_schema: Callable[[bytes], None]
 
 
 class DocumentReader(Protocol):
-    """Each method that reads raises ValueError for bytes in another format."""
+    """Reads keys or values of one format. Each method raises ValueError for bytes in another format."""
 
     is_json: bool
 
@@ -57,11 +59,15 @@ def document_reader(
 
 
 class _Envelope(msgspec.Struct, Generic[T], gc=False):
+    """The two rows of a Debezium envelope."""
+
     before: T | None
     after: T | None
 
 
 class _WithSchema(msgspec.Struct, Generic[T], gc=False):
+    """JSON that carries its Connect schema beside the payload."""
+
     payload: T
 
 
@@ -97,9 +103,9 @@ class _JsonReader:
     def images(self, data: bytes) -> tuple[Row | None, Row | None]:
         envelope = self._envelope(data)
         before, after = envelope.before, envelope.after
-        return None if before is None else self._as_row(before), None if after is None else self._as_row(
-            after
-        )
+        old_row = None if before is None else self._as_row(before)
+        new_row = None if after is None else self._as_row(after)
+        return old_row, new_row
 
     def _decode_each(self, fields: Mapping[str, msgspec.Raw]) -> Row:
         return tuple(
@@ -121,6 +127,8 @@ def _json_kind(column: ColumnRecord) -> Any:
 
 
 class _RegistryReader:
+    """Reads Avro or Protobuf, by the schema that each record names."""
+
     is_json = False
 
     def __init__(

@@ -24,7 +24,7 @@ from walferry.kafka.topics import partition_of
 from walferry.records import header
 from walferry.records.schema_records import SchemaRecord
 
-Item = tuple[bytes, int, int, bytes, bytes | None, bytes | None]
+MergedRecord = tuple[bytes, int, int, bytes, bytes | None, bytes | None]
 """Order, the partition's index in the merge, offset, header, key and value. The header may be empty."""
 
 TRUNCATIONS = ""
@@ -75,7 +75,7 @@ class Partition:
     """Before this offset, its records were there when the pipeline took the topic."""
     inherited_at: bytes = START
     """The pipeline's order at that time. An inherited record above it belongs to another history."""
-    queue: list[Item] = field(default_factory=list)
+    queue: list[MergedRecord] = field(default_factory=list)
     size: int = 0
     is_fetching: bool = False
     is_removed: bool = False
@@ -85,7 +85,7 @@ class Merge:
     """Fetches the partitions of many topics, and hands on their records in commit order."""
 
     def __init__(self, fetcher: Fetcher) -> None:
-        self.ready: deque[Item] = deque()
+        self.ready: deque[MergedRecord] = deque()
         """Sorted items. Whoever takes one must store the partition's next offset in `offsets`."""
         self.offsets: list[int] = []
         self.topics: list[str] = []
@@ -154,7 +154,7 @@ class Merge:
                 raise OutageError(f"topic {awaited[0].topic} could not be read to its end", reason="kafka")
 
     def _release(self, limit: bytes, bound: bytes) -> bool:
-        items: list[Item] = []
+        items: list[MergedRecord] = []
         for partition in self._active.values():
             queue = partition.queue
             if not queue:  # so that the place passes transaction markers, which may expire unread
@@ -249,5 +249,5 @@ def _find_header(headers: Sequence[tuple[str, bytes]] | None) -> bytes:
     return annotated
 
 
-def _size(items: Sequence[Item]) -> int:
+def _size(items: Sequence[MergedRecord]) -> int:
     return _ITEM_BYTES * len(items) + sum(map(len, filter(None, map(_VALUE, items))))

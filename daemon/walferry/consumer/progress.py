@@ -1,7 +1,4 @@
-"""How far the pipeline has published, and how far the consumer has read.
-
-The pipeline's *standing* is the part of its checkpoint that a consumer needs.
-"""
+"""How far the consumer has read, and a summary of the checkpoint, which says how far it may read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -48,7 +45,7 @@ class ConsumerProgress:
 
 
 @dataclass(frozen=True, slots=True)
-class TableStanding:
+class TableSummary:
     """What the checkpoint says about one table."""
 
     name: str
@@ -66,7 +63,7 @@ class TableStanding:
 
 
 @dataclass(frozen=True, slots=True)
-class PipelineStanding:
+class CheckpointSummary:
     """What the checkpoint says about the pipeline."""
 
     source: SourceDatabase
@@ -74,7 +71,7 @@ class PipelineStanding:
     lsn: int
     schema_topic: str | None
     headers_from: int
-    tables: Mapping[int, TableStanding]
+    tables: Mapping[int, TableSummary]
     """The tables by oid, leaving out outboxes and tables that have nothing more to publish."""
     layouts: Mapping[str, Layout]
     checked_lsn: int | None = None
@@ -92,11 +89,11 @@ class PipelineStanding:
         ]
 
 
-def standing_of(checkpoint: Checkpoint, state_topic_id: str) -> PipelineStanding:
+def summarize(checkpoint: Checkpoint, state_topic_id: str) -> CheckpointSummary:
     head, origin = checkpoint.head, checkpoint.head.origin
     source = SourceDatabase(origin.system_id, origin.database_oid, origin.database, origin.slot)
     tables = {oid: table for oid, state in checkpoint.tables.items() if (table := _table(state, head))}
-    return PipelineStanding(
+    return CheckpointSummary(
         source,
         head.epoch,
         head.position.lsn,
@@ -116,12 +113,12 @@ def _shortfall(state: TableState) -> str | None:
     return f"{state.doubt}; `walferry snapshot` copies it" if state.doubt else None
 
 
-def _table(state: TableState, head: Head) -> TableStanding | None:
+def _table(state: TableState, head: Head) -> TableSummary | None:
     pause = state.pause if state.pause and not state.pause.discarded else None
     if state.definition.topic is None or (state.gone_at and not pause):
         return None
     needs_operator = bool(state.fault or (state.pause and state.pause.cause not in _PASSING_PAUSES))
-    return TableStanding(
+    return TableSummary(
         state.name,
         state.definition.topic,
         whole_from=None if state.suspicion else state.whole_from,

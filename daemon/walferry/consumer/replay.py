@@ -11,10 +11,18 @@ from contextlib import closing
 from walferry.consumer.converters import MISFITS
 from walferry.consumer.dispatch import Dispatcher
 from walferry.consumer.events import Event, Rebuild
-from walferry.consumer.merge import TRUNCATIONS, Item, Merge
+from walferry.consumer.merge import TRUNCATIONS, Merge, MergedRecord
 from walferry.consumer.place import START, Place
 from walferry.consumer.rows import RowDecoder
-from walferry.consumer.subscription import NEVER, Cluster, Horizon, Subscription, note_placement
+from walferry.consumer.subscription import (
+    NEVER,
+    Cluster,
+    Horizon,
+    OffsetRange,
+    Subscription,
+    TableReplay,
+    describe_partitions,
+)
 from walferry.kafka.topics import Layout
 from walferry.records import header
 
@@ -42,7 +50,9 @@ class Replay:
         backlog, old_keys = self._subscription.backlog, self._dispatcher.old_keys
         while backlog.topics or backlog.tables or old_keys:
             topics, tables = backlog.topics, backlog.tables
-            tables |= {oid: (topic, "its keys now have another form") for oid, topic in old_keys.items()}
+            tables |= {
+                oid: TableReplay(topic, "its keys now have another form") for oid, topic in old_keys.items()
+            }
             backlog.topics, backlog.tables = {}, {}
             old_keys.clear()
             yield from self._rebuild(horizon, topics, tables)
@@ -54,16 +64,16 @@ class Replay:
         return self.events(horizon)
 
     def _schedule_requested(self, horizon: Horizon, reached: bytes) -> None:
-        standing = horizon.standing
+        checkpoint = horizon.checkpoint
         for oid, reason in list(self.requested.items()):
-            table = standing.tables.get(oid)
+            table = checkpoint.tables.get(oid)
             if table is None or oid not in self._place.tables:
                 del self.requested[oid]
                 continue
-            is_read = reached >= header.order_at(standing.epoch, table.whole_from or 0, 1)
+            is_read = reached >= header.order_at(checkpoint.epoch, table.whole_from or 0, 1)
             if is_read and not table.is_working and self._merge.of(table.topic):
                 del self.requested[oid]
-                self._subscription.backlog.tables[oid] = table.topic, reason
+                self._subscription.backlog.tables[oid] = TableReplay(table.topic, reason)
 
     def _schedule_moved(self, horizon: Horizon, reached: bytes) -> None:
         """Schedules a rebuild of each table that has moved to another topic.
@@ -72,22 +82,24 @@ class Replay:
         from the former topic. The rebuild waits until the new topic has all the rows, so that the program is
         never left without them. A keyless table needs no rebuild, as its copy begins by emptying it.
         """
-        standing = horizon.standing
+        checkpoint = horizon.checkpoint
         for oid, known in self._place.tables.items():
-            table = standing.tables.get(oid)
+            table = checkpoint.tables.get(oid)
             if table is None or table.whole_from is None or known.topics <= {table.topic}:
                 continue
-            is_read = reached >= header.order_at(standing.epoch, table.whole_from, 1)
+            is_read = reached >= header.order_at(checkpoint.epoch, table.whole_from, 1)
             if is_read and self._merge.of(table.topic) and self._subscription.is_keyed(oid):
                 # The rebuild clears any earlier doubt. Only a later copy can clear one that arises now.
                 known.doubt = ""
-                self._subscription.backlog.tables[oid] = table.topic, f"it has moved to topic {table.topic}"
+                self._subscription.backlog.tables[oid] = TableReplay(
+                    table.topic, f"it has moved to topic {table.topic}"
+                )
 
     def _rebuild(
         self,
         horizon: Horizon,
-        topics: Mapping[str, tuple[list[int], dict[int, int]]],
-        tables: Mapping[int, tuple[str, str]],
+        topics: Mapping[str, OffsetRange],
+        tables: Mapping[int, TableReplay],
     ) -> Iterator[Event]:
         place, dispatcher = self._place, self._dispatcher
         current = dispatcher.tables()
@@ -97,7 +109,9 @@ class Replay:
                 place.tables[oid].rebuilt_for = dispatcher.key_form(oid) or ""
                 yield Rebuild(current[oid], reason)
         yield from self._join(horizon, topics, tables)
-        yield from self._reread(horizon, {oid: each for oid, each in tables.items() if each[0] not in topics})
+        yield from self._reread(
+            horizon, {oid: each for oid, each in tables.items() if each.topic not in topics}
+        )
         for version in versions.values():
             yield from dispatcher.define(version)
         for oid, (topic, _) in tables.items():
@@ -106,8 +120,8 @@ class Replay:
     def _join(
         self,
         horizon: Horizon,
-        topics: Mapping[str, tuple[list[int], dict[int, int]]],
-        tables: Mapping[int, tuple[str, str]],
+        topics: Mapping[str, OffsetRange],
+        tables: Mapping[int, TableReplay],
     ) -> Iterator[Event]:
         """Reads new topics up to the consumer's position, and hands them on to its merge."""
         position = self._place.position
@@ -126,7 +140,7 @@ class Replay:
             self._merge.add(name, offsets[name], position)
             self._merge.set_ends(name, ends)
 
-    def _reread(self, horizon: Horizon, tables: Mapping[int, tuple[str, str]]) -> Iterator[Event]:
+    def _reread(self, horizon: Horizon, tables: Mapping[int, TableReplay]) -> Iterator[Event]:
         """Reads topics of the consumer's merge up to the offsets that it has delivered."""
         ends = {topic: self._merge.delivered(topic) for topic, _ in tables.values()}
         layouts = {
@@ -142,34 +156,32 @@ class Replay:
                 merge.set_ends(name, dict(enumerate(ends[name])))
             yield from self._read(horizon, merge, NEVER, tables)
 
-    def _doubt_if_expired(
-        self, name: str, first: Collection[int], tables: Mapping[int, tuple[str, str]]
-    ) -> None:
+    def _doubt_if_expired(self, name: str, first: Collection[int], tables: Mapping[int, TableReplay]) -> None:
         for oid, (topic, _) in tables.items():
             kept = self._subscription.compaction.get(topic)
             if topic == name and any(first) and (kept is None or kept.expires):
                 self._dispatcher.doubt(oid, "some of its records expired before they were read")
 
     def _read(
-        self, horizon: Horizon, merge: Merge, limit: bytes, tables: Mapping[int, tuple[str, str]]
+        self, horizon: Horizon, merge: Merge, limit: bytes, tables: Mapping[int, TableReplay]
     ) -> Iterator[Event]:
-        note_placement(merge, horizon.standing)
-        found = self._history.truncations(START, self._place.position, horizon.standing.headers_from)
+        describe_partitions(merge, horizon.checkpoint)
+        found = self._history.truncations(START, self._place.position, horizon.checkpoint.headers_from)
         merge.add_truncations(
-            each for each in found if each.oid in tables and tables[each.oid][0] in merge.topics
+            each for each in found if each.oid in tables and tables[each.oid].topic in merge.topics
         )
         return self._dispatcher.events(self._items(merge, limit, tables), merge.topics)
 
     def _items(
-        self, merge: Merge, limit: bytes, tables: Mapping[int, tuple[str, str]]
-    ) -> Iterator[Item | list[Event]]:
+        self, merge: Merge, limit: bytes, tables: Mapping[int, TableReplay]
+    ) -> Iterator[MergedRecord | list[Event]]:
         dispatcher = self._dispatcher
         forms = {oid: dispatcher.key_form(oid) for oid in tables}
         present = {oid: dispatcher.decoder(oid) for oid in tables}
         owners: dict[str, list[int]] = {}
         for oid, table in dispatcher.tables().items():
             if oid in tables and table.key:
-                owners.setdefault(tables[oid][0], []).append(oid)
+                owners.setdefault(tables[oid].topic, []).append(oid)
         while merge.fill(limit):
             self._check()
             while merge.ready:
@@ -183,7 +195,7 @@ class Replay:
                     yield dispatcher.undefined(item, topic, tables)
                 elif topic == TRUNCATIONS:
                     yield item
-                elif definition.oid not in tables or tables[definition.oid][0] != topic:
+                elif definition.oid not in tables or tables[definition.oid].topic != topic:
                     if events := dispatcher.inherited(item, topic, tables):
                         yield events
                     elif key and definition.table.tag is None:

@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from walferry.consumer.converters import converter
+from walferry.consumer.converters import converter, pairs
 from walferry.consumer.documents import RegistryAccess, Row, document_reader
 from walferry.consumer.events import Change, Values
-from walferry.consumer.structs import pairs
 from walferry.consumer.tables import TableSchema, numeric_modifiers
 from walferry.consumer.values import UNAVAILABLE
 from walferry.records import header
@@ -91,6 +90,7 @@ class RowDecoder:
         self._key_columns = [by_name[name] for name in record.key]
         self._row = _Columns(record.columns, record.value_format, registry, text)
         self._key = _Columns(self._key_columns, record.key_format, registry, text)
+        self.is_keyless = not record.key
         self._has_old_rows = record.has_old_rows or not record.key
         self._images = self._flat_images if record.flat else self._row.reader.images
 
@@ -111,7 +111,9 @@ class RowDecoder:
         op = _OPS.get(header.plain(kind))
         convert = self._row.values if kind == header.plain(kind) else self._row.partial_values
         has_old_row = self._has_old_rows and kind != header.SWEPT
-        before, after = self._images(value) if value is not None and (op or has_old_row) else (None, None)
+        before, after = None, None
+        if value is not None and (op or has_old_row):
+            before, after = self._images(value)
         if op is None and self.record.flat:
             before, after = after, None
         values = None if after is None else convert(after)
@@ -119,13 +121,15 @@ class RowDecoder:
         old_key = self._key.values(self._key.reader.row(key)) if key is not None and values is None else None
         partial = kind != header.plain(kind) and UNAVAILABLE in (*(values or ()), *(old_values or ()))
         size = len(value or key or b"")
-        return Change(
-            self.table, op if op and value else "delete", values, old_values, old_key, partial, size
-        )
+        if op is None or not value:
+            return Change(self.table, "delete", values, old_values, old_key, partial, size)
+        return Change(self.table, op, values, old_values, old_key, partial, size)
 
     def check_key(self, key: bytes) -> None:
         reader, tag = self._key.reader, self.record.tag
-        names = {reader.field_name(name) for name in (*self.record.key, *(tag[:1] if tag else ()))}
+        names = {reader.field_name(name) for name in self.record.key}
+        if tag:
+            names.add(reader.field_name(tag[0]))
         if reader.fields(key).keys() != names:
             raise ValueError("the key has other columns")
 
@@ -137,7 +141,8 @@ class RowDecoder:
         for column, field in zip(self._key_columns, self._key.reader.row(key), strict=True):
             if not column.type.encoding.startswith("string") or not column.type.known or field is None:
                 continue
-            if (scale := numeric_modifiers(column.type)[1]) is not None and field[-1].isdigit():
+            _, scale = numeric_modifiers(column.type)
+            if scale is not None and field[-1].isdigit():
                 if Decimal(field).as_tuple().exponent != -max(scale, 0):
                     return False
             elif column.type.name == "timestamptz" and field.endswith("Z"):

@@ -10,22 +10,23 @@ from walferry.consumer.consistency import Evidence, inconsistency
 from walferry.consumer.definitions import order_of
 from walferry.consumer.dispatch import Dispatcher, ValueOptions
 from walferry.consumer.events import Event
-from walferry.consumer.merge import Item, Merge
+from walferry.consumer.merge import Merge, MergedRecord
 from walferry.consumer.place import START, Place, TablePlace, dump_place
-from walferry.consumer.progress import ConsumerProgress, PipelineStanding
+from walferry.consumer.progress import CheckpointSummary, ConsumerProgress
 from walferry.consumer.replay import Replay
-from walferry.consumer.subscription import Cluster, Horizon, Subscription, note_placement
+from walferry.consumer.subscription import Cluster, Horizon, Subscription, describe_partitions
 from walferry.records import header
 
 _TIME_STEP_SECONDS = 60  # so that an idle consumer's place seldom changes
 
 
-class _Announcement(NamedTuple):
-    """A SchemaChange to deliver although no record calls for it. No version means the table is gone."""
+class _PendingSchemaChange(NamedTuple):
+    """A SchemaChange to deliver although no record calls for it."""
 
     order: bytes
     oid: int
-    version: str
+    version: str | None
+    """None if the table is gone."""
 
 
 class _Boundary(NamedTuple):
@@ -54,8 +55,8 @@ class Sequencer:
         options: ValueOptions,
     ) -> None:
         self.horizon: Horizon | None = None
-        self.needs_look = True
-        self.opening: Item | None = None
+        self.needs_refresh = True
+        self.first_record: MergedRecord | None = None
         """The first record of the latest transaction or run."""
         self._place, self._check = place, check
         self._fetcher = cluster.fetcher()
@@ -64,11 +65,11 @@ class Sequencer:
         self._history = self._subscription.history
         self.dispatcher = Dispatcher(place, self._history, cluster.registry, self, options)
         self._replay = Replay(cluster, place, self._subscription, self._merge, self.dispatcher, check)
-        self._announcements: deque[_Announcement] = deque()
+        self._announcements: deque[_PendingSchemaChange] = deque()
         self._boundary: _Boundary | None = None
         self._is_exhausted = False
         self._time = place.time
-        self._place_before_look: str | None = None
+        self._place_before_refresh: str | None = None
         self._first_published: bytes | None = None
 
     def close(self) -> None:
@@ -76,52 +77,54 @@ class Sequencer:
 
     def place(self) -> str:
         """The place as text. Call it only between transactions."""
-        if self._place_before_look is not None:  # a look changes the place before its backlog is delivered
-            return self._place_before_look
+        if (
+            self._place_before_refresh is not None
+        ):  # a refresh changes the place before its backlog is delivered
+            return self._place_before_refresh
         for name, topic in self._place.topics.items():
             topic.offsets = self._merge.delivered(name) or topic.offsets
         return dump_place(self._place)
 
-    def look(self) -> Horizon:
+    def refresh(self) -> Horizon:
         """Learns how far the pipeline has published. Call it only between transactions."""
-        self._place_before_look = self.place()
-        horizon = self.horizon = self._subscription.look()
-        self.needs_look = False
+        self._place_before_refresh = self.place()
+        horizon = self.horizon = self._subscription.refresh()
+        self.needs_refresh = False
         self._first_published = min(self._first_published or horizon.published, horizon.published)
         self.dispatcher.restore()
         found = (self._announcement(oid, horizon) for oid in self._place.tables)
         self._announcements = deque(sorted(filter(None, found)))
         return horizon
 
-    def _announcement(self, oid: int, horizon: Horizon) -> _Announcement | None:
-        standing, version = horizon.standing, self._place.tables[oid].version
-        headers_from = header.order_at(standing.epoch, standing.headers_from)
+    def _announcement(self, oid: int, horizon: Horizon) -> _PendingSchemaChange | None:
+        checkpoint, version = horizon.checkpoint, self._place.tables[oid].version
+        headers_from = header.order_at(checkpoint.epoch, checkpoint.headers_from)
         latest = self._history.latest.get(oid)
-        if oid not in standing.tables:
-            last_order, now = self._history.last_order(oid), header.order_at(standing.epoch, standing.lsn)
+        if oid not in checkpoint.tables:
+            last_order, now = self._history.last_order(oid), header.order_at(checkpoint.epoch, checkpoint.lsn)
             if last_order < headers_from:  # it left before a reset, or while CONSUMER_METADATA was off
-                return _Announcement(headers_from, oid, "")
+                return _PendingSchemaChange(headers_from, oid, None)
             if last_order < now and latest and latest.table and not latest.pipeline:
-                return _Announcement(now, oid, "")  # another pipeline of release 0.2.0 described it
+                return _PendingSchemaChange(now, oid, None)  # another pipeline of release 0.2.0 described it
         if latest is None:
             return None
         is_told = version == latest.version or order_of(latest) < self._place.position
         if latest.table and version and is_told:
             return None
-        return _Announcement(order_of(latest), oid, latest.version)
+        return _PendingSchemaChange(order_of(latest), oid, latest.version if latest.table else None)
 
     def events(self, size: int, *, single: bool) -> Iterator[Event]:
         """The events of whole transactions, until there are `size` records, or of just one if `single`."""
         horizon, place = self.horizon, self._place
         assert horizon is not None
-        self.opening, self._is_exhausted = None, False
+        self.first_record, self._is_exhausted = None, False
         has_replayed = False
         for event in self._replay.events(horizon):
             has_replayed = True
             yield event
-        if self._place_before_look is not None:
-            note_placement(self._merge, horizon.standing)
-            self._place_before_look = None
+        if self._place_before_refresh is not None:
+            describe_partitions(self._merge, horizon.checkpoint)
+            self._place_before_refresh = None
         if not (single and has_replayed):
             yield from self.dispatcher.events(self._items(horizon, size, single), self._merge.topics)
         yield from self._replay.events(horizon)
@@ -134,21 +137,21 @@ class Sequencer:
         yield from self._replay.rebuild_due(horizon, reached)
         self._boundary = _Boundary(horizon, place.position, reached, self._is_exhausted, self._time)
 
-    def _items(self, horizon: Horizon, size: int, single: bool) -> Iterator[Item | list[Event]]:
+    def _items(self, horizon: Horizon, size: int, single: bool) -> Iterator[MergedRecord | list[Event]]:
         place, limit, versions = self._place, horizon.limit, self._history.versions
         ready, offsets, announcements = self._merge.ready, self._merge.offsets, self._announcements
-        at_limit = header.order_at(horizon.standing.epoch, header.lsn_of(limit))
+        at_limit = header.order_at(horizon.checkpoint.epoch, header.lsn_of(limit))
         end, count, is_run, content = b"", 0, False, b""
         while ready or self._fill(limit):
             item = ready[0]
             order = item[0]
             if order == at_limit and item[3] and item[3][header.VERSION] not in versions:
-                self.needs_look = True  # this record and its definition are newer than the last look
+                self.needs_refresh = True  # this record and its definition are newer than the last refresh
                 break
             if order > end or (is_run and count >= size):
                 if count >= size or (single and end) or self.dispatcher.old_keys:
                     break
-                is_run, self.opening = order.endswith(header.LANDED), item
+                is_run, self.first_record = order.endswith(header.LANDED), item
                 end = order if is_run else header.end_of_transaction(order)
                 while announcements and announcements[0].order < order:
                     yield self._announce(announcements.popleft())
@@ -157,7 +160,7 @@ class Sequencer:
             count += 1
             yield item
         else:
-            self._is_exhausted = self.needs_look = True
+            self._is_exhausted = self.needs_refresh = True
         place.position = max(place.position, end)
         if len(content) == header.LENGTH:
             self._time = max(self._time, header.microseconds_of(content) / 1e6)
@@ -166,13 +169,13 @@ class Sequencer:
         self._check()
         return self._merge.fill(limit)
 
-    def _announce(self, announcement: _Announcement) -> list[Event]:
+    def _announce(self, announcement: _PendingSchemaChange) -> list[Event]:
         order, oid, version = announcement
         if version:
             return self.dispatcher.define(version)
         self._place.position = max(self._place.position, order)
         for topic in self._place.tables[oid].topics:
-            for heir in self.standing.heirs(topic):
+            for heir in self.checkpoint.heirs(topic):
                 self.request_rebuild(heir, "it has taken over the topic of an earlier table")
         return self.dispatcher.drop(oid)
 
@@ -199,21 +202,21 @@ class Sequencer:
         return not self._replay.requested or bool(boundary.horizon.paused or boundary.horizon.unusable)
 
     @property
-    def standing(self) -> PipelineStanding:
+    def checkpoint(self) -> CheckpointSummary:
         assert self.horizon is not None
-        return self.horizon.standing
+        return self.horizon.checkpoint
 
     def progress(self) -> ConsumerProgress:
         """The progress at the last transaction boundary. Another thread may call this."""
         if (boundary := self._boundary) is None:
             return ConsumerProgress()
         horizon, records = boundary.horizon, self._merge.behind()
-        caught_up = boundary.is_exhausted and not horizon.paused and not horizon.standing.is_dropped
-        # Under steady writes the newest transactions are always held back, so only the first look counts.
+        caught_up = boundary.is_exhausted and not horizon.paused and not horizon.checkpoint.is_dropped
+        # Under steady writes the newest transactions are always held back, so only the first refresh counts.
         caught_up = caught_up and boundary.reached >= (self._first_published or START)
         seconds = 0 if caught_up or not boundary.time else max(0, time.time() - boundary.time)
         names = {oid: str(table) for oid, table in self.dispatcher.tables().items()}
-        names |= {oid: table.name for oid, table in horizon.standing.tables.items()}
+        names |= {oid: table.name for oid, table in horizon.checkpoint.tables.items()}
         reasons = self._reasons(boundary, names)
         by_name = {names[oid]: why for oid, why in reasons.items()}
         return ConsumerProgress(caught_up, records, seconds, horizon.paused, by_name, True, reasons)
@@ -221,8 +224,8 @@ class Sequencer:
     def _reasons(self, boundary: _Boundary, oids: Iterable[int]) -> dict[int, str]:
         horizon, reasons = boundary.horizon, {}
         for oid in oids:
-            known, table = self._place.tables.get(oid), horizon.standing.tables.get(oid)
-            if horizon.limit == START and table and table.name in horizon.paused:
+            known, table = self._place.tables.get(oid), horizon.checkpoint.tables.get(oid)
+            if horizon.awaits_paused_table and table and table.name in horizon.paused:
                 reasons[oid] = "it is paused at a position that the other tables have passed"
             elif known and (why := inconsistency(self._evidence(oid, known, boundary))):
                 reasons[oid] = why
@@ -239,24 +242,25 @@ class Sequencer:
         return inconsistency(evidence) is None
 
     def may_be_compacted(self, oid: int, content: bytes) -> bool:
-        table = self.standing.tables.get(oid)
-        return table is not None and self._is_compactable(table.topic, header.microseconds_of(content) / 1e6)
+        table = self.checkpoint.tables.get(oid)
+        written_at = header.microseconds_of(content) / 1e6 if content else 0
+        return table is not None and self._is_compactable(table.topic, written_at)
 
     def _evidence(self, oid: int, known: TablePlace, boundary: _Boundary) -> Evidence:
-        horizon, standing = boundary.horizon, boundary.horizon.standing
-        table, checked_lsn = standing.tables.get(oid), standing.checked_lsn
+        horizon, checkpoint = boundary.horizon, boundary.horizon.checkpoint
+        table, checked_lsn = checkpoint.tables.get(oid), checkpoint.checked_lsn
         definitions = (self._history.versions.get(known.version.encode()), self._history.latest.get(oid))
         caveats = [each.table.caveat for each in definitions if each and each.table]
         is_at_end = boundary.is_exhausted and not horizon.paused
         return Evidence(
-            pipeline=standing,
+            pipeline=checkpoint,
             table=table,
             place=known,
             reached=boundary.reached,
             caveat=next(filter(None, caveats), ""),
             is_topic_usable=table is not None and table.topic not in horizon.unusable,
             is_catalog_checked=checked_lsn is None
-            or boundary.delivered <= header.order_at(standing.epoch, checked_lsn, 1),
+            or boundary.delivered <= header.order_at(checkpoint.epoch, checked_lsn, 1),
             is_rebuild_due=oid in self._replay.requested,
             may_be_compacted=table is not None
             and not is_at_end

@@ -16,13 +16,13 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from walferry.consumer.definitions import DefinitionHistory, order_of
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.merge import TRUNCATIONS, Fetcher, Merge
 from walferry.consumer.place import START, Place, TablePlace, TopicPlace
-from walferry.consumer.progress import PipelineStanding
+from walferry.consumer.progress import CheckpointSummary
 from walferry.errors import SetupError
 from walferry.kafka.partitions import Compaction
 from walferry.kafka.topics import Layout
@@ -44,7 +44,7 @@ class Cluster(Protocol):
 
     def has_new_checkpoint(self) -> bool: ...
 
-    def standing(self) -> PipelineStanding: ...
+    def checkpoint(self) -> CheckpointSummary: ...
 
     def definitions(self, topic: str) -> Iterable[bytes]: ...
 
@@ -61,9 +61,9 @@ class Cluster(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Horizon:
-    """The result of one look at the pipeline's checkpoint: how far records can be delivered."""
+    """The result of reading the checkpoint: how far records can be delivered."""
 
-    standing: PipelineStanding
+    checkpoint: CheckpointSummary
     limit: bytes
     """Every record below this order can be delivered."""
     published: bytes
@@ -75,15 +75,35 @@ class Horizon:
     unusable: frozenset[str]
     """Topics that are not read, because they were deleted or changed after the checkpoint noted them."""
 
+    @property
+    def awaits_paused_table(self) -> bool:
+        """Nothing can be delivered, since a newly subscribed table is paused behind the others."""
+        return self.limit == START
+
+
+class OffsetRange(NamedTuple):
+    """A topic's first offsets and its end offsets, by partition."""
+
+    first: list[int]
+    ends: dict[int, int]
+
+
+class TableReplay(NamedTuple):
+    """The topic from which a table's old records are to be read."""
+
+    topic: str
+    reason: str
+    """For the Rebuild. It is empty for a table that the program does not have yet."""
+
 
 @dataclass(slots=True)
 class Backlog:
     """Topics that must be read from their beginning up to the consumer's position, before it goes on."""
 
-    topics: dict[str, tuple[list[int], dict[int, int]]] = field(default_factory=dict)
-    """The topics that are not in the merge yet, each with its first offsets and its end offsets."""
-    tables: dict[int, tuple[str, str]] = field(default_factory=dict)
-    """The tables that need old records, each with its topic and, if this is a rebuild, the reason."""
+    topics: dict[str, OffsetRange] = field(default_factory=dict)
+    """The topics that are not in the merge yet."""
+    tables: dict[int, TableReplay] = field(default_factory=dict)
+    """The tables that need old records."""
 
 
 class Subscription:
@@ -100,31 +120,31 @@ class Subscription:
         self._held: tuple[int, float] | None = None  # the position at which delivery waits, and since when
         self._truncations_until = START
 
-    def look(self) -> Horizon:
+    def refresh(self) -> Horizon:
         """Reads the checkpoint, then the partitions' ends. First store the merge's offsets in the place."""
         place, now = self._place, time.time()
-        standing = self._cluster.standing()
-        self._read_definitions(standing)
-        self._check_position(standing)
+        checkpoint = self._cluster.checkpoint()
+        self._read_definitions(checkpoint)
+        self._check_position(checkpoint)
         if place.since == START:
-            place.since = header.order_at(standing.epoch, standing.lsn)
+            place.since = header.order_at(checkpoint.epoch, checkpoint.lsn)
         if self._inspected_at is None:
-            self._check_patterns(standing)
-        oids = self._wanted(standing)
-        tables = [standing.tables[oid] for oid in oids & standing.tables.keys()]
+            self._check_patterns(checkpoint)
+        oids = self._wanted(checkpoint)
+        tables = [checkpoint.tables[oid] for oid in oids & checkpoint.tables.keys()]
         paused = {each.name: each.paused_at for each in tables if each.paused_at is not None}
-        published = header.order_at(standing.epoch, min([standing.lsn, *paused.values()]), 1)
+        published = header.order_at(checkpoint.epoch, min([checkpoint.lsn, *paused.values()]), 1)
         if published < place.position:
             # A table that was subscribed to while it was paused has yet to reach the others.
-            return Horizon(standing, START, START, now, tuple(paused), True, frozenset())
+            return Horizon(checkpoint, START, START, now, tuple(paused), True, frozenset())
 
-        topics = {oid: self._topics_of(oid, standing) for oid in oids}
+        topics = {oid: self._topics_of(oid, checkpoint) for oid in oids}
         names = {name for each in topics.values() for name in each}
         found = self._cluster.layouts(names)
-        layouts = {name: each for name, each in found.items() if standing.layouts.get(name, each) == each}
+        layouts = {name: each for name, each in found.items() if checkpoint.layouts.get(name, each) == each}
         ends = self._cluster.ends(layouts)
         self._follow_topics(layouts, ends, topics, now)
-        self._leave_deleted_topics(standing, topics, found)
+        self._leave_deleted_topics(checkpoint, topics, found)
         for name in place.topics.keys() - layouts.keys():
             self._merge.remove(name)
             if name not in names:  # else its tables are rebuilt once it can be read again
@@ -132,46 +152,46 @@ class Subscription:
         self._join_tables(topics)
         is_working = any(each.is_working for each in tables)
         unusable = frozenset(names - layouts.keys())
-        limit = min(published, self._checked_limit(standing))
-        self._add_truncations(standing, limit)
-        return Horizon(standing, limit, published, now, tuple(paused), is_working, unusable)
+        limit = min(published, self._checked_limit(checkpoint))
+        self._add_truncations(checkpoint, limit)
+        return Horizon(checkpoint, limit, published, now, tuple(paused), is_working, unusable)
 
-    def _checked_limit(self, standing: PipelineStanding) -> bytes:
+    def _checked_limit(self, checkpoint: CheckpointSummary) -> bytes:
         """The order from which records wait for the daemon to read the catalog."""
-        if standing.checked_lsn is None:
+        if checkpoint.checked_lsn is None:
             return NEVER
-        if self._held is None or self._held[0] != standing.checked_lsn:
-            self._held = standing.checked_lsn, time.monotonic()
+        if self._held is None or self._held[0] != checkpoint.checked_lsn:
+            self._held = checkpoint.checked_lsn, time.monotonic()
         if time.monotonic() - self._held[1] >= _HOLD_SECONDS:
             return NEVER
-        return max(header.order_at(standing.epoch, standing.checked_lsn, 1), self._place.position)
+        return max(header.order_at(checkpoint.epoch, checkpoint.checked_lsn, 1), self._place.position)
 
-    def _add_truncations(self, standing: PipelineStanding, limit: bytes) -> None:
+    def _add_truncations(self, checkpoint: CheckpointSummary, limit: bytes) -> None:
         start = max(self._truncations_until, self._place.position)
-        found = self.history.truncations(start, limit, standing.headers_from)
+        found = self.history.truncations(start, limit, checkpoint.headers_from)
         self._merge.add_truncations(each for each in found if each.oid in self._place.tables)
         self._truncations_until = max(start, limit)
 
-    def _read_definitions(self, standing: PipelineStanding) -> None:
-        if standing.schema_topic is None:
+    def _read_definitions(self, checkpoint: CheckpointSummary) -> None:
+        if checkpoint.schema_topic is None:
             raise SetupError(
                 f"the pipeline {self._place.pipeline} does not publish the order of its records",
                 why="Without it, they cannot be put together into transactions.",
                 fix="restart the pipeline with WALFERRY_CONSUMER_METADATA=true; it copies nothing again",
             )
-        self.history.add(standing.schema_topic, self._cluster.definitions(standing.schema_topic))
+        self.history.add(checkpoint.schema_topic, self._cluster.definitions(checkpoint.schema_topic))
 
-    def _check_position(self, standing: PipelineStanding) -> None:
+    def _check_position(self, checkpoint: CheckpointSummary) -> None:
         place = self._place
-        if place.position > header.order_at(standing.epoch, standing.lsn, 1):
-            if place.state_topic_id in ("", standing.state_topic_id):
+        if place.position > header.order_at(checkpoint.epoch, checkpoint.lsn, 1):
+            if place.state_topic_id in ("", checkpoint.state_topic_id):
                 raise SetupError(
                     f"the stored place is ahead of all that the pipeline {place.pipeline} has published",
                     why="It belongs to another cluster, or to a pipeline that had the same name.",
                     fix="read the cluster that it came from, or give no place, to read from the beginning",
                 )
             self._start_over()
-        place.state_topic_id = standing.state_topic_id
+        place.state_topic_id = checkpoint.state_topic_id
 
     def _start_over(self) -> None:
         """The pipeline was made anew at a lower position, as after a restore. Each table is rebuilt."""
@@ -183,8 +203,8 @@ class Subscription:
         for table in place.tables.values():
             table.values_read_at = START
 
-    def _check_patterns(self, standing: PipelineStanding) -> None:
-        known = {each.name for each in standing.tables.values()}
+    def _check_patterns(self, checkpoint: CheckpointSummary) -> None:
+        known = {each.name for each in checkpoint.tables.values()}
         known.update(name for oid in list(self.history.by_table) for name in self.history.names(oid))
         for name, pattern in zip(self._names, self._patterns, strict=True):
             if name not in known and not any(map(pattern.matches, known)):
@@ -196,31 +216,32 @@ class Subscription:
     def _matches(self, name: str) -> bool:
         return not self._names or name in self._names or matches_any(self._patterns, name)
 
-    def _wanted(self, standing: PipelineStanding) -> set[int]:
+    def _wanted(self, checkpoint: CheckpointSummary) -> set[int]:
         """The tables to read. One stays subscribed through a rename, and until its removal is delivered."""
         place, history, wanted = self._place, self.history, set()
         floor = max(place.position, place.since)
-        for oid in {*standing.tables, *history.by_table, *place.tables}:
+        for oid in {*checkpoint.tables, *history.by_table, *place.tables}:
             if oid in place.tables and place.patterns == self._names:
                 wanted.add(oid)
-            elif oid in standing.tables or oid in place.tables or history.last_order(oid) > floor:
+            elif oid in checkpoint.tables or oid in place.tables or history.last_order(oid) > floor:
                 names = history.names(oid)
-                if oid in standing.tables:
-                    names.add(standing.tables[oid].name)
+                if oid in checkpoint.tables:
+                    names.add(checkpoint.tables[oid].name)
                 if any(map(self._matches, names)):
                     wanted.add(oid)
         for oid in place.tables.keys() - wanted:
             del place.tables[oid]
         return wanted
 
-    def _topics_of(self, oid: int, standing: PipelineStanding) -> list[str]:
+    def _topics_of(self, oid: int, checkpoint: CheckpointSummary) -> list[str]:
         """The topics that may hold undelivered records of the table. The first one has all its rows."""
         place, records = self._place, self.history.by_table[oid]
         current = records.get(place.tables[oid].version) if oid in place.tables else None
         floor = max(place.position, place.since)
         later = [each for each in records.values() if order_of(each) >= floor]
         topics = [current.table.topic] if current and current.table else []
-        topics += [standing.tables[oid].topic] if oid in standing.tables else []
+        if oid in checkpoint.tables:
+            topics.append(checkpoint.tables[oid].topic)
         topics += [each.table.topic for each in later if each.table]
         # A definition can be used after the position at which it was published, as by a paused table.
         topics += [
@@ -238,11 +259,13 @@ class Subscription:
             for name, layout in layouts.items()
             if is_due or not merge.of(name) or not _is_same(place.topics[name], layout)
         }
-        self._inspected_at = now if is_due else self._inspected_at
+        if is_due:
+            self._inspected_at = now
         beginnings, settings = self._cluster.beginnings(inspected), self._cluster.compaction(inspected)
         tables_of = defaultdict(list)
         for oid, names in topics.items():
-            tables_of[names[0] if names else ""].append(oid)
+            if names:
+                tables_of[names[0]].append(oid)
         for name, layout in inspected.items():
             users = tables_of[name]
             is_keyed = any(self.is_keyed(oid) for oid in users)
@@ -256,10 +279,10 @@ class Subscription:
                 continue
             merge.remove(name)
             place.topics[name] = TopicPlace(layout.id, first, now)
-            self.backlog.topics[name] = first, ends[name]
+            self.backlog.topics[name] = OffsetRange(first, ends[name])
             for oid in users:
                 if loss or oid not in place.tables:
-                    self.backlog.tables[oid] = name, loss
+                    self.backlog.tables[oid] = TableReplay(name, loss)
         for name in layouts:
             merge.set_ends(name, ends[name])
 
@@ -281,14 +304,14 @@ class Subscription:
         return ""
 
     def _leave_deleted_topics(
-        self, standing: PipelineStanding, topics: Mapping[int, list[str]], existing: Collection[str]
+        self, checkpoint: CheckpointSummary, topics: Mapping[int, list[str]], existing: Collection[str]
     ) -> None:
         """Schedules a rebuild of each table that moved away from a topic which has since been deleted."""
         known, deleted = self._place.topics, set()
-        for oid in topics.keys() & standing.tables.keys():
-            former, present = topics[oid][0], standing.tables[oid].topic
+        for oid in topics.keys() & checkpoint.tables.keys():
+            former, present = topics[oid][0], checkpoint.tables[oid].topic
             if former in known and former not in existing and present in existing and present in known:
-                self.backlog.tables[oid] = present, f"its former topic {former} was deleted"
+                self.backlog.tables[oid] = TableReplay(present, f"its former topic {former} was deleted")
                 deleted.add(former)
         for name in deleted:
             self._merge.remove(name)
@@ -301,24 +324,24 @@ class Subscription:
             # Under the same patterns, a table that has always matched has no record that was passed over.
             is_new = place.patterns == self._names and all(map(self._matches, self.history.names(oid)))
             if topics[oid] and topics[oid][0] in place.topics and not is_new:
-                self.backlog.tables.setdefault(oid, (topics[oid][0], ""))
+                self.backlog.tables.setdefault(oid, TableReplay(topics[oid][0], ""))
         place.patterns = self._names
 
     def is_keyed(self, oid: int) -> bool:
         return any(each.table and each.table.key for each in self.history.by_table[oid].values())
 
 
-def note_placement(merge: Merge, standing: PipelineStanding) -> None:
+def describe_partitions(merge: Merge, checkpoint: CheckpointSummary) -> None:
     """Tells the merge which records are inherited, and until when a key may be in the wrong partition.
 
     When a topic gets more partitions, a copy and a sweep move each key to its new partition. The merge
     ignores the misplaced records from before the end of that work.
     """
-    for table in standing.tables.values():
-        until = NEVER if table.whole_from is None else header.order_at(standing.epoch, table.whole_from, 1)
+    for table in checkpoint.tables.values():
+        until = NEVER if table.whole_from is None else header.order_at(checkpoint.epoch, table.whole_from, 1)
         for partition in merge.of(table.topic):
             partition.placed_from = until if partition.count > 1 else START
-        inherited, layout = table.inherited, standing.layouts.get(table.topic)
+        inherited, layout = table.inherited, checkpoint.layouts.get(table.topic)
         if inherited and layout and inherited.topic_id == layout.id:
             for partition, end in zip(merge.of(table.topic), inherited.ends, strict=False):
                 partition.inherited_end = end

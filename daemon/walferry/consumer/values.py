@@ -13,6 +13,8 @@ _NEEDS_QUOTES = re.compile(r'[{}"\\\s]|^(?:NULL)?$', re.ASCII | re.IGNORECASE)
 
 
 class _Missing(enum.Enum):
+    """The type of UNAVAILABLE."""
+
     UNAVAILABLE = "unavailable"
 
     def __repr__(self) -> str:
@@ -63,8 +65,10 @@ def scalar_text(value: object) -> str:
             return str(value)
         case bool():
             return "t" if value else "f"
-        case float() if not math.isfinite(value):
-            return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        case float() if math.isnan(value):
+            return "NaN"
+        case float() if math.isinf(value):
+            return "Infinity" if value > 0 else "-Infinity"
         case Decimal():
             return format(value, "f")
         case bytes():

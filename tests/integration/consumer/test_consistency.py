@@ -114,6 +114,7 @@ def test_partitions_whose_rows_no_record_can_follow_make_their_table_inconsisten
     follower.await_equal("parted")
 
 
+@pytest.mark.extended
 def test_a_compacted_topic_whose_records_expired_is_inconsistent_until_it_is_copied(db, pipeline):
     db.execute(TEN_ROWS.format("t"))
     pipeline.publish()
@@ -140,6 +141,7 @@ def test_no_transaction_after_a_migration_is_consistent_before_the_daemon_has_no
         assert list(consumer.progress.inconsistent) == ["public.t"]
 
 
+@pytest.mark.extended
 def test_a_table_that_was_never_copied_is_inconsistent_until_verify_vouches_for_it(db, pipeline):
     db.execute(TEN_ROWS.format("t") + "; CREATE TABLE empty (id int PRIMARY KEY)")
     pipeline.publish()

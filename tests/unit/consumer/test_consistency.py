@@ -26,7 +26,7 @@ def cluster():
 
 def say(cluster, **facts):
     """Changes what the checkpoint says, until the next commit."""
-    cluster._standing = replace(cluster._standing, **facts)
+    cluster._checkpoint = replace(cluster._checkpoint, **facts)
 
 
 @pytest.mark.parametrize("loop", ["transactions", "batches"])
@@ -180,3 +180,25 @@ def test_an_epoch_is_the_databases_and_rises_only_where_positions_can_go_back():
         after_reset = head()
         after_reset.follow_epoch(first, wal_end)
         assert after_reset.epoch == first.epoch + rise
+
+
+def test_a_keyless_update_without_its_old_row_makes_the_table_inconsistent(consumer_of):
+    cluster = MemoryCluster(partitions=1)
+    cluster.carry(table(key=()))
+    cluster.transact(insert(1, "a"), update(1, "b"))
+    with consumer_of(cluster) as consumer:
+        assert [event for batch in consumer.batches(until_caught_up=True) for event in batch][
+            -1
+        ].op == "update"
+        assert "which row" in consumer.progress.inconsistent["public.t"]
+
+
+def test_a_restored_table_with_its_old_oid_and_other_column_numbers_needs_a_copy(cluster, follow):
+    cluster.carry(table(numbers=(1, 3)))
+    cluster.transact()
+    follow(cluster)
+    cluster.carry(table())
+    cluster.mark(1, inherited=InheritedRecords(topic_id="0", ends=(2,), epoch=1, lsn=cluster.lsn))
+    cluster.transact()
+    follow(cluster)
+    assert "other numbers" in follow.progress.inconsistent["public.t"]
