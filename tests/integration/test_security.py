@@ -12,6 +12,7 @@ from confluent_kafka.admin import (
     AclBinding,
     AclOperation,
     AclPermissionType,
+    NewPartitions,
     ResourcePatternType,
     ResourceType,
 )
@@ -336,3 +337,28 @@ def test_each_kind_of_client_gets_its_msk_token_from_the_signer(monkeypatch):
         assert query["Action"] == ["kafka-cluster:Connect"]
         key_id, _day, region, *_ = query["X-Amz-Credential"][0].split("/")
         assert (key_id, region) == ("MADEUPKEYID", "eu-west-1")
+
+
+@pytest.mark.extended
+def test_checkpoints_that_may_not_be_read_and_records_that_may_not_be_deleted_are_reported(locked):
+    def grant(topic, *operations):
+        literal, user, allow = ResourcePatternType.LITERAL, f"User:{locked.name}", AclPermissionType.ALLOW
+        for operation in operations:
+            locked.acls.append(AclBinding(ResourceType.TOPIC, topic, literal, user, "*", operation, allow))
+        locked.kafka.grant_only(locked.name, locked.acls)
+
+    assert "may not read every other pipeline's state topic" in locked.command("doctor").stdout
+    closed, topic = f"{locked.name}-other.walferry-state", locked.topic("t")
+    locked.kafka.create_topic(closed)
+    grant(closed, AclOperation.DESCRIBE)
+    locked.db.execute("INSERT INTO t SELECT generate_series(2, 30)")
+    assert locked.start().logs(f"may not read topic {closed}")
+
+    locked.command("pause", "t", "--discard", "--wait").check_returncode()
+    locked.kafka.admin.create_partitions([NewPartitions(topic, 3)])[topic].result()
+    refused = locked.command("resume", "t", "--wait")
+    assert (refused.returncode, "grant Delete and AlterConfigs" in refused.stderr) == (2, True)
+
+    grant(topic, AclOperation.DELETE, AclOperation.ALTER_CONFIGS)
+    locked.assert_mirrors("t")
+    assert len({(each.partition, each.raw_key) for each in locked.records("t")}) == 30

@@ -35,12 +35,8 @@ def owned_topic_error(topic: str, holder: Holder) -> SetupError:
 class TopicClaims:
     """The topics that one attempt may write tables to. Only the catalog worker uses it."""
 
-    def __init__(
-        self, clients: Clients, neighbours: Neighbours, checkpoint: Checkpoint, owned: Collection[str]
-    ) -> None:
-        """`owned` are the topics that the pipeline had when the attempt began."""
+    def __init__(self, clients: Clients, neighbours: Neighbours, checkpoint: Checkpoint) -> None:
         self._clients, self._neighbours, self._checkpoint = clients, neighbours, checkpoint
-        self._owned = set(owned)
         self._claimed: set[str] = set()
         self._refused: set[str] = set()
         self._warned: set[str] = set()
@@ -75,11 +71,10 @@ class TopicClaims:
 
     def release(self, topics: Collection[str]) -> None:
         """No table writes to these any more, so a later use asks for them again."""
-        self._owned.difference_update(topics)
         self._claimed.difference_update(topics)
 
     def _not_ours(self, topics: Collection[str]) -> set[str]:
-        return set(topics).difference(self._owned, self._claimed, self._checkpoint.topics)
+        return set(topics).difference(self._claimed, self._checkpoint.topics)
 
     def _will_withdraw(self, rival: Holder) -> bool:
         return not rival.is_owner and rival.pipeline > self._clients.settings.name

@@ -2,6 +2,7 @@ import pytest
 from confluent_kafka import Producer
 
 from tests.support.copies import produce
+from tests.support.hanging import hang_transaction
 from tests.support.pipelines import assert_blocked, assert_recovers, away, publish_t
 
 
@@ -48,3 +49,19 @@ def test_an_open_transaction_in_a_tables_topic_is_named_and_the_table_is_compare
     stranger.commit_transaction(60)
     daemon.wait_log("republished the rows that differed")
     assert_recovers(pipeline, "t")
+
+
+@pytest.mark.extended
+def test_the_daemon_aborts_its_own_hanging_transaction_in_the_state_topic(db, own_kafka, own_pipeline):
+    kafka = own_kafka(properties={"transaction.partition.verification.enable": "false"})
+    pipeline = publish_t(own_pipeline(db, kafka))
+    assert pipeline.start().stop() == 0
+    name = pipeline.name
+    hang_transaction(kafka.brokers[0], f"{name}.walferry", f"{name}.walferry-state", b"position", b"junk")
+    db.execute("INSERT INTO t VALUES (21, 'later')")
+
+    daemon = pipeline.launch(stall_seconds=4)
+
+    daemon.wait_log("Kafka left a transaction open", 20)
+    assert_recovers(pipeline, "t")
+    assert not daemon.logs("blocked")

@@ -164,7 +164,7 @@ def test_of_pipelines_that_claim_a_topic_at_the_same_moment_exactly_one_gets_it(
         cleanup.callback(clients.close)
         cleanup.callback(neighbours.close)
         Topics(clients).ensure({clients.settings.state_topic: Purpose.STATE})
-        return TopicClaims(clients, neighbours, Checkpoint(None), ())
+        return TopicClaims(clients, neighbours, Checkpoint(None))
 
     rivals = [claims_of(f"{pipeline.name}{letter}") for letter in "abc"]
     produce(pipeline, f"{pipeline.name}c.walferry-state", (b"definition:1", b"junk"))
@@ -191,3 +191,21 @@ def test_a_sweep_without_scratch_space_waits_alone_and_status_says_why(pipeline,
     status = pipeline.command("status")
     assert (status.returncode, "public.t: the scratch space failed" in status.stdout) == (2, True)
     assert len(pipeline.daemon.logs("streaming")) == 1
+
+
+@pytest.mark.extended
+def test_a_pipeline_that_let_a_topic_go_across_a_restart_waits_when_the_table_comes_back(
+    pipeline, own_pipeline, db, kafka
+):
+    publish_t(pipeline).start()
+    second = own_pipeline(db, kafka, topic_prefix=pipeline.name)
+    second.publish("FOR TABLE t")
+    second.launch()
+    assert_blocked(second, "topic_owned")
+    with away(pipeline):
+        db.execute(f"ALTER PUBLICATION {pipeline.name} DROP TABLE t")
+    assert_recovers(second, "t")
+
+    db.execute(f"ALTER PUBLICATION {pipeline.name} ADD TABLE t")
+
+    assert_blocked(pipeline, "topic_owned", f"belongs to pipeline {second.name}")

@@ -68,6 +68,8 @@ def test_settings_that_disagree_with_the_checkpoint_are_refused_and_the_topic_is
     assert (elsewhere.returncode, f"to topic {live.topic(t)}" in elsewhere.stderr) == (2, True)
     rekeyed = live.command("verify", t, key_format="json-with-schema")
     assert (rekeyed.returncode, "the daemon's settings" in rekeyed.stderr) == (2, True)
+    flat = live.command("verify", t, envelope="flat")
+    assert (flat.returncode, "writes the values" in flat.stderr) == (2, True), flat.stderr
 
 
 def test_writers_raise_no_false_alarm_and_hide_no_real_difference(live, name):

@@ -20,6 +20,7 @@ from walferry.replication.copying import select_rows
 from walferry.settings import Settings
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.reader import CheckpointReader
+from walferry.state.table_definition import Shape
 from walferry.state.transitions import is_new
 
 _EXAMPLES = 5
@@ -56,7 +57,7 @@ class Report:
 def check_settings_agree(
     settings: Settings, source: SourceTable, plan: Plan, checkpoint: Checkpoint | None
 ) -> None:
-    """Under other settings than the daemon's, a comparison would judge the wrong topic or the wrong keys."""
+    """Under other settings than the daemon's, a comparison would judge the wrong topic, keys or values."""
     state = checkpoint.tables.get(plan.table.oid) if checkpoint else None
     if state is None or is_new(state):
         return
@@ -65,6 +66,8 @@ def check_settings_agree(
         what = f"publishes {stored.name} to topic {stored.topic}, and these settings give topic {ours.topic}"
     elif stored.shape and ours.shape and stored.shape.key_settings != ours.shape.key_settings:
         what = f"writes the keys of {stored.name} in another way than these settings give"
+    elif names := _differing_settings(stored.shape, ours.shape):
+        what = f"writes the values of {stored.name} differently ({'; '.join(names)})"
     else:
         return
     raise SetupError(
@@ -72,6 +75,17 @@ def check_settings_agree(
         fix="run the command with the daemon's settings."
         " If the table has just been altered, first run `walferry status --wait-drained`",
     )
+
+
+def _differing_settings(stored: Shape | None, ours: Shape | None) -> list[str]:
+    """A setting that an earlier release did not store counts as the same."""
+    if stored is None or ours is None:
+        return []
+    return [
+        name
+        for name, digest in ours.value_settings.items()
+        if stored.value_settings.get(name, digest) != digest
+    ]
 
 
 def verify_table(

@@ -62,9 +62,7 @@ class Opening:
             self.settings = settings = settings.model_copy(update={"publications": tuple(known)})
         self.witnessed = known.keys() == set(settings.publications)
         leadership.create_publications(servers)
-        claims = TopicClaims(
-            servers.clients, servers.neighbours, checkpoint, (superseded or checkpoint).owned_topics
-        )
+        claims = TopicClaims(servers.clients, servers.neighbours, checkpoint)
         self.destinations = Destinations(
             servers.topics, claims, publisher.batch_bytes, publisher.largest_record
         )
