@@ -17,7 +17,7 @@ tests:
           - exp_labels: {pipeline: shop, reason: slot_missing, severity: critical}
             exp_annotations:
               summary: shop is blocked (slot_missing) and needs an operator
-              runbook: docs/operations.md#walferryblocked
+              runbook: docs/runbook.md#walferryblocked
       - {alertname: WalferryNoLeader, eval_time: 25m, exp_alerts: []}
       - {alertname: WalferryCopyStalled, eval_time: 25m, exp_alerts: []}
       - {alertname: WalferryBlocked, eval_time: 32m, exp_alerts: []}
@@ -39,7 +39,7 @@ tests:
           - exp_labels: {pipeline: stock, severity: critical}
             exp_annotations:
               summary: No daemon of stock is copying or streaming
-              runbook: docs/operations.md#walferrynoleader
+              runbook: docs/runbook.md#walferrynoleader
 
   - name: a pipeline whose pods vanish pages, and a namesake in another namespace does not hide it
     interval: 1m
@@ -56,7 +56,7 @@ tests:
           - exp_labels: {namespace: live, pipeline: shop, severity: critical}
             exp_annotations:
               summary: No daemon of shop is copying or streaming
-              runbook: docs/operations.md#walferrynoleader
+              runbook: docs/runbook.md#walferrynoleader
       - {alertname: WalferryNoLeader, eval_time: 70m, exp_alerts: []}
 
   - name: a slot pages in the last quarter of its allowance, and never without one
@@ -74,7 +74,7 @@ tests:
           - exp_labels: {pipeline: shop, severity: critical}
             exp_annotations:
               summary: The slot of shop has 10% of its WAL allowance left
-              runbook: docs/operations.md#walferryslotnearinvalidation
+              runbook: docs/runbook.md#walferryslotnearinvalidation
 
   - name: lag that lasts warns, and the lag of a first copy does not
     interval: 1m
@@ -89,7 +89,7 @@ tests:
           - exp_labels: {pipeline: shop, severity: warning}
             exp_annotations:
               summary: shop is 17m 0s behind
-              runbook: docs/operations.md#walferrylagging
+              runbook: docs/runbook.md#walferrylagging
 
   - name: a copy that stops warns, and one that reads pages or publishes rows does not
     interval: 1m
@@ -109,7 +109,7 @@ tests:
           - exp_labels: {pipeline: shop, severity: warning}
             exp_annotations:
               summary: "The copy of shop is not advancing; tables waiting: 2"
-              runbook: docs/operations.md#walferrycopystalled
+              runbook: docs/runbook.md#walferrycopystalled
 
   - name: a pause that lasts warns with the WAL that it holds, even none, and a short one is quiet
     interval: 1m
@@ -132,12 +132,12 @@ tests:
             exp_annotations:
               summary: shop has paused tables, which hold 2GB of WAL
               description: &ways_out Mend the cause or run `walferry resume TABLE`. `walferry pause --discard TABLE` frees the WAL, and gives up the table's history.
-              runbook: docs/operations.md#walferrytablepaused
+              runbook: docs/runbook.md#walferrytablepaused
           - exp_labels: {pipeline: discarded, severity: warning}
             exp_annotations:
               summary: discarded has paused tables, which hold 0B of WAL
               description: *ways_out
-              runbook: docs/operations.md#walferrytablepaused
+              runbook: docs/runbook.md#walferrytablepaused
       - {alertname: WalferryPauseHoldsMuchWal, eval_time: 30m, exp_alerts: []}
       - {alertname: WalferryTablePaused, eval_time: 33m, exp_alerts: []}
 
@@ -154,7 +154,7 @@ tests:
             exp_annotations:
               summary: A paused table of shop holds 16GB of WAL
               description: *ways_out
-              runbook: docs/operations.md#walferrypauseholdsmuchwal
+              runbook: docs/runbook.md#walferrypauseholdsmuchwal
       - {alertname: WalferryPauseHoldsMuchWal, eval_time: 10m, exp_alerts: []}
 
   - name: a stale table warns until it is copied, and one that follows its migration is quiet
@@ -172,5 +172,5 @@ tests:
             exp_annotations:
               summary: "A migration left topics of shop different from their tables; stale tables: 2"
               description: "`walferry status` names them, and `walferry snapshot TABLE` brings one up to date."
-              runbook: docs/operations.md#walferrytablestale
+              runbook: docs/runbook.md#walferrytablestale
       - {alertname: WalferryTableStale, eval_time: 12m, exp_alerts: []}

@@ -9,7 +9,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.pipeline }} is blocked ({{ $labels.reason }}) and needs an operator"
-          runbook: docs/operations.md#walferryblocked
+          runbook: docs/runbook.md#walferryblocked
 
       # Looking back at `up` keeps this firing for an hour after the pods have vanished altogether.
       - alert: WalferryNoLeader
@@ -22,7 +22,7 @@ groups:
           severity: critical
         annotations:
           summary: "No daemon of {{ $labels.pipeline }} is copying or streaming"
-          runbook: docs/operations.md#walferrynoleader
+          runbook: docs/runbook.md#walferrynoleader
 
       # With no max_slot_wal_keep_size a slot is never invalidated, and this never fires.
       - alert: WalferrySlotNearInvalidation
@@ -35,7 +35,7 @@ groups:
           severity: critical
         annotations:
           summary: "The slot of {{ $labels.pipeline }} has {{ $value | humanizePercentage }} of its WAL allowance left"
-          runbook: docs/operations.md#walferryslotnearinvalidation
+          runbook: docs/runbook.md#walferryslotnearinvalidation
 
       # Fires later than the ten minutes for which a first copy may keep the stream waiting.
       - alert: WalferryLagging
@@ -45,7 +45,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind"
-          runbook: docs/operations.md#walferrylagging
+          runbook: docs/runbook.md#walferrylagging
 
       - alert: WalferryCopyStalled
         expr: |
@@ -60,7 +60,7 @@ groups:
           severity: warning
         annotations:
           summary: "The copy of {{ $labels.pipeline }} is not advancing; tables waiting: {{ $value }}"
-          runbook: docs/operations.md#walferrycopystalled
+          runbook: docs/runbook.md#walferrycopystalled
 
       # Waits out a pause for a lock, or for a short piece of maintenance. A fault also fires WalferryBlocked.
       - alert: WalferryTablePaused
@@ -73,7 +73,7 @@ groups:
         annotations:
           summary: "{{ $labels.pipeline }} has paused tables, which hold {{ $value | humanize }}B of WAL"
           description: Mend the cause or run `walferry resume TABLE`. `walferry pause --discard TABLE` frees the WAL, and gives up the table's history.
-          runbook: docs/operations.md#walferrytablepaused
+          runbook: docs/runbook.md#walferrytablepaused
 
       # With no max_slot_wal_keep_size, nothing else pages before the server's disk is full. Fit it to that disk.
       - alert: WalferryPauseHoldsMuchWal
@@ -84,7 +84,7 @@ groups:
         annotations:
           summary: "A paused table of {{ $labels.pipeline }} holds {{ $value | humanize }}B of WAL"
           description: Mend the cause or run `walferry resume TABLE`. `walferry pause --discard TABLE` frees the WAL, and gives up the table's history.
-          runbook: docs/operations.md#walferrypauseholdsmuchwal
+          runbook: docs/runbook.md#walferrypauseholdsmuchwal
 
       - alert: WalferryTableStale
         expr: max by (namespace, pipeline) (walferry_tables{state="stale"}) > 0
@@ -94,4 +94,4 @@ groups:
         annotations:
           summary: "A migration left topics of {{ $labels.pipeline }} different from their tables; stale tables: {{ $value }}"
           description: "`walferry status` names them, and `walferry snapshot TABLE` brings one up to date."
-          runbook: docs/operations.md#walferrytablestale
+          runbook: docs/runbook.md#walferrytablestale

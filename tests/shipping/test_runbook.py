@@ -1,4 +1,4 @@
-"""The runbook has an entry for each alert and for each reason that can block a daemon, and for no other."""
+"""The runbook has an entry for each alert and for each reason that a daemon can give, and for no other."""
 
 import ast
 import itertools
@@ -8,11 +8,12 @@ import yaml
 from prometheus_client import generate_latest
 
 from tests.support.tools import ROOT
-from walferry.errors import GapError, SetupError, UnpublishableError
+from walferry.errors import GapError, OutageError, SetupError, UnpublishableError
 from walferry.metrics import Metrics
 from walferry.settings.environment import NAMES
 
-RUNBOOK = (ROOT / "docs" / "operations.md").read_text()
+RUNBOOK = (ROOT / "docs" / "runbook.md").read_text()
+OPERATIONS = (ROOT / "docs" / "operations.md").read_text()
 BLOCKING = {error.__name__: error for error in (SetupError, GapError, UnpublishableError)}
 
 
@@ -42,19 +43,29 @@ def test_each_blocked_reason_has_an_entry_with_its_exit_code():
     assert {(reason, int(code)) for reason, code in entries} == raised_reasons()
 
 
+def test_every_other_reason_has_an_entry_too():
+    package = ROOT / "daemon" / "walferry"
+    with_own_manual = (package / "consumer", package / "mirror")
+    paths = [path for path in package.rglob("*.py") if not any(map(path.is_relative_to, with_own_manual))]
+    named = {slug for path in paths for slug in re.findall(r'\breason="(\w+)"', path.read_text())}
+    others = (named | {OutageError.default_reason}) - {reason for reason, _ in raised_reasons()}
+    section = RUNBOOK.partition("## Other reasons")[2]
+    assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == others
+
+
 def test_each_alert_links_to_an_entry_of_its_own():
     (group,) = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())["groups"]
-    entries = re.findall(r"^### (Walferry\w+)$", RUNBOOK, re.MULTILINE)
+    entries = re.findall(r"^## (Walferry\w+)$", RUNBOOK, re.MULTILINE)
     links = {rule["alert"]: rule["annotations"]["runbook"] for rule in group["rules"]}
-    assert links == {entry: f"docs/operations.md#{entry.lower()}" for entry in entries}
+    assert links == {entry: f"docs/runbook.md#{entry.lower()}" for entry in entries}
 
 
 def test_the_settings_that_it_names_exist():
-    named = {name.removesuffix("_FILE") for name in re.findall(r"WALFERRY_\w+", RUNBOOK)}
+    named = {name.removesuffix("_FILE") for name in re.findall(r"WALFERRY_\w+", RUNBOOK + OPERATIONS)}
     assert {name for name in named if not name.startswith("WALFERRY_KAFKA_")} <= NAMES.keys()
 
 
-def test_it_lists_every_metric():
+def test_the_operations_page_lists_every_metric():
     served = generate_latest(Metrics(table_label=True).registry).decode()
     families = set(re.findall(r"^# TYPE (walferry_\w+)(?<!_created) ", served, re.MULTILINE))
-    assert set(re.findall(r"^\| `(walferry_\w+)` \|", RUNBOOK, re.MULTILINE)) == families
+    assert set(re.findall(r"^\| `(walferry_\w+)` \|", OPERATIONS, re.MULTILINE)) == families
