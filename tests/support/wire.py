@@ -5,6 +5,7 @@ import struct
 
 from walferry.kafka.registry import Registry
 from walferry.records import Column, Encoder, PgType, Planner, SchemaStore, Table
+from walferry.records.formats.store import Unregistered, header, unregistered
 from walferry.settings.records import RecordSettings
 
 UNCHANGED = object()
@@ -84,11 +85,26 @@ class DictRegistry:
         return self.schemas[schema_id - 1] if 0 < schema_id <= len(self.schemas) else None
 
 
+class CompletingRegistry(Registry):
+    def complete(self, records):
+        """The records as they are written once their schemas are registered."""
+
+        def framed(data):
+            if not isinstance(data, Unregistered):
+                return data
+            return header(self.schemas.get(data.schema).id) + data.body
+
+        if not (schemas := unregistered(records)):
+            return records
+        self.register_schemas(schemas)
+        return [(topic, framed(key), framed(value), headers) for topic, key, value, headers in records]
+
+
 class RegisteringPlanner(Planner):
     """Registers each plan, as the pipeline does, and remembers no ids from other tests."""
 
     def __init__(self, settings, client, read_only):
-        self.registry = Registry(settings, read_only=read_only)
+        self.registry = CompletingRegistry(settings, read_only=read_only)
         self.registry.schemas, self.registry._client = SchemaStore(), client
         super().__init__(settings, "db", self.registry.schemas)
 

@@ -4,13 +4,13 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
 from walferry.kafka.reading import Message
 from walferry.kafka.registry_client import RegistryClient
-from walferry.records import Plan, Record
+from walferry.records import Plan
 from walferry.records.formats import formats
 from walferry.records.formats.confluent import RegistryFormat
 from walferry.records.formats.store import (
@@ -19,8 +19,6 @@ from walferry.records.formats.store import (
     SchemaNeeded,
     SchemaStore,
     SubjectSchema,
-    Unregistered,
-    header,
     schema_id_of,
 )
 from walferry.settings import RegistrySettings
@@ -98,11 +96,11 @@ class Registry(RegistryReader):
             self.schemas.add(schema, Registered(found, schema.text))
         return found
 
-    def complete(self, records: list[Record]) -> list[Record]:
-        """Must precede sending. Only the first events of a topic lack their ids, and need the registry."""
-        if not self.schemas.unregistered:
-            return records
-        return [(topic, self._framed(key), self._framed(value), rest) for topic, key, value, rest in records]
+    def register_schemas(self, schemas: Iterable[SubjectSchema]) -> None:
+        """For the first events of a topic. Raises UnpublishableError if a schema is refused."""
+        for schema in sorted(schemas, key=lambda schema: schema.subject):
+            if self.schemas.get(schema) is None:
+                self._register(schema)
 
     def fetch_schemas(self, messages: Sequence[Message]) -> None:
         """Must precede a plan's reading of these records of its topic."""
@@ -112,13 +110,7 @@ class Registry(RegistryReader):
                 for framing in {data[:HEADER_SIZE] for data in map(side, messages) if data}:
                     self.fetch_schema(framing)
 
-    def _framed(self, data: bytes | Unregistered | None) -> bytes | None:
-        if not isinstance(data, Unregistered):
-            return data
-        registered = self.schemas.get(data.schema) or self._register(data.schema)
-        return header(registered.id) + data.body
-
-    def _register(self, schema: SubjectSchema) -> Registered:
+    def _register(self, schema: SubjectSchema) -> None:
         if schema.revise is None:
             registered = self._identified(schema)
         else:
@@ -126,7 +118,6 @@ class Registry(RegistryReader):
                 text = schema.revise(self._client.versions(schema.subject, schema.type))
                 registered = self._identified(replace(schema, text=text))
         self.schemas.add(schema, registered)
-        return registered
 
     def _identified(self, schema: SubjectSchema) -> Registered:
         # Looking first keeps the ids that are in use, and needs no right to write.

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
 
 from walferry.kafka.publisher import Publisher
 from walferry.records import Record
@@ -17,14 +16,11 @@ Keys = set[bytes | None]
 class Batch:
     """Hands records to the producer, and keeps what the next commit must know of them."""
 
-    def __init__(
-        self, publisher: Publisher, head: Head, finish: Callable[[list[Record]], list[Record]]
-    ) -> None:
-        """`finish` gives records whatever they still lack from the schema registry."""
+    def __init__(self, publisher: Publisher, head: Head) -> None:
         self.counts: Counter[tuple[str, str]] = Counter()
         self.commit_times: list[float] = []
         """When the source committed each transaction in it."""
-        self._publisher, self._head, self._finish = publisher, head, finish
+        self._publisher, self._head = publisher, head
         self._opened_at: float | None = None
         self._changed_at: float | None = None
         self._collectors: dict[str, list[Keys]] = {}
@@ -60,7 +56,7 @@ class Batch:
         if not records:
             return
         self._opened_at = self._opened_at or time.monotonic()
-        self._publisher.send(self._finish(records))
+        self._publisher.send(records)
 
     def add_changes(self, records: list[Record]) -> None:
         """For the records of a stream, whose keys a copy or a sweep may have to leave alone."""

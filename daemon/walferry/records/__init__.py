@@ -3,6 +3,7 @@
 from walferry.records._kernel import BucketBuffers, CopiedRows, Incomplete, numbered_rows, unpack_bucket
 from walferry.records.encoder import Encoder
 from walferry.records.formats.store import SchemaStore
+from walferry.records.plans.events import EventKind
 from walferry.records.plans.plan import PRESENT, UNAVAILABLE, UNREADABLE, Plan, PlanKind, Record
 from walferry.records.plans.planner import Planner
 from walferry.records.table import Column, PgType, Table
@@ -15,6 +16,7 @@ __all__ = [
     "Column",
     "CopiedRows",
     "Encoder",
+    "EventKind",
     "Incomplete",
     "PgType",
     "Plan",

@@ -2,6 +2,7 @@
 
 from walferry.protocol import Message, Origin, Truncate
 from walferry.records._kernel import RowEncoder, Stamp
+from walferry.records.plans.events import EventKind
 from walferry.records.plans.plan import Record
 from walferry.records.plans.planner import Planner
 from walferry.settings.values import matches_any
@@ -74,6 +75,10 @@ class Encoder(RowEncoder):
             return []
         record = self._others.end(self._stamp, self._events_by_table or {})
         return [self._event(record, self._stamp, _END_STEP)]
+
+    def samples(self, kind: EventKind) -> list[Record]:
+        """As `Events.samples` gives them. They take no place in the stream."""
+        return self._others.samples(kind)
 
     def heartbeat(self) -> list[Record]:
         if not self._settings.heartbeat_seconds:

@@ -38,7 +38,7 @@ class Daemon:
         lowest = min(head.position.lsn, store.lowest_paused_lsn() or head.position.lsn)
         require(postgres.slot_lsn <= lowest, "the slot is not confirmed past anything unpublished")
         faults = self._faults = TableFaults(settings, store, head, world.retries)
-        batch = Batch(self._producer, head, lambda records: records)
+        batch = Batch(self._producer, head)
         follower = CatalogFollower(settings, checkpoint, store, faults, SchemaTopic(None, head, batch))
         for oid in list(store.paused):
             store.apply(oid, transitions.catch_up_ended)

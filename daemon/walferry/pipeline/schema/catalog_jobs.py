@@ -19,6 +19,7 @@ from walferry.postgres.lookup import readable_columns
 from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import Relation, Type
 from walferry.records import Plan, Record
+from walferry.records.formats.store import SubjectSchema, unregistered
 from walferry.records.plans.oversize import oversize_fix
 from walferry.settings import Settings
 from walferry.state import transitions
@@ -69,6 +70,7 @@ class CatalogJobs:
         self._rested_at = 0.0
         self._event_limits: dict[str, int] = {}
         self._opening: tuple[set[str], Future[CatalogAnswer]] | None = None
+        self._registering: tuple[frozenset[SubjectSchema], Future[CatalogAnswer]] | None = None
         self._corrected: WeakSet[Plan] = WeakSet()
 
     def step(self, position: Callable[[], Position]) -> XidSnapshot | None:
@@ -108,7 +110,7 @@ class CatalogJobs:
         return self._submit(partial(self._catalog.check, self._order(), request))
 
     def admits_events(self, records: list[Record]) -> bool:
-        """False until a worker has opened their topics. Raises if one of those cannot take its event."""
+        """False until a worker has readied their topics and schemas. Raises if an event is refused."""
         if missing := {record[0] for record in records} - self._event_limits.keys():
             if self._opening and self.has_taken(self._opening[1]):
                 (names, future), self._opening = self._opening, None
@@ -119,7 +121,20 @@ class CatalogJobs:
             return False
         for record in records:
             _check_event_size(record, self._event_limits[record[0]])
-        return True
+        return self.has_schemas(records)
+
+    def has_schemas(self, records: list[Record]) -> bool:
+        """If not, a worker registers them. Write the records again then. Raises if one is refused."""
+        if not (missing := unregistered(records)):
+            return True
+        if self._registering and self.has_taken(self._registering[1]):
+            (schemas, future), self._registering = self._registering, None
+            error = future.result().error
+            if error and schemas == missing:
+                raise error
+        if self._registering is None:
+            self._registering = missing, self._submit(partial(self._catalog.register_schemas, missing))
+        return False
 
     def check_rereadable(self, wanted: Iterable[tuple[Plan, tuple[str, ...]]]) -> None:
         """A column that cannot be read again gets the placeholder. A copy mends that, if it is needed."""

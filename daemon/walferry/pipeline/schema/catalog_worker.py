@@ -21,6 +21,7 @@ from walferry.postgres.connections import Connection
 from walferry.postgres.visibility import XidSnapshot, await_visible
 from walferry.protocol import Relation, Type
 from walferry.records import Plan
+from walferry.records.formats.store import SubjectSchema
 from walferry.settings import Settings
 from walferry.state.checkpoint import CatalogMark
 from walferry.state.transitions import Remedy
@@ -160,6 +161,15 @@ class CatalogWorker:
             return CatalogAnswer(error=SetupError.of_all(list(problems.values())))
         self._event_topics.update(names)
         return CatalogAnswer(event_limits=self._limits(names), layouts=self._destinations.layouts(names))
+
+    def register_schemas(self, schemas: Collection[SubjectSchema]) -> CatalogAnswer:
+        """An event's schemas are known only from its record."""
+        assert self._registry is not None
+        try:
+            self._registry.register_schemas(schemas)
+        except UnpublishableError as refusal:
+            return CatalogAnswer(error=refusal)
+        return CatalogAnswer()
 
     def check(self, order: LookOrder, request: Request) -> CatalogAnswer:
         report = self.look(order)

@@ -70,7 +70,7 @@ class Opening:
         self.faults = TableFaults(settings, self.store, checkpoint.head, retries)
         registry, head = servers.registry, checkpoint.head
         head.patterns = servers.planner.patterns()
-        self.batch = Batch(publisher, head, registry.complete if registry else lambda records: records)
+        self.batch = Batch(publisher, head)
         schema_topic = SchemaTopic(servers.planner.metadata, head, self.batch, settings.name)
         self.follower = CatalogFollower(settings, checkpoint, self.store, self.faults, schema_topic)
         definitions = {oid: state.definition for oid, state in checkpoint.tables.items()}

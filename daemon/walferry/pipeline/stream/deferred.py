@@ -31,6 +31,8 @@ Transaction = tuple[int, int, float]
 
 @dataclass(slots=True)
 class DeferredChange:
+    """A change in the queue, with its place in the stream."""
+
     change: Incomplete
     transaction: Transaction
     opening: Record | None
@@ -66,6 +68,8 @@ class Obstacle:
 
 
 class DeferredChanges:
+    """The queue of changes that wait, and of the records behind them."""
+
     def __init__(self, store: TableStore, batch: Batch, lookups: Lookups, catalog: CatalogJobs) -> None:
         self._store, self._batch, self._lookups, self._catalog = store, batch, lookups, catalog
         self._queue: deque[DeferredChange | Record] = deque()
@@ -87,6 +91,9 @@ class DeferredChanges:
     def wants_more(self) -> bool:
         """Whether the worker would be idle after this look-up. The queue grows only once during each."""
         return self._lookup is not None and not (self._unasked or self._has_grown)
+
+    def has_schemas(self, records: list[Record]) -> bool:
+        return self._catalog.has_schemas(records)
 
     def extend(self, items: Iterable[Record | Incomplete], transactions: dict[int, Transaction]) -> None:
         self._has_grown = self._lookup is not None

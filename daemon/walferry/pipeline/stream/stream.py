@@ -31,7 +31,7 @@ from walferry.protocol import (
     parse_frame,
 )
 from walferry.protocol.boundaries import PAYLOAD, parse_begin, parse_commit
-from walferry.records import Encoder, Incomplete, Plan, PlanKind, Record, header
+from walferry.records import Encoder, EventKind, Incomplete, Plan, PlanKind, Record, header
 from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.table_definition import OUTBOX_TOPICS
@@ -72,6 +72,8 @@ class Role(Protocol):
 
 
 class ChangeStream:
+    """Reads one slot's frames in order, and hands their records to its role."""
+
     def __init__(
         self,
         settings: Settings,
@@ -93,6 +95,7 @@ class ChangeStream:
         self._store, self._faults, self._follower, self._batch = store, faults, follower, batch
         self._changed = store.watch()
         self._frames: list[memoryview] = []
+        self._writable: set[EventKind] = set()
         self._out: list[Record | Incomplete] = []
         self._transactions: dict[int, Transaction] = {}
         self._xid, self._had_changes = 0, False
@@ -111,6 +114,12 @@ class ChangeStream:
     def has_frames(self) -> bool:
         return bool(self._frames) or self.receiver.has_frames
 
+    def can_write(self, kind: EventKind) -> bool:
+        """False until a worker has registered the schemas of these events, if they need that."""
+        if kind not in self._writable and self._deferred.has_schemas(self.encoder.samples(kind)):
+            self._writable.add(kind)
+        return kind in self._writable
+
     def close(self) -> None:
         self._store.unwatch(self._changed)
         self.receiver.finish()
@@ -118,12 +127,12 @@ class ChangeStream:
     def step(self, *, stop_at_commit: bool = False, limit: int = _NO_LIMIT) -> bool:
         """Publishes some of what has arrived, but nothing that commits at `limit` or later.
 
-        It says whether it got anywhere. If not, it is waiting for the server or for a worker.
+        Returns False if it is waiting for the server or for a worker.
         """
         self._follow_tables()
         if self._deferred and not self._may_read_ahead(stop_at_commit):
             return self._publish_deferred()
-        if self._relations.is_waiting:
+        if self._relations.is_waiting or not self.can_write(EventKind.TRANSACTION):
             return False
         self._limit = limit
         self.encoder.resume(
@@ -170,7 +179,7 @@ class ChangeStream:
             self._role.send(cast("list[Record]", out))
 
     def _publish_deferred(self) -> bool:
-        """Whether it got anywhere. A pause moves the position on, so what waited behind it goes at once."""
+        """False if it must wait. A pause moves the position on, so what waited behind it goes at once."""
         has_paused = False
         while obstacle := self._deferred.publish(self._role.send, self.encoder.count):
             if not (has_paused := self._pause(obstacle.oid, obstacle.error)):
@@ -243,8 +252,8 @@ class ChangeStream:
         return True
 
     def _begin(self, commit_lsn: int, commit_micros: int, xid: int) -> bool:
-        self._sent_until = commit_lsn if commit_lsn >= self._limit else self._sent_until
         if commit_lsn >= self._limit:
+            self._sent_until = commit_lsn
             return False
         self._xid, self._had_changes = xid, False
         self._transactions[xid] = (self.cursor.lsn, commit_lsn, commit_micros / 1e6)
@@ -292,6 +301,8 @@ class ChangeStream:
             case Relation():
                 for oid in self._relations.note_relation(message, bytes(frame.data)):
                     self.encoder.forget_plan(oid)
+            case Message() if not self.can_write(EventKind.MESSAGE):
+                return False
             case Message(transactional=False):
                 if message.lsn > self.cursor.lsn and self._settings.logical_messages:
                     self._batch.note_read(int(message.lsn))  # no transaction marks it as published

@@ -11,6 +11,7 @@ from walferry.pipeline.stream.slots import SlotReader
 from walferry.pipeline.stream.stream import ChangeStream
 from walferry.pipeline.table_store import TableStore
 from walferry.postgres.visibility import XidSnapshot
+from walferry.records import EventKind
 from walferry.state.table_state import Position
 
 _GAP_SECONDS = 0.02  # a backlog arrives in bursts, and has not ended before the server is quiet for this long
@@ -103,7 +104,8 @@ class Streams:
         return (bool(self._store.paused or self._catch_up.is_busy) and self._catch_up.step()) or progressed
 
     def send_heartbeat(self) -> None:
-        if self._heartbeat_seconds and time.monotonic() >= self._heartbeat_at:
+        is_due = self._heartbeat_seconds and time.monotonic() >= self._heartbeat_at
+        if is_due and self.main.can_write(EventKind.HEARTBEAT):
             self._heartbeat_at = time.monotonic() + self._heartbeat_seconds
             self._batch.add(self.main.encoder.heartbeat())
 

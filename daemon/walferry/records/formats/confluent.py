@@ -139,6 +139,4 @@ class _LateTemplate:
         body = self._body.fill(stamp, texts)
         if registered := self._store.get(self._schema):
             return header(registered.id) + body
-        waiting = Unregistered(self._schema, body)
-        self._store.unregistered.add(waiting)
-        return cast("bytes", waiting)  # Registry.complete replaces it with bytes before it is sent
+        return cast("bytes", Unregistered(self._schema, body))  # the pipeline sends no such record

@@ -1,13 +1,12 @@
 """A cache of the schema registry's contents. `walferry.kafka.registry` does the I/O, and fills it.
 
 Nothing here waits for the registry. If a table's schema has no id yet, its plan raises SchemaNeeded before it
-writes any record. An event whose schema has no id is written as an Unregistered, and gets the id before it is
-sent.
+writes any record. An event whose schema has no id is written as an Unregistered, and is written again once a
+worker has registered that schema.
 """
 
 import hashlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -68,12 +67,17 @@ class Unregistered:
         return HEADER_SIZE + len(self.body)
 
 
+def unregistered(records: Iterable[tuple[str, object, object, object]]) -> frozenset[SubjectSchema]:
+    """The schemas that must be registered before these records can be written."""
+    return frozenset(
+        data.schema for _, key, value, _ in records for data in (key, value) if isinstance(data, Unregistered)
+    )
+
+
 class SchemaStore:
     """The known schemas, by subject and by id. Threads may share it."""
 
     def __init__(self) -> None:
-        self.unregistered: weakref.WeakSet[Unregistered] = weakref.WeakSet()
-        """The keys and values that still wait for an id. If there are none, no batch needs searching."""
         self.texts: dict[int, str | None] = {}
         """The schemas by id, with None for an id that the registry does not have."""
         self._subjects: dict[str, dict[bytes, Registered]] = {}

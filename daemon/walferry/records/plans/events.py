@@ -1,10 +1,11 @@
 """Records that come from no table, in Debezium's shape: logical messages, BEGIN and END, and heartbeats."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from walferry.protocol import Message
+from walferry.protocol import LSN, Message
 from walferry.records._kernel import Field, Kind, Stamp
 from walferry.records.formats.framing import Fillable, Format
 from walferry.records.formats.schemas import INT64, STRING, Schema
@@ -26,6 +27,14 @@ def _struct(name: str, **fields: Schema) -> Schema:
     return Schema("struct", f"io.debezium.connector.{name}", 1, fields=fields)
 
 
+class EventKind(enum.Enum):
+    """A kind of record that comes from no table. Its value names it in errors."""
+
+    MESSAGE = "logical messages"
+    TRANSACTION = "transaction records"
+    HEARTBEAT = "heartbeats"
+
+
 class Events:
     """Writes the records of logical messages, transactions and heartbeats, which have topics of their own."""
 
@@ -36,12 +45,20 @@ class Events:
         self._transaction_topic = legal_topic(settings.transaction_topic)
         self._heartbeat_topic = legal_topic(settings.heartbeat_topic)
         kinds = (
-            ("logical messages", self._message_topic, settings.logical_messages),
-            ("transaction records", self._transaction_topic, settings.transaction_records),
-            ("heartbeats", self._heartbeat_topic, settings.heartbeat_seconds),
+            (EventKind.MESSAGE, self._message_topic, settings.logical_messages),
+            (EventKind.TRANSACTION, self._transaction_topic, settings.transaction_records),
+            (EventKind.HEARTBEAT, self._heartbeat_topic, settings.heartbeat_seconds),
         )
         self.topics = {kind: topic for kind, topic, enabled in kinds if enabled}
         self._messages: dict[bool, Fillable] = {}
+
+    def samples(self, kind: EventKind) -> list[Record]:
+        """Records that have the schemas of this kind, if the settings publish it."""
+        if kind not in self.topics:
+            return []
+        if kind is EventKind.MESSAGE:
+            return [self.message(Message(transactional=False, lsn=LSN(0), prefix="", content=b""), Stamp(0))]
+        return [self.begin(Stamp(0)) if kind is EventKind.TRANSACTION else self.heartbeat()]
 
     def message(self, message: Message, stamp: Stamp) -> Record:
         if message.transactional not in self._messages:

@@ -35,7 +35,9 @@ class Planner:
         self._context = Context(settings, database, TypeTable(settings), by_name)
         self.events = Events(self._context)
         self.event_topics = tuple(self.events.topics.values())
-        self._event_owners = {topics.clash_name(topic): kind for kind, topic in self.events.topics.items()}
+        self._event_owners = {
+            topics.clash_name(topic): kind.value for kind, topic in self.events.topics.items()
+        }
         self.metadata = ConsumerMetadata(settings) if settings.consumer_metadata else None
         if self.metadata:
             self._event_owners[topics.clash_name(self.metadata.topic)] = "the definitions of tables"
