@@ -61,8 +61,11 @@ class Copies:
         self._logged_at = time.monotonic()
         self._changed = store.watch()
         self._changed.clear()
-        for oid in first.tables if first else ():
-            self.begin(oid, exported=first.snapshot if first else None)
+        if first:
+            for oid in list(first.tables):
+                self.begin(oid, exported=first.snapshot)
+                if oid not in self._turns:  # such as a skipped table, for which the stream must not wait
+                    first.tables.pop(oid, None)
 
     @property
     def holds_stream(self) -> bool:

@@ -220,16 +220,15 @@ class ChangeStream:
         """Gives the encoder its plan, at a relation's first change. A root's partitions never have one."""
         if self.encoder.is_deferring:  # the table might have to pause here, and so all before it goes first
             return False
-        if not (carries := self._role.carries(oid)):
+        carries = self._role.carries(oid)
+        if not carries:
             self._role.note_withheld(oid)
             if not self._settings.transaction_records:  # or its changes would have to be counted
                 self.encoder.use_plan(oid, None)
                 return True
-        if (
-            found := self._relations.resolve(
-                oid, self._xid, self._transactions[self._xid][1], publishes=carries
-            )
-        ) is None:
+        commit_lsn = self._transactions[self._xid][1]
+        found = self._relations.resolve(oid, self._xid, commit_lsn, publishes=carries)
+        if found is None:
             return False
         if found.error:
             self._publish()
