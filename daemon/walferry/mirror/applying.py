@@ -6,22 +6,21 @@ writer thread talks to the target.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from functools import partial
 from typing import Self
 
 import structlog
 
-from walferry.consumer import Change, Event, Rebuild, SchemaChange, Truncation
-from walferry.mirror.batch import Fold, Writes, fold_for
+from walferry.consumer import Change, ConsumerProgress, Event, Rebuild, SchemaChange, TableSchema, Truncation
+from walferry.mirror.batch import PART_BYTES, VALUE_BYTES, Fold, Writes, fold_for
 from walferry.mirror.health import MirrorHealth
 from walferry.mirror.target import Target
 
 log = structlog.get_logger()
 
-_MOST_HELD_BYTES = 16 << 20
-_BYTES_FOR_EACH_VALUE = 40  # what Python adds to it, which outweighs a record in a compact format
 _INTERRUPT_SECONDS = 0.1
 
 
@@ -34,6 +33,7 @@ class Applier:
     def __init__(self, target: Target, health: MirrorHealth) -> None:
         self._target, self._health = target, health
         self._folds: dict[int, Fold] = {}
+        self._requests: deque[tuple[int, str]] = deque()
         self._written: Counter[str] = Counter()
         self._writer = ThreadPoolExecutor(1, "writer")
         self._writing: Future[None] = self._writer.submit(lambda: None)
@@ -59,19 +59,27 @@ class Applier:
                     table = event.table
                     if table.id not in self._folds:
                         self._folds[table.id] = fold_for(table)
-                    add, overhead = self._folds[table.id].add, len(table.columns) * _BYTES_FOR_EACH_VALUE
+                    add, overhead = self._folds[table.id].add, len(table.columns) * VALUE_BYTES
                 add(event)
                 held += event.size + overhead
-                if held < _MOST_HELD_BYTES:
+                if held < PART_BYTES:
                     continue
                 self._hand_over(lambda: None)
             elif not isinstance(event, Change):
                 self._hand_over(partial(self._apply_to_table, event))
             table, held = None, 0
 
-    def commit(self, place: str, followed: Container[int], inconsistent: Mapping[str, str]) -> None:
+    def commit(self, place: str, followed: Mapping[int, TableSchema], progress: ConsumerProgress) -> None:
         """Commits what has been applied. Call it only between source transactions."""
-        self._hand_over(partial(self._commit, place, followed, inconsistent))
+        self._hand_over(partial(self._commit, place, followed, progress))
+
+    def wait(self) -> None:
+        """Returns once all that was handed over has been written."""
+        self._writing.result()
+
+    def take_reloads(self) -> list[tuple[int, str]]:
+        """The tables that the commits so far have found to need a Rebuild, each with the reason."""
+        return [self._requests.popleft() for _ in range(len(self._requests))]
 
     def _hand_over(self, afterwards: Callable[[], None]) -> None:
         part = deque(self._target.prepared(fold.writes()) for fold in self._folds.values())
@@ -89,15 +97,21 @@ class Applier:
             self._health.rows += len(writes)
         afterwards()
 
-    def _commit(self, place: str, followed: Container[int], inconsistent: Mapping[str, str]) -> None:
-        self._target.commit(place, followed, inconsistent)
-        self._health.committed(self._written)
+    def _commit(self, place: str, followed: Mapping[int, TableSchema], progress: ConsumerProgress) -> None:
+        self._target.commit(place, followed, progress.reasons)
+        self._requests.extend(self._target.request_reloads(progress.reasons).items())
+        inconsistent = {**progress.inconsistent, **self._target.inconsistent()}
+        caught_up = progress.caught_up and not self._target.awaits_reloads
+        self._health.committed(
+            self._written, replace(progress, inconsistent=inconsistent, caught_up=caught_up)
+        )
         self._written.clear()
 
     def _apply_to_table(self, event: SchemaChange | Truncation) -> None:
         if isinstance(event, Rebuild):
             log.warning("loading a table again", table=str(event.table), why=event.reason)
-        if isinstance(event, Truncation):
+            self._target.start_reload(event.table)
+        elif isinstance(event, Truncation):
             self._target.empty(event.table)
         elif event.old and event.new:
             self._target.follow(event.new)

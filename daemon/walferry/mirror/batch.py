@@ -8,9 +8,14 @@ from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
-from walferry.consumer import UNAVAILABLE, Change, ColumnSchema, SetupError, TableSchema
+from walferry.consumer import UNAVAILABLE, Change, ColumnSchema, TableSchema
 
 Row = tuple[Any, ...]
+
+PART_BYTES = 16 << 20
+"""How much is held in memory before it is written."""
+VALUE_BYTES = 40
+"""What Python adds to each value, which outweighs a record in a compact format."""
 
 # Two values of one of these types are equal only if they are written alike, in Python and in SQL.
 _EXACT_TYPES = {
@@ -40,13 +45,26 @@ class Writes:
     deleted: list[Row]
     """Keys to delete before the rows are written. For a keyless table, whole rows to delete afterwards."""
     rows: list[Row]
-    partial: list[tuple[Row, Row]]
-    """Rows with an UNAVAILABLE value, each with the key of the row in the target that has the value."""
+    partial: list[tuple[Row, Row | None]]
+    """Rows with an UNAVAILABLE value, each with the key of the row in the target that has the value. That
+    key is None if the row was deleted."""
     probably_new: bool = False
     """The source inserted or copied each row, so the target is unlikely to have its key yet."""
+    is_incomplete: bool = False
+    """A change to a table without a key did not say which row it replaces."""
 
     def __len__(self) -> int:
         return len(self.deleted) + len(self.rows) + len(self.partial)
+
+    @property
+    def all_rows(self) -> list[Row]:
+        """`rows`, and then those of `partial`."""
+        return self.rows + [row for row, _ in self.partial] if self.partial else self.rows
+
+    def values(self, at: int) -> list[Any]:
+        """The values that the rows have for one column, without the nulls."""
+        values = map(itemgetter(at), self.all_rows)
+        return [value for value in values if value is not None and value is not UNAVAILABLE]
 
     def first(self, count: int) -> "Writes":
         """Only the first `count` writes, counting `deleted`, then `rows`, then `partial`."""
@@ -56,10 +74,10 @@ class Writes:
         return replace(self, deleted=deleted, rows=rows, partial=partial)
 
     def last_key(self) -> dict[str, Any]:
-        """The key of the last write, which is empty for a table without one."""
-        if last := self.partial[-1][0] if self.partial else self.rows and self.rows[-1]:
-            return {self.table.columns[at].name: last[at] for at in key_positions(self.table)}
-        return dict(zip(self.table.key, self.deleted[-1], strict=False))
+        """The key of the last write, by its columns' names."""
+        if rows := self.all_rows:
+            return {self.table.columns[at].name: rows[-1][at] for at in key_positions(self.table)}
+        return dict(zip(self.table.key, self.deleted[-1], strict=True))
 
 
 class KeyedFold:
@@ -75,7 +93,7 @@ class KeyedFold:
             self._of_row, self._of_key = lambda row: repr(self._key(row)), repr
         self._rows: dict[Hashable, Row] = {}
         self._deleted: dict[Hashable, Row] = {}
-        self._holders: dict[Hashable, Row] = {}
+        self._holders: dict[Hashable, Row | None] = {}
         self._has_updates = False
 
     def add(self, change: Change) -> None:
@@ -88,18 +106,17 @@ class KeyedFold:
         old_key = change.old_key or self._key(row or ())
         old = self._of_key(old_key)
         earlier, holder = self._rows.pop(old, None), self._holders.pop(old, None)
-        if earlier is None:
-            # After a delete no row has the value. A null key matches no row, so the value becomes null.
-            holder = (None,) * len(old_key) if old in self._deleted else old_key
+        if earlier is None and old not in self._deleted:
+            holder = old_key
         if change.old_key is not None:
             self._deleted[old] = old_key
         if row is None:
             return
-        if change.partial and earlier is not None:
-            row = _completed(row, earlier)
         new = self._of_row(row)
+        if change.partial and earlier is not None:
+            row = completed(row, earlier)
         self._rows[new] = row
-        if change.partial and holder and any(value is UNAVAILABLE for value in row):
+        if change.partial and any(value is UNAVAILABLE for value in row):
             self._holders[new] = holder
         else:
             self._holders.pop(new, None)
@@ -123,25 +140,24 @@ class KeylessFold:
         self._table = table
         self._rows: list[Row] = []
         self._deleted: list[Row] = []
+        self._is_incomplete = False
 
     def add(self, change: Change) -> None:
         row, old = change.values, change.old_values
         if change.partial:
             nulls = (None,) * len(self._table.columns)
-            old = old and _completed(old, nulls)
-            row = row and _completed(row, old or nulls)
+            old = old and completed(old, nulls)
+            row = row and completed(row, old or nulls)
         if change.op in ("update", "delete"):
             if old is None:
-                raise SetupError(
-                    f"a change of {self._table}, which has no key, does not say which row it replaces",
-                    fix="give the table a primary key, or publish it with WALFERRY_ENVELOPE unset",
-                )
-            self._deleted.append(old)
+                self._is_incomplete = True
+            else:
+                self._deleted.append(old)
         if row is not None:
             self._rows.append(row)
 
     def writes(self) -> Writes:
-        return Writes(self._table, self._deleted, self._rows, [], probably_new=True)
+        return Writes(self._table, self._deleted, self._rows, [], True, self._is_incomplete)
 
 
 Fold = KeyedFold | KeylessFold
@@ -151,5 +167,6 @@ def fold_for(table: TableSchema) -> Fold:
     return KeyedFold(table) if table.key else KeylessFold(table)
 
 
-def _completed(row: Row, earlier: Row) -> Row:
+def completed(row: Row, earlier: Row) -> Row:
+    """The row, with the large values that its update did not change taken from its earlier version."""
     return tuple(old if new is UNAVAILABLE else new for new, old in zip(row, earlier, strict=True))

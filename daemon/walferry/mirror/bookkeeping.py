@@ -20,7 +20,7 @@ class Bookkeeping:
     """Reads and writes one pipeline's rows in those tables, within the database's open transaction."""
 
     def __init__(self, database: TargetDatabase, pipeline: str) -> None:
-        self._database, self._pipeline = database, pipeline
+        self._database, self.pipeline = database, pipeline
         self._places, self._tables = (database.sql_name(SCHEMA, name) for name in (PLACES, TABLES))
         self._exists = False
         self.place: str | None = None
@@ -43,13 +43,19 @@ class Bookkeeping:
         self._database.modify(
             f"INSERT INTO {self._tables} VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (pipeline, id) DO UPDATE"
             " SET schema_name = $3, table_name = $4, shape = $6",
-            [self._pipeline, table.id, table.schema, table.name, None, _SHAPE.dump_json(table).decode()],
+            [self.pipeline, table.id, table.schema, table.name, None, _SHAPE.dump_json(table).decode()],
         )
+        self.tables[table.id] = table
+
+    def store_for_restart(self, table: TargetTable, reason: str) -> None:
+        """Stores the table as frozen, for the next mirror to find. `store` undoes that."""
+        self.store(table.frozen(reason))
+        self.store_reason(table, reason)
         self.tables[table.id] = table
 
     def forget(self, table: TargetTable) -> None:
         self._database.modify(
-            f"DELETE FROM {self._tables} WHERE pipeline = $1 AND id = $2", [self._pipeline, table.id]
+            f"DELETE FROM {self._tables} WHERE pipeline = $1 AND id = $2", [self.pipeline, table.id]
         )
         del self.tables[table.id]
         self._reasons.pop(table.id, None)
@@ -60,7 +66,7 @@ class Bookkeeping:
 
     def store_reason(self, table: TargetTable, reason: str | None) -> None:
         update = f"UPDATE {self._tables} SET inconsistent = $3 WHERE pipeline = $1 AND id = $2"
-        self._database.modify(update, [self._pipeline, table.id, reason])
+        self._database.modify(update, [self.pipeline, table.id, reason])
         self._reasons[table.id] = reason
 
     def store_place(self, place: str) -> None:
@@ -71,16 +77,16 @@ class Bookkeeping:
         self._create()
         if self.place is None:
             statement = f"INSERT INTO {self._places} VALUES ($1, $2) ON CONFLICT DO NOTHING"
-            stored = self._database.modify(statement, [self._pipeline, place])
+            stored = self._database.modify(statement, [self.pipeline, place])
         else:
             statement = f"UPDATE {self._places} SET place = $2 WHERE pipeline = $1 AND place = $3"
-            stored = self._database.modify(statement, [self._pipeline, place, self.place])
+            stored = self._database.modify(statement, [self.pipeline, place, self.place])
         if not stored:
             raise OutageError("something else changed the mirror's place in the target", reason="target")
         self.place = place
 
     def _select(self, what: str) -> list[tuple[Any, ...]]:
-        return self._database.execute(f"SELECT {what} WHERE pipeline = $1", [self._pipeline])
+        return self._database.execute(f"SELECT {what} WHERE pipeline = $1", [self.pipeline])
 
     def _create(self) -> None:
         if self._exists:

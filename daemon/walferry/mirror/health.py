@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Literal, get_args
 
 from prometheus_client import (
@@ -30,6 +31,7 @@ class MirrorHealth:
         self.rows = 0
         """How many rows the mirror has written or deleted, including those of the open transaction."""
         self._consumer: Consumer | None = None
+        self._committed: ConsumerProgress | None = None
         self._last: ConsumerProgress | None = None
         self._idle_since = time.monotonic()
         self._table_label = table_label
@@ -48,7 +50,7 @@ class MirrorHealth:
         self._rows = Counter(
             "walferry_mirror_rows",
             "Rows written or deleted in committed transactions of the target.",
-            ["table"] * table_label,
+            ["table"] if table_label else [],
             registry=registry,
         )
         self._gauge("lag_seconds", "How far the target is behind the topics.", self.lag_seconds)
@@ -63,16 +65,25 @@ class MirrorHealth:
 
     @property
     def progress(self) -> ConsumerProgress | None:
-        consumer = self._consumer
-        return consumer.progress if consumer else self._last
+        """How far the consumer has read. What is consistent or caught up is as of the last commit."""
+        consumer, committed = self._consumer, self._committed
+        read = consumer.progress if consumer else self._last
+        if read is None:
+            return None
+        committed = committed or replace(read, caught_up=False)
+        return replace(
+            read, inconsistent=committed.inconsistent, caught_up=read.caught_up and committed.caught_up
+        )
 
     def lag_seconds(self) -> float:
         """How far the target is behind. It keeps growing in an outage, when the true lag is unknown."""
-        progress = self.progress
         if self.state == "standby":
             return math.nan
-        known = progress.seconds_behind if progress else 0
-        return known if self._consumer else known + time.monotonic() - self._idle_since
+        consumer = self._consumer
+        if consumer:
+            return consumer.progress.seconds_behind
+        known = self._last.seconds_behind if self._last else 0
+        return known + time.monotonic() - self._idle_since
 
     def enter(self, state: MirrorState, error: WalferryError | None = None) -> None:
         self._state.state(state)
@@ -85,10 +96,12 @@ class MirrorHealth:
             self._last, self._idle_since = self._consumer.progress, time.monotonic()
         self._consumer = consumer
 
-    def committed(self, written: Mapping[str, int]) -> None:
+    def committed(self, written: Mapping[str, int], progress: ConsumerProgress) -> None:
+        self._committed = progress
         self.enter("mirroring")
         for table, rows in written.items():
-            (self._rows.labels(table) if self._table_label else self._rows).inc(rows)
+            counter = self._rows.labels(table) if self._table_label else self._rows
+            counter.inc(rows)
 
     def get(self, path: str) -> tuple[int, str, bytes]:
         """The status, content type and body for an HTTP request. It contacts no server."""
@@ -101,10 +114,8 @@ class MirrorHealth:
             case "/healthz":
                 status, text = 200, "ok"
             case "/readyz":
-                status, text = (
-                    200 if state in ("mirroring", "standby") else 503,
-                    f"{state}: {error}" if error else state,
-                )
+                status = 200 if state in ("mirroring", "standby") else 503
+                text = f"{state}: {error}" if error else state
             case _:
                 status, text = 404, "there are /metrics, /healthz, /readyz and /status"
         return status, "text/plain; charset=utf-8", f"{text}\n".encode()
@@ -122,7 +133,11 @@ class MirrorHealth:
         }
 
     def _of(self, figure: Callable[[ConsumerProgress], float]) -> Callable[[], float]:
-        return lambda: figure(progress) if (progress := self.progress) else math.nan
+        def measure() -> float:
+            progress = self.progress
+            return figure(progress) if progress else math.nan
+
+        return measure
 
     def _gauge(self, name: str, meaning: str, value: Callable[[], float]) -> None:
         Gauge(f"walferry_mirror_{name}", meaning, registry=self.registry).set_function(value)

@@ -26,6 +26,8 @@ _LOCK_PATIENCE_SECONDS = 5  # the session of a mirror that was just killed may s
 
 
 class Mirror:
+    """Keeps one target equal to one pipeline's topics, attempt after attempt."""
+
     def __init__(
         self,
         database: TargetDatabase,
@@ -57,7 +59,8 @@ class Mirror:
         self._database.connect()
         self._take_lock(pipeline)
         target = Target(self._database, pipeline)
-        with self._consumer(target.place) as consumer:
+        target.load()
+        with closing(target), self._consumer(target.place) as consumer:
             consumer.connect()
             if consumer.source and self._database.is_source(consumer.source):
                 raise SetupError(
@@ -71,19 +74,34 @@ class Mirror:
                 self._follow(consumer, target)
             finally:
                 self._health.watch(None)
-            return consumer.progress
+            return self._health.progress or consumer.progress
 
     def _follow(self, consumer: Consumer, target: Target) -> None:
         if self._health.state != "retrying":  # otherwise it may meet the same outage again
             self._health.enter("mirroring")
         with Applier(target, self._health) as applier:
-            for batch in consumer.batches(self._database.batch_size, until_caught_up=self._until_caught_up):
-                applier.apply(batch)
-                applier.commit(consumer.place, consumer.tables, consumer.progress.inconsistent)
+            has_more = True
+            while has_more:
+                for batch in consumer.batches(
+                    self._database.batch_size, until_caught_up=self._until_caught_up
+                ):
+                    applier.apply(batch)
+                    applier.commit(consumer.place, consumer.tables, consumer.progress)
+                    for table_id, reason in applier.take_reloads():
+                        consumer.rebuild(table_id, reason)
+                applier.wait()
+                reloads = applier.take_reloads()  # those of the last commit
+                for table_id, reason in reloads:
+                    consumer.rebuild(table_id, reason)
+                has_more = bool(reloads)
 
     def _consumer(self, place: str | None) -> Consumer:
         return Consumer.from_environment(
-            self._environ, tables=self._tables, place=place, text=self._database.reads_text
+            self._environ,
+            tables=self._tables,
+            place=place,
+            text=self._database.reads_text,
+            keep_unchanged=True,
         )
 
     def _take_lock(self, pipeline: str) -> None:
@@ -95,6 +113,10 @@ class Mirror:
                     fix="stop it, or leave out --until-caught-up to wait for it",
                 )
             if self._health.state != "standby":
+                with self._consumer(
+                    None
+                ) as consumer:  # a standby counts as ready, so it must be able to work
+                    consumer.connect()
                 log.warning("waiting for another mirror to leave this target", pipeline=pipeline)
                 self._health.enter("standby")
             time.sleep(_LOCK_SECONDS)

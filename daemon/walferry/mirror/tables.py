@@ -3,11 +3,12 @@
 A table is identified by its id and a column by its number, so a rename is never mistaken for a drop.
 """
 
+import enum
 import itertools
-from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from dataclasses import dataclass, replace
 
-from walferry.consumer import ColumnSchema, TableSchema
+from walferry.consumer import TableSchema
 
 
 def quoted(*names: str) -> str:
@@ -15,13 +16,29 @@ def quoted(*names: str) -> str:
     return ".".join('"' + name.replace('"', '""') + '"' for name in names)
 
 
+class Reload(enum.StrEnum):
+    """Whether a table is to be loaded again from its topic, and when."""
+
+    NONE = "none"
+    AFTER_REMEDY = "after_remedy"
+    """The target cannot follow the source by altering the table. Until the reload, it is not written to."""
+    WHEN_CONSISTENT = "when_consistent"
+    """The table takes changes meanwhile, since the topic has nothing better to offer yet."""
+
+
 @dataclass(frozen=True)
 class TargetColumn:
+    """A column of a mirrored table, with the name and the type that it has on each side."""
+
     number: int
     name: str
     type: str
     source_name: str
     source_type: str
+    source_type_schema: str | None = None
+    """Empty for a built-in type, or if the definition has none. Release 0.2.0 did not store it."""
+    is_widened: bool = False
+    """Its type is not the usual one, which could not hold one of its values. A reload chooses it afresh."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,16 @@ class TargetTable:
     """False once the source has dropped the table, or no longer publishes it."""
     is_set_aside: bool = False
     """Whether it has a temporary name, because another table took its name before its rename arrived."""
+    replaces: int | None = None
+    """The id of the table that was set aside when this one was created."""
+    last_number: int = 0
+    """The highest number that one of its columns has had."""
+    has_primary_key: bool = True
+    """False once one of its keys is null or too long for a primary key, as KEY_COLUMNS allows."""
+    reload: Reload = Reload.NONE
+    reload_reason: str = ""
+    lacks_values: bool = False
+    """Its records left out something that it did not have, and no reload has made up for that."""
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"
@@ -49,6 +76,30 @@ class TargetTable:
         by_number = {column.number: column for column in self.columns}
         return [by_number[number] for number in self.key]
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it keeps its columns and rows as they are, until it is reloaded."""
+        return self.reload is Reload.AFTER_REMEDY
+
+    def frozen(self, reason: str) -> "TargetTable":
+        return self if self.is_frozen else replace(self, reload=Reload.AFTER_REMEDY, reload_reason=reason)
+
+    def doubted(self, reason: str) -> "TargetTable":
+        return self if self.is_frozen else replace(self, reload=Reload.WHEN_CONSISTENT, reload_reason=reason)
+
+    def succeeded_by(self, successor: int, by_name: Mapping[str, int]) -> "TargetTable":
+        """This table as the mirror of a new source table of its name. Their columns correspond by name."""
+        unused = itertools.count(-1, -1)
+        numbers = {each.number: by_name.get(each.source_name) or next(unused) for each in self.columns}
+        return replace(
+            self,
+            id=successor,
+            columns=tuple(replace(column, number=numbers[column.number]) for column in self.columns),
+            key=tuple(numbers[number] for number in self.key),
+            is_followed=True,
+            last_number=0,
+        ).frozen("another table has taken its place in the source")
+
 
 @dataclass(frozen=True)
 class TargetMigration:
@@ -56,6 +107,8 @@ class TargetMigration:
 
     before: TargetTable
     after: TargetTable
+    is_empty: bool = False
+    """The table has no rows, so any type can become any other."""
 
     @property
     def kept(self) -> list[tuple[TargetColumn, TargetColumn]]:
@@ -85,55 +138,47 @@ class TargetMigration:
 
     @property
     def changes_key(self) -> bool:
-        return self.before.key != self.after.key or any(
-            new.number in self.after.key for _, new in self.retyped
-        )
+        return (self.before.key, self.before.has_primary_key) != (self.after.key, self.after.has_primary_key)
+
+    @property
+    def rebuilds_table(self) -> bool:
+        """Whether it does more than add columns."""
+        return bool(self.moves or self.changes_key or self.dropped or self.renamed or self.retyped)
 
 
-def free_name(wanted: str, taken: Container[str], fold: Callable[[str], str]) -> str:
+def free_name(wanted: str, taken: Container[str], normalise: Callable[[str], str]) -> str:
     """The first of `wanted`, `wanted_2` and so on that is not taken.
 
-    `fold` normalises a name as the target does, and the names in `taken` must be normalised already.
+    `normalise` reads a name as the target does, and the names in `taken` must be normalised already.
     """
     names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
-    return next(name for name in names if fold(name) not in taken)
+    return next(name for name in names if normalise(name) not in taken)
 
 
-def target_columns(
+def column_names(
     table: TableSchema,
     before: Iterable[TargetColumn],
-    type_of: Callable[[ColumnSchema], str],
-    fold: Callable[[str], str],
-    reserved: Container[str],
-) -> tuple[TargetColumn, ...]:
-    """Chooses each column's name and type in the target. It keeps both until the source changes them."""
+    normalise: Callable[[str], str],
+    reserved: Collection[str],
+) -> dict[int, str]:
+    """Each column's name in the target, by its number. It keeps that until the source renames it."""
     old = {column.number: column for column in before}
-    names = {
-        column.number: earlier.name
-        for column in table.columns
-        if (earlier := old.get(column.number))
-        and earlier.source_name == column.name
-        and fold(earlier.name) not in reserved
-    }
-    taken = {fold(name) for name in names.values()}
+    names = {}
+    for column in table.columns:
+        earlier = old.get(column.number)
+        if earlier and earlier.source_name == column.name and normalise(earlier.name) not in reserved:
+            names[column.number] = earlier.name
+    taken = {*reserved, *map(normalise, names.values())}
     # Those that can have their own name choose first, so that no substitute takes it from them.
     for column in table.columns:
-        if (
-            column.number not in names
-            and fold(column.name) not in taken
-            and fold(column.name) not in reserved
-        ):
+        if column.number not in names and normalise(column.name) not in taken:
             names[column.number] = column.name
-            taken.add(fold(column.name))
-    columns = []
+            taken.add(normalise(column.name))
     for column in table.columns:
         if column.number not in names:
-            names[column.number] = free_name(column.name, {*taken, fold(column.name)}, fold)
-            taken.add(fold(names[column.number]))
-        earlier = old.get(column.number)
-        kind = earlier.type if earlier and earlier.source_type == column.type.sql else type_of(column)
-        columns.append(TargetColumn(column.number, names[column.number], kind, column.name, column.type.sql))
-    return tuple(columns)
+            names[column.number] = free_name(column.name, taken, normalise)
+            taken.add(normalise(names[column.number]))
+    return names
 
 
 def key_numbers(table: TableSchema) -> tuple[int, ...]:

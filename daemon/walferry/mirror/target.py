@@ -1,181 +1,310 @@
-"""Creates, alters and writes one pipeline's tables in a target, in transactions.
+"""Applies events to one pipeline's tables in a target, in transactions, and says which are consistent.
 
-To *follow* a table is to keep its columns, key and name in the target equal to the source's.
+A table is *reloaded* where the target cannot follow it otherwise. It is then frozen, and the mirror asks the
+consumer for a Rebuild, which comes once the daemon's remedy has ended. From a Rebuild to the end of its
+batch, the table's changes go to the spool. The commit then replaces the table's rows with the spool's.
 """
 
 import bisect
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import structlog
 
-from walferry.consumer import ColumnSchema, SetupError, TableSchema, WalferryError
+from walferry.consumer import TableSchema, WalferryError
 from walferry.mirror import bookkeeping
 from walferry.mirror.batch import Writes
-from walferry.mirror.tables import TargetMigration, TargetTable, free_name, key_numbers, target_columns
-from walferry.mirror.targets.database import TargetDatabase, UnfitValueError
+from walferry.mirror.spool import Spool
+from walferry.mirror.tables import Reload, TargetTable
+from walferry.mirror.target_tables import TargetTables
+from walferry.mirror.targets.database import TargetDatabase, UnfitKeyError, UnfitValueError
 
 log = structlog.get_logger()
 
 _LONGEST_KEY_SHOWN = 500
+_TABLES_BETWEEN_LOCK_COUNTS = 100
 _NOT_FOLLOWED = "it is no longer followed"
+_LACKS_VALUES = "its records left out values that the target did not have; `walferry snapshot` brings them"
+_IN_PARTS = "it is written in several transactions, since the target has too few locks for one"
 
 
 class RejectedRowError(WalferryError):
+    """Something that the user added to the target, such as a constraint, refuses a row."""
+
     exit_code = 4
     default_reason = "rejected"
 
 
 class Target:
-    """One pipeline's tables in the target database.
+    """One pipeline's tables in the target database. Call `load` first.
 
     The first write begins a transaction, and `commit` ends it. After an error, make a new Target.
     """
 
     def __init__(self, database: TargetDatabase, pipeline: str) -> None:
-        self._database, self._pipeline = database, pipeline
+        self._database = database
         self._books = bookkeeping.Bookkeeping(database, pipeline)
-        self._checked: set[int] = set()
+        self._tables = TargetTables(database, self._books)
         self._has_begun = False
+        self._spool = Spool()
+        self._reloading: dict[int, TableSchema] = {}  # each with its latest definition
+        self._requested: set[int] = set()
+        self._committed_in_part: set[int] = set()
+        self._locks_counted_at = 0
+        self._aligned: list[tuple[TargetTable, TableSchema]] = []
+
+    def load(self) -> None:
+        """Reads what the target remembers of this pipeline."""
         self._begin()
         self._books.load()
         self._rollback()
+
+    def close(self) -> None:
+        self._spool.close()
 
     @property
     def place(self) -> str | None:
         return self._books.place
 
+    @property
+    def awaits_reloads(self) -> bool:
+        return bool(self._requested)
+
     def start_following(self, table: TableSchema) -> None:
-        """Prepares a table of which every row is about to arrive. One that was mirrored before is emptied."""
-        if _is_bookkeeping(table):
-            return
-        self._begin()
-        if known := self._books.tables.get(table.id):
-            if self._database.is_ours(known):
-                self.empty(table)
-            else:
-                self._books.forget(known)
-        self.follow(table)
+        if not _is_bookkeeping(table):
+            self._begin()
+            self._tables.start_following(table)
 
     def follow(self, table: TableSchema) -> None:
-        """Creates the table, or alters it to match this definition."""
-        if _is_bookkeeping(table):
-            return
-        self._begin()
-        database, before = self._database, self._books.tables.get(table.id)
-        columns = target_columns(
-            table,
-            before.columns if before else (),
-            lambda column: self._type_of(table, column),
-            database.fold,
-            reserved=() if table.key else (database.row_id,),
-        )
-        name = self._claim_name(table, before)
-        after = TargetTable(
-            table.id, table.schema, name, (table.schema, table.name), columns, key_numbers(table)
-        )
-        for column in columns:
-            if column.name != column.source_name and not (before and column in before.columns):
-                log.warning(
-                    "a column gets another name, since the target cannot tell its own from another",
-                    table=str(table),
-                    column=column.source_name,
-                    becomes=column.name,
-                )
-        database.create_schema(after.schema)
-        if before:
-            self._migrate(before, after)
-        else:
-            database.create(after)
-            self._books.store(after)
-            log.info("creating a table", table=str(after))
+        if table.id in self._reloading:
+            self._reloading[table.id] = table
+        elif not _is_bookkeeping(table):
+            self._begin()
+            self._tables.follow(table)
 
     def stop_following(self, table_id: int) -> None:
-        """Stops updating a table. It keeps its rows, but is dropped if another table has taken its name."""
-        if known := self._books.tables.get(table_id):
-            self._begin()
-            if known.is_set_aside:
-                self._drop(known)
-            else:
-                self._books.store(replace(known, is_followed=False))
-                log.warning("a table is no longer followed, and stays as it is", table=str(known))
+        self._begin()
+        if table_id in self._reloading:
+            self._finish_reload(self._reloading.pop(table_id), is_consistent=False)
+        self._requested.discard(table_id)
+        self._tables.stop_following(table_id)
+
+    def start_reload(self, table: TableSchema) -> None:
+        """Every row of the table follows before the commit."""
+        if not _is_bookkeeping(table):
+            self._spool.empty(table.id)
+            self._reloading[table.id] = table
 
     def empty(self, table: TableSchema) -> None:
-        if not _is_bookkeeping(table):
-            known = self._owned(table)
-            # TRUNCATE would show a reader with an older snapshot an empty table.
-            self._database.modify(f"DELETE FROM {self._database.sql_name(known.schema, known.name)}")
+        if table.id in self._reloading:
+            self._spool.empty(table.id)
+        elif self._takes_rows(table):
+            self._begin()
+            known = self._tables.owned(table)
+            self._tables.empty(known)
+            if known.lacks_values:
+                self._books.store(replace(known, lacks_values=False))
 
     def write(self, writes: Writes) -> None:
-        if _is_bookkeeping(writes.table):
-            return
-        try:
-            self._write(writes)
-        except self._database.error as error:
-            if (cause := self._database.rejection(error)) is None:
-                raise
-            raise _rejected(self._find_rejected(writes, cause), cause) from None
+        if writes.table.id in self._reloading:
+            self._spool.write(writes)
+        elif self._takes_rows(writes.table):
+            self._begin()
+            is_complete = self._write_or_explain(writes)
+            known = self._books.tables[writes.table.id]
+            if not is_complete and not known.lacks_values:
+                self._books.store(replace(known, lacks_values=True).doubted(_LACKS_VALUES))
 
-    def commit(self, place: str, followed: Container[int], inconsistent: Mapping[str, str]) -> None:
-        """Stores the place and commits.
+    def commit(
+        self, place: str, followed: Mapping[int, TableSchema], inconsistent: Mapping[int, str]
+    ) -> None:
+        """Ends the reloads, stores the place and commits.
 
-        `followed` has the ids of the consumer's tables. `inconsistent` gives the reason for each table that
-        may differ from its source.
+        `followed` has the consumer's tables, and `inconsistent` its reason for each that may differ from its
+        source. Both go by the tables' ids.
         """
+        while self._reloading:
+            _, definition = self._reloading.popitem()
+            self._finish_reload(definition, is_consistent=definition.id not in inconsistent)
         for table in list(self._books.tables.values()):
             if table.is_followed and table.id not in followed:  # no event says so if the arguments changed
                 self.stop_following(table.id)
-        for table in self._books.tables.values():
-            reason = inconsistent.get(".".join(table.source)) if table.is_followed else _NOT_FOLLOWED
+        self._requested.intersection_update(followed)
+        for table in list(self._books.tables.values()):
+            if table.lacks_values and table.reload is Reload.NONE and table.id in inconsistent:
+                self._begin()
+                self._books.store(table.doubted(_LACKS_VALUES))  # the daemon may be publishing them now
+            elif table.id in self._committed_in_part:
+                self._begin()
+                self._books.store(table)
+            reason = _inconsistency(self._books.tables[table.id], inconsistent.get(table.id))
             if reason != self._books.reason(table):
                 self._begin()
                 self._books.store_reason(table, reason)
+        self._align_types(followed)
         if self._has_begun or place != self.place:
             self._begin()
             self._books.store_place(place)
-            try:
-                self._database.commit()
-            except self._database.error as error:
-                if (cause := self._database.rejection(error)) is None:
-                    raise
-                raise _rejected("a row in a check that was deferred to the commit", cause) from None
-            self._has_begun = False
+            self._commit()
+        self._committed_in_part.clear()
+        self._tables.has_dropped = False
+
+    def inconsistent(self) -> dict[str, str]:
+        """Why each followed table may differ from its source, by its name there."""
+        reasons = ((table, self._books.reason(table)) for table in self._books.tables.values())
+        return {".".join(table.source): reason for table, reason in reasons if reason and table.is_followed}
+
+    def request_reloads(self, inconsistent: Collection[int]) -> dict[int, str]:
+        """The tables for which to ask the consumer for a Rebuild now, each with the reason, and only once."""
+        requests = {}
+        for table in self._books.tables.values():
+            is_due = table.is_frozen or (
+                table.reload is Reload.WHEN_CONSISTENT and table.id not in inconsistent
+            )
+            if is_due and table.is_followed and table.id not in self._requested:
+                requests[table.id] = table.reload_reason
+        self._requested.update(requests)
+        return requests
 
     def prepared(self, writes: Writes) -> Writes:
-        """Another thread may call it."""
+        """Does the part of a write that needs no server. Another thread may call it."""
         return self._database.prepared(writes)
 
     def interrupt(self) -> None:
         """From another thread, makes the statement that is running fail."""
         self._database.interrupt()
 
+    # Transactions
+
     def _begin(self) -> None:
+        """Makes sure that a transaction is open, and that it has room for the locks of another table."""
+        touched = self._tables.touched
+        if len(touched) >= self._locks_counted_at + _TABLES_BETWEEN_LOCK_COUNTS:
+            self._locks_counted_at = len(touched)
+            if not self._tables.has_dropped and self._database.is_short_of_locks():
+                self._commit_in_part()
         if not self._has_begun:
             self._database.begin()
-            self._checked.clear()
             self._has_begun = True
+
+    def _commit_in_part(self) -> None:
+        """Commits in the middle of a batch, with the tables that it has touched marked as inconsistent.
+
+        The place stays where it was. If the mirror dies now, the next one finds those tables frozen, and so
+        applies nothing twice.
+        """
+        for table_id in self._tables.touched & self._books.tables.keys():
+            self._books.store_for_restart(self._books.tables[table_id], _IN_PARTS)
+            self._committed_in_part.add(table_id)
+        if self.place:
+            self._books.store_place(self.place)
+        self._commit()
+
+    def _commit(self) -> None:
+        try:
+            self._database.commit()
+        except self._database.error as error:
+            cause = self._database.rejection(error)
+            if cause is None:
+                raise
+            raise _rejected("a row in a check that was deferred to the commit", cause) from None
+        self._end()
 
     def _rollback(self) -> None:
         self._database.rollback()
-        self._has_begun = False
+        self._end()
 
-    def _write(self, writes: Writes) -> None:
+    def _end(self) -> None:
+        self._has_begun, self._locks_counted_at = False, 0
+        self._tables.touched.clear()
+
+    def _align_types(self, followed: Mapping[int, TableSchema]) -> None:
+        consistent = [
+            (table, followed[table.id])
+            for table in self._books.tables.values()
+            if self._books.reason(table) is None and _has_enum(followed[table.id])
+        ]
+        if consistent and (self._has_begun or consistent != self._aligned):
+            self._begin()
+            self._database.align_types(consistent)
+        self._aligned = consistent
+
+    # Rows
+
+    def _takes_rows(self, table: TableSchema) -> bool:
+        known = self._books.tables.get(table.id)
+        return not _is_bookkeeping(table) and not (known and known.is_frozen)
+
+    def _finish_reload(self, table: TableSchema, *, is_consistent: bool) -> None:
+        self._begin()
+        self._tables.reset(table)
+        retyped = self._spool.retyped(table)
         while True:
-            table = self._owned(writes.table)
             try:
-                return self._database.write(table, writes)
-            except UnfitValueError as unfit:
-                log.warning(
-                    "a column becomes text, since its type in the target cannot hold one of its values",
-                    table=str(table),
-                    column=unfit.column.name,
-                    was=unfit.column.type,
-                )
-                wider = replace(unfit.column, type=unfit.wider)
-                columns = tuple(wider if column == unfit.column else column for column in table.columns)
-                self._migrate(table, replace(table, columns=columns))
+                is_complete = self._load(self._spool.parts(table), retyped)
+                break
+            except UnfitValueError as unfit:  # no value is cast: the load begins again under the wider type
+                self._tables.empty(self._tables.owned(table))
+                self._widen(table, unfit, is_empty=True)
+        loaded = self._books.tables[table.id]
+        if not is_consistent and any(column.is_widened for column in loaded.columns):
+            loaded = loaded.doubted("one of its columns became text while the topic was not complete")
+        self._books.store(replace(loaded, lacks_values=not is_complete or table.id in self._spool.incomplete))
+        self._spool.empty(table.id)
+        self._requested.discard(table.id)
 
-    def _find_rejected(self, writes: Writes, cause: str) -> str:
+    def _load(self, parts: Iterable[Writes], retyped: Collection[int]) -> bool:
+        is_complete = True
+        for writes in parts:
+            is_complete &= self._write_or_explain(writes, retyped)
+        return is_complete
+
+    def _write_or_explain(self, writes: Writes, retyped: Collection[int] | None = None) -> bool:
+        """False if the table lacked something that the writes rely on. Only a reload gives `retyped`."""
+        try:
+            return self._write(writes, retyped)
+        except self._database.error as error:
+            cause = self._database.rejection(error)
+            if cause is None:
+                raise
+            raise _rejected(
+                self._find_rejected(writes, cause, is_reload=retyped is not None), cause
+            ) from None
+
+    def _write(self, writes: Writes, retyped: Collection[int] | None = None) -> bool:
+        while True:
+            table = self._tables.owned(writes.table)
+            try:
+                self._database.check(table, writes, retyped or ())
+                return self._database.write(table, writes) and not writes.is_incomplete
+            except UnfitKeyError:
+                log.warning(
+                    "a table loses its primary key, since a key is null or too long", table=str(table)
+                )
+                self._tables.migrate(table, replace(table, has_primary_key=False))
+            except UnfitValueError as unfit:
+                if retyped is not None:
+                    raise
+                self._widen(writes.table, unfit, is_empty=False)
+
+    def _widen(self, definition: TableSchema, unfit: UnfitValueError, *, is_empty: bool) -> None:
+        table, is_text = self._tables.owned(definition), unfit.wider == self._database.text_type
+        if is_text:
+            log.warning(
+                "a column becomes text, since its type in the target cannot hold one of its values",
+                table=str(table),
+                column=unfit.column.name,
+                was=unfit.column.type,
+            )
+        wider = replace(unfit.column, type=unfit.wider, is_widened=is_text)
+        after = replace(
+            table, columns=tuple(wider if each == unfit.column else each for each in table.columns)
+        )
+        if unfit.calls_for_reload and not is_empty:
+            after = after.doubted(f"column {unfit.column.source_name} became text")
+        self._tables.migrate(table, after, is_empty=is_empty)
+
+    def _find_rejected(self, writes: Writes, cause: str, *, is_reload: bool) -> str:
         """Describes the row that the target rejected.
 
         The error does not say which row it was, so this bisects the writes, rolling back each try.
@@ -186,7 +315,9 @@ class Target:
             self._begin()
             try:
                 self._books.load()
-                self.follow(writes.table)
+                self._tables.follow(writes.table)
+                if is_reload or self._books.tables[writes.table.id].is_frozen:
+                    self._tables.reset(writes.table)
                 self._write(writes.first(count))
             except self._database.error as error:
                 return self._database.rejection(error) == cause
@@ -200,90 +331,22 @@ class Target:
         key = ", ".join(f"{name} = {value!s}" for name, value in writes.first(count).last_key().items())
         return f"the row of {writes.table} with the key ({ascii(key)[1:-1][:_LONGEST_KEY_SHOWN]})"
 
-    def _type_of(self, table: TableSchema, column: ColumnSchema) -> str:
-        kind, is_lacking = self._database.type_of(column)
-        if is_lacking:
-            log.warning(
-                "a column becomes text, since the target lacks its type",
-                table=str(table),
-                column=column.name,
-                type=column.type.sql,
-            )
-        return kind
 
-    def _claim_name(self, table: TableSchema, before: TargetTable | None) -> str:
-        source, fold = (table.schema, table.name), self._database.fold
-        if before and before.source == source and not before.is_set_aside:
-            return before.name
-        neighbours = [
-            each
-            for each in self._books.tables.values()
-            if each.id != table.id and fold(each.schema) == fold(table.schema)
-        ]
-        taken = set()
-        for other in neighbours:
-            if other.source != source or other.is_set_aside:
-                taken.add(fold(other.name))
-            elif other.is_followed:  # it was renamed or dropped, which a later definition will tell
-                self._migrate(other, replace(other, name=f"walferry_replaced_{other.id}", is_set_aside=True))
-            else:
-                self._drop(other)
-        name = free_name(table.name, taken, fold)
-        has_it = before and (fold(before.schema), fold(before.name)) == (fold(table.schema), fold(name))
-        if not has_it and self._database.exists(table.schema, name):
-            raise SetupError(
-                f"the target already has {table.schema}.{name}, which this mirror did not create",
-                why="A mirror never overwrites such a table.",
-                fix="rename or drop it, use another database, or name only the other tables as arguments",
-            )
-        if name != table.name:
-            log.warning(
-                "a table gets another name, since the target cannot tell its own from another",
-                table=str(table),
-                becomes=name,
-            )
-        return name
+def _inconsistency(table: TargetTable, consumers_reason: str | None) -> str | None:
+    """Why the table may differ from its source, or None if it is known not to."""
+    if not table.is_followed:
+        return _NOT_FOLLOWED
+    if table.is_frozen:
+        return f"it stays as it is until it is loaded again, since {table.reload_reason}"
+    if consumers_reason:
+        return consumers_reason
+    if table.reload is Reload.WHEN_CONSISTENT:
+        return f"it is about to be loaded again, since {table.reload_reason}"
+    return _LACKS_VALUES if table.lacks_values else None
 
-    def _migrate(self, before: TargetTable, after: TargetTable) -> None:
-        if after == before:
-            return
-        self._check_owner(before)
-        log.info("altering a table", table=str(before))
-        try:
-            self._database.migrate(TargetMigration(before, after))
-        except self._database.error as error:
-            explained = self._database.explain(error)
-            what = f"{before} cannot follow its source's migration; {explained.what}"
-            raise type(explained)(
-                what, why=explained.why, fix=explained.fix, reason=explained.reason
-            ) from None
-        self._books.store(after)
 
-    def _drop(self, table: TargetTable) -> None:
-        if self._database.is_ours(table):
-            log.warning("dropping a table that the source has replaced", table=".".join(table.source))
-            self._database.execute(f"DROP TABLE {self._database.sql_name(table.schema, table.name)}")
-        self._books.forget(table)
-
-    def _owned(self, table: TableSchema) -> TargetTable:
-        self._begin()
-        if table.id not in self._books.tables:
-            raise self._lost(str(table))
-        self._check_owner(self._books.tables[table.id])
-        return self._books.tables[table.id]
-
-    def _check_owner(self, table: TargetTable) -> None:
-        if table.id not in self._checked and not self._database.is_ours(table):
-            raise self._lost(str(table))
-        self._checked.add(table.id)
-
-    def _lost(self, table: str) -> SetupError:
-        places = f"{bookkeeping.SCHEMA}.{bookkeeping.PLACES}"
-        return SetupError(
-            f"the table that the mirror created as {table} was dropped, renamed or replaced in the target",
-            fix="put it back, or load every table again:"
-            f" DELETE FROM {places} WHERE pipeline = '{self._pipeline}';",
-        )
+def _has_enum(table: TableSchema) -> bool:
+    return any((column.type.element or column.type).kind == "enum" for column in table.columns)
 
 
 def _rejected(row: str, cause: str) -> RejectedRowError:

@@ -4,7 +4,16 @@ import itertools
 import re
 from contextlib import closing
 
-from walferry.consumer import UNAVAILABLE, Change, ColumnSchema, ColumnType, SchemaChange, TableSchema
+from walferry.consumer import (
+    UNAVAILABLE,
+    Change,
+    ColumnSchema,
+    ColumnType,
+    ConsumerProgress,
+    Rebuild,
+    SchemaChange,
+    TableSchema,
+)
 from walferry.mirror.applying import Applier
 from walferry.mirror.health import MirrorHealth
 from walferry.mirror.target import Target
@@ -51,14 +60,45 @@ def delete(of, *values):
     return Change(of, "delete", None, None, values) if of.key else Change(of, "delete", None, values)
 
 
-def apply(url, *batches, pipeline="shop", followed=range(10)):
-    """Commits each batch, in a session of its own as after a restart. Errors are those that a user sees."""
-    with closing(database_at(url)) as database:
+def reload(of, *changes):
+    """What the consumer answers when the mirror asks for a Rebuild. The changes may be of any definition."""
+    events, current = [Rebuild(of, "it was asked for")], of
+    for change in changes:
+        if change.table != current:
+            events.append(SchemaChange(current, change.table))
+        events.append(change)
+        current = change.table
+    return events if current == of else [*events, SchemaChange(current, of)]
+
+
+def apply(url, *batches, pipeline="shop", followed=range(10), inconsistent=()):
+    """Commits each batch, in a session of its own as after a restart. Errors are those that a user sees.
+
+    It returns the ids of the tables for which the mirror asks for a Rebuild.
+    """
+    tables = {oid: table("unknown", {}, key=(), oid=oid) for oid in followed}
+    progress = ConsumerProgress(reasons=dict.fromkeys(inconsistent, "it is being copied"))
+    with closing(database_at(url)) as database, closing(Target(database, pipeline)) as target:
         try:
             database.connect()
-            with Applier(Target(database, pipeline), MirrorHealth(table_label=False)) as applier:
+            target.load()
+            with Applier(target, MirrorHealth(table_label=False)) as applier:
                 for events in batches:
                     applier.apply(events)
-                    applier.commit(f"place {next(_PLACES)}", followed, {})
+                    for event in events:
+                        definition = event.new if isinstance(event, SchemaChange) else event.table
+                        if definition and definition.id in tables:
+                            tables[definition.id] = definition
+                    applier.commit(f"place {next(_PLACES)}", dict(tables), progress)
         except database.error as error:
             raise database.explain(error) from error
+    return [oid for oid, _ in applier.take_reloads()]
+
+
+def reasons(target):
+    """What readers of the target are told about each table that is inconsistent."""
+    return dict(
+        target.rows(
+            "SELECT table_name, inconsistent FROM walferry.mirror_tables WHERE inconsistent IS NOT NULL"
+        )
+    )

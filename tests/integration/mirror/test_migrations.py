@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.integration.mirror.events import apply, delete, insert, new, table, update
+from tests.integration.mirror.events import apply, delete, insert, new, reasons, reload, table, update
 from walferry.consumer import OutageError, Rebuild, SchemaChange, SetupError
 from walferry.mirror.target import Target
 from walferry.mirror.targets import database_at
@@ -33,29 +33,6 @@ def test_columns_are_added_dropped_and_swapped_between_rows_of_one_batch(target)
     ]
 
 
-def test_a_retyped_column_keeps_each_value_that_fits_until_the_backfill_brings_the_rest(target):
-    retyped = table("items", {"id": "int8", "a": "int4", "b": "uuid"})
-    apply(target.url, LOADED, [SchemaChange(ITEMS, retyped), insert(retyped, 2**40, 1, None)])
-    assert target.rows("SELECT id, a, b FROM public.items ORDER BY id") == [
-        *((1, 10, None), (2, None, None), (3, None, None), (2**40, 1, None))
-    ]
-
-
-@pytest.mark.parametrize(
-    ("key", "rows"),
-    [
-        (["b"], [(4, "y")]),
-        (["a", "b"], [(1, "x"), (2, "x"), (4, "y")]),
-        ([], [(1, "x"), (2, "x"), (3, "y"), (4, "y")]),
-    ],
-    ids=["repeats", "null", "none"],
-)
-def test_rows_that_do_not_fit_a_new_key_do_not_stop_the_mirror(target, key, rows):
-    rekeyed = table("items", {"id": "int4", "a": "text", "b": "text"}, key=key)
-    apply(target.url, LOADED, [SchemaChange(ITEMS, rekeyed), insert(rekeyed, 4, "new", "y")])
-    assert target.rows("SELECT id, b FROM public.items ORDER BY id") == rows
-
-
 def test_two_tables_swap_their_names_across_batches_and_one_moves_to_another_schema(target):
     spare = table("spare", {"id": "int4"}, oid=2)
     as_items = table("items", {"id": "int4"}, oid=2)
@@ -74,7 +51,12 @@ def test_two_tables_swap_their_names_across_batches_and_one_moves_to_another_sch
 def test_a_table_that_is_dropped_and_made_again_is_replaced(target, is_drop_first):
     again = table("items", {"id": "text"}, oid=2)
     steps = [[SchemaChange(ITEMS, None)], [new(again), insert(again, "new")]]
-    apply(target.url, LOADED, *(steps if is_drop_first else reversed(steps)))
+    apply(target.url, LOADED)
+    target.execute("CREATE INDEX mine ON public.items (id)")
+    assert apply(target.url, *(steps if is_drop_first else reversed(steps))) == [again.id]
+    apply(target.url, reload(again, insert(again, "new")))
+    assert target.value("SELECT tablename FROM pg_indexes WHERE indexname = 'mine'") == "items"
+    assert reasons(target) == {}
     assert (tables_in(target), target.rows("SELECT * FROM public.items")) == (["public.items"], [("new",)])
 
 
@@ -82,7 +64,9 @@ def test_a_table_that_is_no_longer_published_stays_and_is_loaded_afresh_when_it_
     apply(target.url, LOADED, [SchemaChange(ITEMS, None)])
     marked = "SELECT count(*), min(inconsistent) FROM public.items, walferry.mirror_tables"
     assert target.rows(marked) == [(3, "it is no longer followed")]
-    apply(target.url, [new(ITEMS), insert(ITEMS, 8, None, None), insert(ITEMS, 9, None, None)])
+    rows = [insert(ITEMS, 8, None, None), insert(ITEMS, 9, None, None)]
+    assert apply(target.url, [new(ITEMS), *rows]) == [ITEMS.id]
+    apply(target.url, reload(ITEMS, *rows))
     assert target.rows(marked) == [(2, None)]
     apply(target.url, [Rebuild(ITEMS, "it was away"), insert(ITEMS, 9, None, None)])
     assert target.rows(marked) == [(1, None)]
@@ -113,9 +97,9 @@ def test_a_users_indexes_follow_renames_and_go_with_their_columns(target):
 def test_a_users_view_that_blocks_a_migration_is_named_and_dropping_it_is_enough(replica):
     apply(replica.url, LOADED)
     replica.execute("CREATE VIEW report AS SELECT a FROM items")
-    for changed in (table("items", {"id": "int4", "a": "int4"}), table("items", {"id": "int4"})):
-        with pytest.raises(SetupError, match=r"(?s)public.items cannot follow.*view report.*fix: drop that"):
-            apply(replica.url, [SchemaChange(ITEMS, changed)])
+    changed = table("items", {"id": "int4"})
+    with pytest.raises(SetupError, match=r"(?s)public.items cannot follow.*view report.*fix: drop that"):
+        apply(replica.url, [SchemaChange(ITEMS, changed)])
     replica.execute("DROP VIEW report")
     apply(replica.url, [SchemaChange(ITEMS, changed)])
     assert replica.rows("SELECT * FROM items ORDER BY id") == [(1,), (2,), (3,)]
@@ -124,7 +108,8 @@ def test_a_users_view_that_blocks_a_migration_is_named_and_dropping_it_is_enough
 def test_a_users_view_in_duckdb_outlives_a_migration(duck):
     apply(duck.url, LOADED)
     duck.execute("CREATE VIEW report AS SELECT * FROM public.items WHERE id = 1")
-    apply(duck.url, [SchemaChange(ITEMS, table("items", {"id": "int8", "a": "int4"}))])
+    retyped = table("items", {"id": "int8", "a": "int4"})
+    apply(duck.url, [SchemaChange(ITEMS, retyped)], reload(retyped, insert(ITEMS, 1, "10", "x")))
     assert duck.rows("SELECT * FROM report") == [(1, 10)]
 
 
@@ -144,7 +129,7 @@ def test_a_table_that_the_mirror_did_not_create_is_never_written(target):
     for event in (
         delete(ITEMS, 7),
         Rebuild(ITEMS, ""),
-        SchemaChange(ITEMS, table("items", {"id": "text"})),
+        SchemaChange(ITEMS, table("items", {"id": "int8"})),
         new(ITEMS),
     ):
         with pytest.raises(SetupError, match=r"dropped, renamed or replaced|did not create"):
@@ -158,10 +143,11 @@ def test_a_mirror_whose_place_another_has_moved_commits_nothing(replica):
     with closing(database_at(replica.url)) as database:
         database.connect()
         late = Target(database, "shop")
+        late.load()
         apply(replica.url, [insert(log, 1)])
         late.empty(log)
         with pytest.raises(OutageError, match="changed the mirror's place"):
-            late.commit("late", [1], {})
+            late.commit("late", {1: log}, {})
     assert replica.rows("SELECT * FROM log") == [(1,)]
 
 

@@ -6,13 +6,21 @@ from uuid import UUID
 
 import pytest
 
-from tests.integration.mirror.events import apply, delete, insert, new, table, update
-from walferry.consumer import UNAVAILABLE, ColumnType, Interval, PgText, Truncation, WalferryError
+from tests.integration.mirror.events import apply, delete, insert, new, reasons, reload, table, update
+from walferry.consumer import (
+    UNAVAILABLE,
+    ColumnType,
+    Interval,
+    PgText,
+    SchemaChange,
+    Truncation,
+    WalferryError,
+)
 from walferry.mirror import applying
 
 
 def test_random_changes_in_batches_of_any_size_leave_what_a_model_holds(target, monkeypatch):
-    monkeypatch.setattr(applying, "_MOST_HELD_BYTES", 4000)  # a batch is written in several parts
+    monkeypatch.setattr(applying, "PART_BYTES", 4000)  # a batch is written in several parts
     keyed = table("keyed", {"body": "text", "id": "int4", "n": "int4", "notes": "text"})
     keyless = table("keyless", {"n": "int4", "doc": "json"}, key=(), oid=2)
     chance, rows, bag = random.Random(1), {}, []
@@ -85,6 +93,65 @@ def test_a_value_that_nobody_holds_becomes_null_with_a_warning(target, logged):
     apply(target.url, [new(notes), insert(notes, 1, "of the deleted row")], again)
     assert target.rows("SELECT * FROM public.notes ORDER BY id") == [(1, None), (2, None)]
     assert [(entry["columns"], entry["rows"]) for entry in logged if "columns" in entry] == [("body", 2)]
+
+    apply(target.url, reload(notes, *again))
+    assert "left out values" in reasons(target)["notes"]
+    apply(target.url, [insert(notes, 1, "copied"), insert(notes, 2, "copied")], inconsistent=[notes.id])
+    assert apply(target.url, []) == [notes.id]
+    apply(target.url, reload(notes, *again, insert(notes, 1, "copied"), insert(notes, 2, "copied")))
+    assert reasons(target) == {}
+
+
+def test_a_keyless_update_without_its_old_row_makes_only_its_table_inconsistent(target):
+    log, other = table("log", {"n": "int4"}, key=()), table("other", {"id": "int4"}, oid=2)
+    apply(target.url, [new(log), new(other), insert(log, 1), update(log, 2), insert(other, 1)])
+    assert (list(reasons(target)), target.rows("SELECT * FROM public.other")) == (["log"], [(1,)])
+
+
+@pytest.mark.parametrize("odd", [None, random.Random(1).randbytes(6500).hex()], ids=["null", "long"])
+def test_a_key_that_a_primary_key_would_reject_is_a_key_like_any_other(target, odd):
+    tags = table("tags", {"name": "text", "n": "int4", "body": "text"}, key=["name"])
+    apply(target.url, [new(tags), insert(tags, "a", 1, "x")], [insert(tags, odd, 1, "kept")])
+    apply(target.url, [insert(tags, "a", 2, "x")], [update(tags, odd, 3, UNAVAILABLE)])
+    assert target.rows("SELECT * FROM public.tags ORDER BY n") == [("a", 2, "x"), (odd, 3, "kept")]
+    apply(target.url, [delete(tags, odd)])
+    assert (target.rows("SELECT name FROM public.tags"), reasons(target)) == ([("a",)], {})
+
+
+def test_keys_of_arrays_and_intervals_and_a_table_without_columns_are_mirrored(target):
+    odd, bare = (
+        table("odd", {"id": "int4[]", "span": "interval"}, key=["id", "span"]),
+        table("bare", {}, key=(), oid=2),
+    )
+    one, hour = table("bare", {"n": "int4"}, key=(), oid=2), "01:00:00"
+    apply(target.url, [new(odd), insert(odd, [1], hour), insert(odd, [2], hour), new(one), insert(one, 1)])
+    changes = [SchemaChange(one, bare), insert(bare), insert(bare), delete(bare)]
+    apply(target.url, [insert(odd, [2], hour), delete(odd, [1], hour), *changes])
+    assert target.rows("SELECT id, span::text FROM public.odd") == [([2], "01:00:00")]
+    assert target.value("SELECT count(*) FROM public.bare") == 2
+
+
+def test_the_widest_table_keeps_a_large_value(replica):
+    wide = table("wide", {"id": "int4", "body": "text", **{f"c{n}": "bool" for n in range(1598)}})
+    rest = [None] * 1598
+    apply(replica.url, [new(wide), insert(wide, 1, "kept", *rest)], [update(wide, 1, UNAVAILABLE, *rest)])
+    assert replica.rows("SELECT id, body FROM wide") == [(1, "kept")]
+
+
+def test_duckdb_holds_a_plain_numeric_as_a_decimal_until_a_value_does_not_fit(duck):
+    sums = table("sums", {"id": "int4", "v": "numeric"})
+    rows = [insert(sums, at, Decimal(text)) for at, text in enumerate(["9", "1.5", "10.125", "1" * 36])]
+    apply(duck.url, [new(sums), rows[0]], rows[1:2], rows[2:3])
+    assert duck.rows("SELECT max(v), sum(v) FROM public.sums") == [(Decimal("10.125"), Decimal("20.625"))]
+    assert apply(duck.url, rows[3:]) == [sums.id]
+    apply(duck.url, reload(sums, *rows))
+    assert duck.rows("SELECT v FROM public.sums ORDER BY id") == [("9",), ("1.5",), ("10.125",), ("1" * 36,)]
+    assert reasons(duck) == {}
+
+
+def test_a_new_duckdb_file_has_a_format_that_older_releases_open(duck):
+    apply(duck.url, [new(table("t", {"id": "int4"}))])
+    assert int.from_bytes(duck.path.read_bytes()[12:20], "little") <= 65  # the number of DuckDB 1.2's format
 
 
 def test_names_and_values_stay_text(target):
@@ -190,15 +257,6 @@ def test_a_deferred_constraint_rejects_a_row_as_any_other_does(replica):
         apply(replica.url, [insert(users, 1, "secret@example.com")])
     assert (raised.value.exit_code, "secret" in str(raised.value)) == (4, False)
     assert replica.value("SELECT count(*) FROM users") == 1
-
-
-def test_postgres_uses_a_type_that_it_has_and_hides_a_value_that_the_type_rejects(replica):
-    replica.execute("CREATE SCHEMA types; CREATE TYPE types.mood AS ENUM ('sad')")
-    people = table("people", {"id": "int4", "mood": ColumnType("mood", '"mood"', builtin=False, kind="enum")})
-    apply(replica.url, [new(people), insert(people, 1, "sad")])
-    assert replica.value("SELECT pg_typeof(mood)::text FROM people") == "types.mood"
-    with pytest.raises(WalferryError, match=r'\(id = 2\): invalid input value for enum types.mood: "..."'):
-        apply(replica.url, [insert(people, 2, "private")])
 
 
 def test_a_reader_with_an_older_snapshot_sees_no_part_of_a_truncate(replica):

@@ -6,25 +6,35 @@ few statements then apply all of them to the mirrored table.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection, Sequence
+from operator import itemgetter
+from typing import Any, ClassVar, Literal
 
 import structlog
 
-from walferry.consumer import UNAVAILABLE, ColumnSchema, SourceDatabase, WalferryError
+from walferry.consumer import UNAVAILABLE, ColumnSchema, SourceDatabase, TableSchema, WalferryError
 from walferry.mirror.batch import Row, Writes, compares_exactly, key_positions
 from walferry.mirror.tables import TargetColumn, TargetMigration, TargetTable, quoted
 
 log = structlog.get_logger()
 
 Field = tuple[TargetColumn, ColumnSchema]
+_Holder = Literal["none", "same key", "other key"]
+"""Which row of the table has the values that a partial row lacks."""
 
 
 class UnfitValueError(Exception):
-    """A staged value needs its column to have a wider type. The table has not been changed."""
+    """A value needs its column to have a wider type. The table has not been changed.
 
-    def __init__(self, column: TargetColumn, wider: str) -> None:
-        self.column, self.wider = column, wider
+    `calls_for_reload` says that the topic can give a better result than altering the column does.
+    """
+
+    def __init__(self, column: TargetColumn, wider: str, *, calls_for_reload: bool = False) -> None:
+        self.column, self.wider, self.calls_for_reload = column, wider, calls_for_reload
+
+
+class UnfitKeyError(Exception):
+    """A key cannot go into the table's primary key. The table has not been changed."""
 
 
 class TargetDatabase(ABC):
@@ -34,6 +44,8 @@ class TargetDatabase(ABC):
     """The base class of the driver's exceptions."""
     row_id: ClassVar[str]
     """The hidden column that tells equal rows apart."""
+    text_type: ClassVar[str]
+    """The type that can hold any value."""
     reads_text: ClassVar[bool]
     """Whether it takes values as PostgreSQL's text, rather than as Python's types."""
     batch_size: ClassVar[int]
@@ -76,6 +88,10 @@ class TargetDatabase(ABC):
     def rollback(self) -> None:
         self.execute("ROLLBACK")
 
+    def is_short_of_locks(self) -> bool:
+        """Whether the open transaction holds so many locks that other sessions could run out of them."""
+        return False
+
     @abstractmethod
     def explain(self, error: Exception) -> WalferryError:
         """Turns one of the driver's exceptions into an error that tells the operator what to do."""
@@ -86,7 +102,7 @@ class TargetDatabase(ABC):
 
     # Tables
 
-    def fold(self, name: str) -> str:
+    def normalise(self, name: str) -> str:
         """Normalises a name, so that names which this database treats as equal compare equal."""
         return name
 
@@ -94,8 +110,12 @@ class TargetDatabase(ABC):
         return quoted(schema, name)
 
     @abstractmethod
-    def type_of(self, column: ColumnSchema) -> tuple[str, bool]:
+    def type_of(self, column: ColumnSchema, *, is_key: bool) -> tuple[str, bool]:
         """The column's type in the target, and whether it is text only because the real type is missing."""
+
+    def align_types(self, tables: Sequence[tuple[TargetTable, TableSchema]]) -> None:
+        """Makes the types that the mirror created equal to the source's. These tables are consistent."""
+        return
 
     @abstractmethod
     def exists(self, schema: str, name: str) -> bool: ...
@@ -109,22 +129,11 @@ class TargetDatabase(ABC):
 
     @abstractmethod
     def migrate(self, migration: TargetMigration) -> None:
-        """Alters the table and keeps its rows. A value that does not fit its new type becomes null."""
+        """Alters the table and keeps its rows. Unless it is empty, each new type holds all old values."""
 
     @abstractmethod
     def is_ours(self, table: TargetTable) -> bool:
         """Whether the table with this name is the one that `create` made."""
-
-    def delete_unfit_keys(self, name: str, key: Sequence[TargetColumn]) -> None:
-        """Deletes the rows whose new key is null or repeated, so that the key can be declared.
-
-        The backfill that follows a change of key brings these rows again.
-        """
-        names = [quoted(column.name) for column in key]
-        repeated = f"SELECT {', '.join(names)} FROM {name} GROUP BY {', '.join(names)} HAVING count(*) > 1"
-        self.modify(f"DELETE FROM {name} WHERE {' OR '.join(f'{each} IS NULL' for each in names)}")
-        same = " AND ".join(f"t.{each} = r.{each}" for each in names)
-        self.modify(f"DELETE FROM {name} AS t USING ({repeated}) r WHERE {same}")
 
     # Rows
 
@@ -144,8 +153,18 @@ class TargetDatabase(ABC):
         """Adds rows in a quicker way than `upsert`. False, with nothing added, if that was not possible."""
         return False
 
-    def write(self, table: TargetTable, writes: Writes) -> None:
-        """Applies the writes to the table.
+    def check(self, table: TargetTable, writes: Writes, doubtful: Collection[int]) -> None:
+        """Raises UnfitKeyError or UnfitValueError if the table must be altered before it takes these writes.
+
+        `doubtful` are the numbers of the columns whose values may have been written under another type.
+        """
+        if table.has_primary_key:
+            rows = writes.all_rows
+            if any(None in map(itemgetter(at), rows) for at in key_positions(writes.table)):
+                raise UnfitKeyError
+
+    def write(self, table: TargetTable, writes: Writes) -> bool:
+        """Applies the writes to the table. False if it lacked a value or a row that they rely on.
 
         All rows are staged before the table is changed, because a row that lacks a value takes it from there.
         """
@@ -153,30 +172,37 @@ class TargetDatabase(ABC):
         key = [fields[at] for at in key_positions(writes.table)]
         only_adds = writes.probably_new and not writes.partial and not writes.deleted
         if only_adds and self.append(table, fields, writes.rows):
-            return
+            return True
         count = len(writes.rows) + len(writes.partial)
         rows = self.stage("rows", fields, writes.rows) if count else ""
-        self._stage_partial(table, fields, key, writes.partial, rows)
+        is_complete = self._stage_partial(table, writes, rows)
         deleted = self.stage("deleted", key or fields, writes.deleted) if writes.deleted else ""
         name = self.sql_name(table.schema, table.name)
         if key and deleted:
-            self.modify(f"DELETE FROM {name} AS t USING {deleted} s WHERE {_same_key(key, 0)}")
+            same = self._has_exact_key(table, key, range(len(key)))
+            self.modify(f"DELETE FROM {name} AS t USING {deleted} s WHERE {same}")
         if key and rows:
             self.upsert(table, self._one_for_each_key(rows, writes), count)
         if not key and rows:
             self.insert(table, rows)
         if not key and deleted:
-            self.delete_equal_rows(table, deleted, len(writes.deleted))
+            is_complete = self.delete_equal_rows(table, deleted) == len(writes.deleted)
+        return is_complete
 
     def insert(self, table: TargetTable, rows: str, condition: str = "") -> None:
-        names = ", ".join(quoted(column.name) for column in table.columns)
+        self.modify(f"INSERT INTO {self.name_with_columns(table)} SELECT * FROM {rows} s {condition}")
+
+    def name_with_columns(self, table: TargetTable) -> str:
+        """The table as INSERT and COPY name it. Its columns may have another order in the target."""
         name = self.sql_name(table.schema, table.name)
-        self.modify(f"INSERT INTO {name} {names and f'({names})'} SELECT * FROM {rows} s {condition}")
+        if not table.columns:
+            return name
+        return f"{name} ({', '.join(quoted(column.name) for column in table.columns)})"
 
     def replace(self, table: TargetTable, rows: str) -> None:
         """An upsert that never holds an old and a new row at once, so two rows can swap a unique value."""
         name = self.sql_name(table.schema, table.name)
-        self.modify(f"DELETE FROM {name} AS t USING {rows} s WHERE {has_staged_key(table)}")
+        self.modify(f"DELETE FROM {name} AS t USING {rows} s WHERE {self.has_staged_key(table)}")
         self.insert(table, rows)
 
     def _one_for_each_key(self, staged: str, writes: Writes) -> str:
@@ -186,71 +212,88 @@ class TargetDatabase(ABC):
         key = ", ".join(f"c{at}" for at in positions)
         return f"(SELECT DISTINCT ON ({key}) * FROM {staged} ORDER BY {key}, {self.row_id} DESC)"
 
-    def _stage_partial(
-        self,
-        table: TargetTable,
-        fields: list[Field],
-        key: list[Field],
-        partial: list[tuple[Row, Row]],
-        into: str,
-    ) -> None:
-        by_lack: defaultdict[tuple[bool, ...], list[Row]] = defaultdict(list)
-        for row, holder in partial:
-            lacks = tuple(value is UNAVAILABLE for value in row)
-            by_lack[lacks].append((*(None if value is UNAVAILABLE else value for value in row), *holder))
-        name, same = self.sql_name(table.schema, table.name), _same_key(key, len(fields))
-        for lacks, rows in by_lack.items():
-            staged = self.stage("partial", fields + key, rows)
-            values = (
-                f"t.{quoted(each.name)}" if lacks[at] else f"s.c{at}" for at, each in enumerate(table.columns)
-            )
-            joined = f"FROM {staged} s LEFT JOIN {name} t ON {same}"
-            self.modify(f"INSERT INTO {into} SELECT {', '.join(values)} {joined}")
-            [(lost,)] = self.execute(f"SELECT count(*) {joined} WHERE t.{quoted(key[0][0].name)} IS NULL")
-            if lost:
-                columns = [each.name for at, each in enumerate(table.columns) if lacks[at]]
-                log.warning(
-                    "a large value is neither in its record nor in the target, and becomes null",
-                    table=str(table),
-                    columns=", ".join(columns),
-                    rows=lost,
-                )
+    def _stage_partial(self, table: TargetTable, writes: Writes, into: str) -> bool:
+        """Completes the partial rows from the table, and stages them too. False if it lacked one of them."""
+        positions = key_positions(writes.table)
+        groups: defaultdict[tuple[tuple[int, ...], _Holder], list[Row]] = defaultdict(list)
+        for row, holder in writes.partial:
+            given = tuple(at for at, value in enumerate(row) if value is not UNAVAILABLE)
+            values = tuple(row[at] for at in given)
+            if holder is None or UNAVAILABLE in holder:
+                groups[given, "none"].append(values)
+            elif repr(holder) == repr(tuple(row[at] for at in positions)):
+                groups[given, "same key"].append(values)
+            else:
+                groups[given, "other key"].append(values + holder)
 
-    def delete_equal_rows(self, table: TargetTable, staged: str, count: int) -> None:
-        """Deletes one row for each staged one. Rows are compared as text, since json has no equality."""
+        fields = list(zip(table.columns, writes.table.columns, strict=True))
+        key = [fields[at] for at in positions]
+        lost, lacking = 0, set()
+        for (given, kind), rows in groups.items():
+            staged_fields, same = [fields[at] for at in given], "false"
+            if kind == "same key":  # it is not staged twice, since a wide table has no column to spare
+                same = self._has_exact_key(table, key, [given.index(at) for at in positions])
+            elif kind == "other key":
+                staged_fields += key
+                same = self._has_exact_key(table, key, range(len(given), len(staged_fields)))
+            staged = self.stage("partial", staged_fields, rows)
+            selected = [f"t.{quoted(column.name)}" for column in table.columns]
+            for place, at in enumerate(given):
+                selected[at] = f"s.c{place}"
+            joined = f"FROM {staged} s LEFT JOIN {self.sql_name(table.schema, table.name)} t ON {same}"
+            self.modify(f"INSERT INTO {into} SELECT {', '.join(selected)} {joined}")
+            taken = [column.name for at, column in enumerate(table.columns) if at not in given]
+            never_null = key[0][0].name if table.has_primary_key else taken[0]
+            [(count,)] = self.execute(f"SELECT count(*) {joined} WHERE t.{quoted(never_null)} IS NULL")
+            if count:
+                lost += count
+                lacking.update(taken)
+        if lost:
+            log.warning(
+                "a large value is neither in its record nor in the target, and becomes null",
+                table=str(table),
+                columns=", ".join(sorted(lacking)),
+                rows=lost,
+            )
+        return not lost
+
+    def delete_equal_rows(self, table: TargetTable, staged: str) -> int:
+        """Deletes one row for each staged one, and says how many it found.
+
+        Rows are compared as text, since json has no equality.
+        """
         name = self.sql_name(table.schema, table.name)
         old = ", ".join(["''", *(f"c{at}::text" for at in range(len(table.columns)))])
         present = ", ".join(["''", *(f"t.{quoted(column.name)}::text" for column in table.columns)])
-        deleted = self.modify(f"""
+        return self.modify(f"""
             DELETE FROM {name} WHERE {self.row_id} IN (SELECT id FROM (
                 SELECT t.{self.row_id} AS id, s.copies, row_number() OVER (PARTITION BY s.image) AS nth
                 FROM {name} t
                 JOIN (SELECT ARRAY[{old}] AS image, count(*) AS copies FROM {staged} GROUP BY 1) s
                     ON s.image = ARRAY[{present}]
             ) equal WHERE nth <= copies)""")
-        if deleted < count:
-            log.warning(
-                "the target lacks rows that were changed in a table without a key",
-                table=str(table),
-                rows=count - deleted,
-                fix=f"run: walferry snapshot {'.'.join(table.source)}",
-            )
 
+    def has_staged_key(self, table: TargetTable) -> str:
+        """The SQL condition that joins the table `t` to whole staged rows `s` by key."""
+        at = {column.number: index for index, column in enumerate(table.columns)}
+        return " AND ".join(self._equals(table, each, at[each.number]) for each in table.key_columns)
 
-def has_staged_key(table: TargetTable) -> str:
-    """The SQL condition that joins the table `t` to the staged rows `s` by key."""
-    at = {column.number: index for index, column in enumerate(table.columns)}
-    return " AND ".join(f"t.{quoted(each.name)} = s.c{at[each.number]}" for each in table.key_columns)
+    def equals_or_both_null(self, held: str, staged: str) -> str:
+        """The SQL condition that compares a key's column in a table that has no primary key."""
+        return f"{held} IS NOT DISTINCT FROM {staged}"
 
+    def _has_exact_key(self, table: TargetTable, key: Sequence[Field], places: Sequence[int]) -> str:
+        """The SQL condition that joins the table `t` to staged rows `s`, which have a key in these places.
 
-def _same_key(key: Sequence[Field], first: int) -> str:
-    """The SQL condition that joins the table `t` to staged rows `s`, whose key starts at column `first`.
+        The match is exact, so the key 1.0 does not find 1.00.
+        """
+        conditions = []
+        for at, (target, column) in zip(places, key, strict=True):
+            conditions.append(self._equals(table, target, at))
+            if not compares_exactly(column):
+                conditions.append(f"t.{quoted(target.name)}::text IS NOT DISTINCT FROM s.c{at}::text")
+        return " AND ".join(conditions)
 
-    The match is exact, so the key 1.0 does not find 1.00.
-    """
-    conditions = []
-    for at, (target, column) in enumerate(key, first):
-        conditions.append(f"t.{quoted(target.name)} = s.c{at}")
-        if not compares_exactly(column):
-            conditions.append(f"t.{quoted(target.name)}::text = s.c{at}::text")
-    return " AND ".join(conditions)
+    def _equals(self, table: TargetTable, column: TargetColumn, at: int) -> str:
+        held, staged = f"t.{quoted(column.name)}", f"s.c{at}"
+        return f"{held} = {staged}" if table.has_primary_key else self.equals_or_both_null(held, staged)

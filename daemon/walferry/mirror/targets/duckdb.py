@@ -9,7 +9,7 @@ import json
 import re
 import string
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,14 @@ from typing import Any
 import duckdb
 
 from walferry.consumer import ColumnSchema, OutageError, SetupError, SourceDatabase, WalferryError
-from walferry.mirror.batch import Row
+from walferry.mirror.batch import Row, Writes
 from walferry.mirror.tables import TargetMigration, TargetTable, quoted
 from walferry.mirror.targets import duckdb_types
 from walferry.mirror.targets.database import Field, TargetDatabase, UnfitValueError
 
 _MARK = "Mirrored by walferry."
+_NO_COLUMNS = "walferry_no_columns"  # DuckDB allows no table without a column
+_STORAGE_VERSION = "v1.2.0"  # so that the readers of a new file need not run the mirror's own DuckDB
 _FREE_SECONDS = 0.5
 _PATIENCE_SECONDS, _RETRY_SECONDS = 3, 0.02
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
@@ -32,8 +34,11 @@ _INDEXED = re.compile(r'(?:"[^"]*"|[^"(])*(\(.*\))', re.DOTALL)
 
 
 class DuckDatabase(TargetDatabase):
+    """An in-memory DuckDB session, to which the file is attached as `target` during each transaction."""
+
     error = duckdb.Error
     row_id = "rowid"
+    text_type = duckdb_types.TEXT
     reads_text = False
     batch_size = 200_000
 
@@ -87,9 +92,12 @@ class DuckDatabase(TargetDatabase):
         time.sleep(max(0, self._free_until - time.monotonic()))
         deadline = time.monotonic() + _PATIENCE_SECONDS
         path = str(self._path).replace("'", "''")
+        options = "TYPE duckdb"
+        if not self._path.exists():
+            options += f", STORAGE_VERSION '{_STORAGE_VERSION}'"
         while True:
             try:
-                self.execute(f"ATTACH '{path}' AS target (TYPE duckdb)")
+                self.execute(f"ATTACH '{path}' AS target ({options})")
                 break
             except duckdb.IOException as error:
                 if not _is_locked(error) or time.monotonic() > deadline:
@@ -122,13 +130,16 @@ class DuckDatabase(TargetDatabase):
             return re.sub(r"""["'].*["']""", '"..."', str(error), flags=re.DOTALL).splitlines()[0]
         return None
 
-    def fold(self, name: str) -> str:
+    def normalise(self, name: str) -> str:
         return name.translate(_ASCII_LOWER)
 
     def sql_name(self, schema: str, name: str) -> str:
         return quoted("target", schema, name)
 
-    def type_of(self, column: ColumnSchema) -> tuple[str, bool]:
+    def type_of(self, column: ColumnSchema, *, is_key: bool) -> tuple[str, bool]:
+        # In a key it stays text, as 1.0 and 1.00 are two keys to the topic.
+        if duckdb_types.has_free_scale(column.type) and not is_key:
+            return duckdb_types.WHOLE_DECIMAL, False
         return duckdb_types.type_of(column.type)
 
     def exists(self, schema: str, name: str) -> bool:
@@ -140,14 +151,12 @@ class DuckDatabase(TargetDatabase):
         self.execute(f"CREATE SCHEMA IF NOT EXISTS {quoted('target', schema)}")
 
     def create(self, table: TargetTable) -> None:
-        if not table.columns:
-            raise SetupError(
-                f"{table} has no columns, which DuckDB does not allow",
-                fix="name the other tables as arguments",
-            )
         parts = [f"{quoted(column.name)} {column.type}" for column in table.columns]
-        if table.key:
+        can_index = all(duckdb_types.can_index(column.type) for column in table.key_columns)
+        if table.key and table.has_primary_key and can_index:
             parts.append(f"PRIMARY KEY ({', '.join(quoted(column.name) for column in table.key_columns)})")
+        if not parts:
+            parts.append(f"{_NO_COLUMNS} BOOLEAN")
         name = self.sql_name(table.schema, table.name)
         self.execute(f"CREATE TABLE {name} ({', '.join(parts)})")
         self.execute(f"COMMENT ON TABLE {name} IS '{_MARK}'")
@@ -163,43 +172,63 @@ class DuckDatabase(TargetDatabase):
         """
         before, after = migration.before, migration.after
         old_name, name = self.sql_name(before.schema, before.name), self.sql_name(after.schema, after.name)
-        if not (
-            migration.moves
-            or migration.changes_key
-            or migration.dropped
-            or migration.renamed
-            or migration.retyped
-        ):
+        if before.columns and not migration.rebuilds_table:
             for column in migration.added:
                 self.execute(f"ALTER TABLE {name} ADD COLUMN {quoted(column.name)} {column.type}")
             return
         indexes = self._look_up("index_name, is_unique, sql", "duckdb_indexes()", before.schema, before.name)
         values = {column.number: f"NULL::{column.type}" for column in after.columns}
-        for old, new in migration.kept:
-            values[new.number] = f"TRY_CAST({quoted(old.name)} AS {new.type})"
+        copied = [] if migration.is_empty else migration.kept
+        for old, new in copied:
             if new.type == duckdb_types.TEXT:
                 values[new.number] = duckdb_types.as_text(quoted(old.name), old.type)
-        selected = ", ".join(f"{values[column.number]} AS {quoted(column.name)}" for column in after.columns)
-        self.execute(f"CREATE TEMPORARY TABLE migrated AS SELECT {selected} FROM {old_name}")
-        if after.key and migration.changes_key:
-            self.delete_unfit_keys("migrated", after.key_columns)
+            else:
+                values[new.number] = f"{quoted(old.name)}::{new.type}"
+        selected = ", ".join(f"{values[column.number]} AS c{at}" for at, column in enumerate(after.columns))
+        self.execute(f"CREATE TEMPORARY TABLE migrated AS SELECT {selected or 'NULL'} FROM {old_name}")
         self.execute(f"DROP TABLE {old_name}")
         self.create(after)
         self.insert(after, "migrated")
         self.execute("DROP TABLE migrated")
         for index, is_unique, definition in indexes:
             if indexed := self._reindexed(definition, migration):
-                self.execute(f"CREATE {'UNIQUE' * is_unique} INDEX {quoted(index)} ON {name} {indexed}")
+                kind = "UNIQUE INDEX" if is_unique else "INDEX"
+                self.execute(f"CREATE {kind} {quoted(index)} ON {name} {indexed}")
+
+    def check(self, table: TargetTable, writes: Writes, doubtful: Collection[int]) -> None:
+        """A numeric with no declared scale gets as many places as its values need, while they fit."""
+        super().check(table, writes, doubtful)
+        for at, (target, column) in enumerate(zip(table.columns, writes.table.columns, strict=True)):
+            if duckdb_types.has_free_scale(column.type) and target.type != duckdb_types.TEXT:
+                values = writes.values(at)
+                if duckdb_types.decimal_for(values, target.type) != target.type:
+                    name = self.sql_name(table.schema, table.name)
+                    [(largest,)] = self.execute(f"SELECT max(abs({quoted(target.name)})) FROM {name}")
+                    wider = duckdb_types.decimal_for([*values, largest or 0], target.type)
+                    # As text, the values that it holds would have the zeros that DECIMAL added.
+                    raise UnfitValueError(target, wider, calls_for_reload=wider == duckdb_types.TEXT)
+
+    def write(self, table: TargetTable, writes: Writes) -> bool:
+        if table.columns:
+            return super().write(table, writes)
+        name = self.sql_name(table.schema, table.name)
+        self.modify(f"INSERT INTO {name} SELECT NULL FROM range({len(writes.rows)})")
+        self.modify(
+            f"DELETE FROM {name} WHERE rowid IN (SELECT rowid FROM {name} LIMIT {len(writes.deleted)})"
+        )
+        return True
 
     def stage(self, role: str, fields: Sequence[Field], rows: Sequence[Row]) -> str:
         """Each column travels as one JSON array, which needs neither a file nor a data frame library."""
         arrays, texts, values, unfit = [], [], [], []
         for at, (target, column) in enumerate(fields):
             write, (natural, _) = duckdb_types.writer(column), duckdb_types.type_of(column.type)
+            if duckdb_types.has_free_scale(column.type):
+                natural = target.type
             arrays.append(json.dumps([None if row[at] is None else write(row[at]) for row in rows]))
             texts.append(f"""unnest(from_json(${at + 1}, '["VARCHAR"]')) AS t{at}""")
             value = duckdb_types.cast(f"t{at}", natural)
-            if target.type != natural:
+            if target.type != natural:  # it became text
                 value = f"coalesce({duckdb_types.as_text(value, natural)}, t{at})"
             values.append(f"{value} AS c{at}")
             unfit.append(f"count(t{at}) > count(c{at})")
@@ -224,16 +253,16 @@ class DuckDatabase(TargetDatabase):
             " WHERE database_name = 'target' AND lower(table_name) = lower($1)",
             [name],
         )
-        wanted = self.fold(schema), self.fold(name)
-        return [row[2:] for row in rows if (self.fold(row[0]), self.fold(row[1])) == wanted]
+        wanted = self.normalise(schema), self.normalise(name)
+        return [row[2:] for row in rows if (self.normalise(row[0]), self.normalise(row[1])) == wanted]
 
     def _reindexed(self, definition: str, migration: TargetMigration) -> str | None:
         """What a user's index covers, under the new names. None if one of its columns is dropped."""
-        names = {self.fold(old.name): quoted(new.name) for old, new in migration.kept}
-        dropped = {self.fold(column.name) for column in migration.dropped}
+        names = {self.normalise(old.name): quoted(new.name) for old, new in migration.kept}
+        dropped = {self.normalise(column.name) for column in migration.dropped}
 
         def name_in(found: re.Match[str]) -> str:
-            return self.fold((found[1] or found[2] or "").replace('""', '"'))
+            return self.normalise((found[1] or found[2] or "").replace('""', '"'))
 
         parts = _INDEXED.match(definition)
         assert parts

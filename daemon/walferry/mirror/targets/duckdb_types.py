@@ -1,7 +1,8 @@
 """The DuckDB type for each PostgreSQL type, and the text from which DuckDB reads a value of it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from walferry.consumer import ColumnSchema, ColumnType, Interval
@@ -9,6 +10,7 @@ from walferry.mirror.targets.array_text import array_reader
 
 TEXT = "VARCHAR"
 _MOST_DIGITS = 38
+WHOLE_DECIMAL = f"DECIMAL({_MOST_DIGITS},0)"
 _BUILTIN = {
     **dict.fromkeys(("text", "varchar", "bpchar", "name", "char"), TEXT),
     **dict.fromkeys(("json", "jsonb"), "JSON"),
@@ -26,6 +28,7 @@ _BUILTIN = {
     "bytea": "BLOB",
 }
 _BEFORE_CHRIST = re.compile(r"(\d+)(-.*) BC")
+_HEX = re.compile(r"\\x(?:[0-9a-f]{2})*")
 
 Writer = Callable[[Any], object]
 
@@ -37,6 +40,31 @@ def type_of(kind: ColumnType) -> tuple[str, bool]:
         return f"{element or TEXT}[]", element is None
     found = "FLOAT[]" if _is_vector(kind) else _scalar_type(kind)
     return found or TEXT, found is None
+
+
+def can_index(kind: str) -> bool:
+    """Whether a column of this DuckDB type can be part of a primary key."""
+    return not kind.endswith("[]") and kind != "INTERVAL"
+
+
+def has_free_scale(kind: ColumnType) -> bool:
+    """Whether it is a plain numeric, each of whose values has its own number of decimal places."""
+    return kind.builtin and kind.name == "numeric" and kind.precision is None
+
+
+def decimal_for(values: Iterable[Decimal | int | str], at_least: str) -> str:
+    """The DECIMAL that holds these values exactly and has the places of `at_least`, or else text."""
+    places, whole_digits = int(at_least.removesuffix(")").partition(",")[2]), 0
+    for value in values:
+        try:
+            number = Decimal(value)
+        except InvalidOperation:
+            return TEXT
+        exponent = number.as_tuple().exponent
+        if isinstance(exponent, str):  # NaN or an infinity
+            return TEXT
+        places, whole_digits = max(places, -exponent), max(whole_digits, number.adjusted() + 1)
+    return f"DECIMAL({_MOST_DIGITS},{places})" if places + whole_digits <= _MOST_DIGITS else TEXT
 
 
 def writer(column: ColumnSchema) -> Writer:
@@ -53,7 +81,14 @@ def writer(column: ColumnSchema) -> Writer:
         return [None if each is None else write_array(each) if nests else write(each) for each in values]
 
     read_array = array_reader(column)
-    return lambda value: write_array(read_array(value) if isinstance(value, str) else value)
+
+    def write_value(value: list[Any] | str) -> object:
+        try:
+            return write_array(read_array(value) if isinstance(value, str) else value)
+        except (ValueError, IndexError):  # text from when the column had another type
+            return value
+
+    return write_value
 
 
 def cast(text: str, kind: str) -> str:
@@ -62,7 +97,7 @@ def cast(text: str, kind: str) -> str:
         return text if kind == TEXT else f"TRY_CAST({text} AS {kind})"
     # PostgreSQL's arrays can have any number of dimensions, and DuckDB's lists have a fixed one.
     flat = f"json_type({text}, '$[0]') IS DISTINCT FROM 'ARRAY'"
-    return f"""CASE WHEN {flat} THEN TRY(from_json({text}, '["VARCHAR"]')::{kind}) END"""
+    return f"""TRY(CASE WHEN {flat} THEN from_json({text}, '["VARCHAR"]')::{kind} END)"""
 
 
 def as_text(value: str, kind: str) -> str:
@@ -126,5 +161,7 @@ def _interval(value: Interval | str) -> str:
     return f"{value.months} months {value.days} days {value.microseconds} microseconds"
 
 
-def _blob(value: bytes) -> str:
+def _blob(value: bytes | str) -> str:
+    if isinstance(value, str):  # text from when the column had another type
+        value = bytes.fromhex(value[2:]) if _HEX.fullmatch(value) else value.encode()
     return ("\\x" + value.hex(" ").replace(" ", "\\x")) if value else ""

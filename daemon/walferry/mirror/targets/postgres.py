@@ -5,7 +5,8 @@ import io
 import os
 import re
 import socket
-from collections.abc import Sequence
+import ssl
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,11 +15,18 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.copy import Copy, FileWriter
 
-from walferry.consumer import ColumnSchema, OutageError, SetupError, SourceDatabase, WalferryError
-from walferry.mirror.batch import Row, Writes
-from walferry.mirror.tables import TargetMigration, TargetTable, quoted
-from walferry.mirror.targets import postgres_tables
-from walferry.mirror.targets.database import Field, TargetDatabase, has_staged_key
+from walferry.consumer import (
+    ColumnSchema,
+    OutageError,
+    SetupError,
+    SourceDatabase,
+    TableSchema,
+    WalferryError,
+)
+from walferry.mirror.batch import Row, Writes, key_positions
+from walferry.mirror.tables import TargetColumn, TargetMigration, TargetTable, quoted
+from walferry.mirror.targets import postgres_tables, postgres_types
+from walferry.mirror.targets.database import Field, TargetDatabase, UnfitKeyError, UnfitValueError
 
 _CONNECTION = {
     "fallback_application_name": "walferry-mirror",
@@ -57,6 +65,13 @@ _SESSION = {
     "enable_mergejoin": "off",
 }
 _MOST_STAGING_BYTES = 512 << 10
+_LONGEST_KEY_BYTES = 2500  # an entry of a B-tree index may have about 2,700
+_SHORT_TYPES = ("bool", "int2", "int4", "int8", "oid", "uuid", "date", "timestamp", "timestamptz")
+# All sessions share the server's table of locks, which is at least as large as this product.
+_IS_SHORT_OF_LOCKS = """
+    SELECT count(*) > 0.75 * current_setting('max_locks_per_transaction')::int
+                           * current_setting('max_connections')::int
+    FROM pg_locks WHERE pid = pg_backend_pid()"""
 
 # A refused connection has no SQLSTATE, only these words.
 _REFUSED = re.compile(
@@ -69,12 +84,17 @@ _NOT_A_ROWS_FAULT = (*_OUTAGES, "42", "3F")
 
 
 class _FormattedRows(list[Row]):
+    """Rows, together with their text for COPY."""
+
     text: bytes
 
 
 class PostgresDatabase(TargetDatabase):
+    """One connection to a PostgreSQL target. It holds the advisory lock and the staging tables."""
+
     error = psycopg.Error
     row_id = "ctid"
+    text_type = "text"
     reads_text = True
     batch_size = 50_000
 
@@ -82,16 +102,37 @@ class PostgresDatabase(TargetDatabase):
         self._parameters = _parameters(url)
         self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
         self._had_conflicts: set[int] = set()
+        self._enums = postgres_types.Enums(self, self._open)
 
     def connect(self) -> None:
-        self._connection = psycopg.connect(
-            autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._parameters
-        )
+        self._connection = self._open()
+        self._enums = postgres_types.Enums(self, self._open)
+        self._refuse_transaction_pooling(self._connection)
         self.execute(
             "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS s (name, value)"
             " WHERE current_setting(name, true) IS NOT NULL",
             [list(_SESSION), list(_SESSION.values())],
         )
+
+    def _open(self) -> psycopg.Connection[tuple[Any, ...]]:
+        return psycopg.connect(
+            autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._parameters
+        )
+
+    def _refuse_transaction_pooling(self, connection: psycopg.Connection[tuple[Any, ...]]) -> None:
+        """Such a pooler would hand the mirror's lock and settings on to its other clients."""
+        question = "SELECT pg_backend_pid()"
+        ours = self.execute(question)
+        if ours == [(connection.info.backend_pid,)]:  # a pooler makes up the number that it gives its client
+            return
+        with self._open() as other, other.transaction():
+            is_shared = other.execute(question).fetchall() == ours or self.execute(question) != ours
+        if is_shared:
+            raise SetupError(
+                "--to names a pooler that gives each transaction another session",
+                why="The mirror keeps a lock, settings and temporary tables in its session.",
+                fix="connect to the server itself, or to a pool with pool_mode=session",
+            )
 
     def close(self) -> None:
         if self._connection:
@@ -129,6 +170,9 @@ class PostgresDatabase(TargetDatabase):
     def modify(self, statement: str, parameters: Sequence[object] | None = None) -> int:
         return self._cursor().execute(statement.encode(), parameters).rowcount
 
+    def is_short_of_locks(self) -> bool:
+        return bool(self.execute(_IS_SHORT_OF_LOCKS)[0][0])
+
     def explain(self, error: Exception) -> WalferryError:
         assert isinstance(error, psycopg.Error)
         code, said = error.sqlstate or "", f"the target says: {_message(error)}"
@@ -158,8 +202,11 @@ class PostgresDatabase(TargetDatabase):
             return _message(error)
         return None
 
-    def type_of(self, column: ColumnSchema) -> tuple[str, bool]:
-        return postgres_tables.type_of(self, column.type)
+    def type_of(self, column: ColumnSchema, *, is_key: bool) -> tuple[str, bool]:
+        return postgres_types.type_of(self, column.type)
+
+    def align_types(self, tables: Sequence[tuple[TargetTable, TableSchema]]) -> None:
+        self._enums.align(tables)
 
     def exists(self, schema: str, name: str) -> bool:
         return self.execute("SELECT to_regclass($1)", [quoted(schema, name)]) != [(None,)]
@@ -178,6 +225,34 @@ class PostgresDatabase(TargetDatabase):
     def is_ours(self, table: TargetTable) -> bool:
         return postgres_tables.is_ours(self, table)
 
+    def check(self, table: TargetTable, writes: Writes, doubtful: Collection[int]) -> None:
+        super().check(table, writes, doubtful)
+        if table.has_primary_key and _longest_key(writes) > _LONGEST_KEY_BYTES:
+            raise UnfitKeyError
+        for at, (target, column) in enumerate(zip(table.columns, writes.table.columns, strict=True)):
+            kind = column.type.element or column.type
+            if target.type in ("text", "text[]") and column.number not in doubtful:
+                continue
+            # A record does not say which labels or attributes its type had when the row was written.
+            fits = kind.kind not in ("enum", "composite")
+            if kind.kind == "enum" and column.number not in doubtful:
+                fits = self._enums.admit(target.type, kind, writes.values(at))
+            if not fits or column.number in doubtful:
+                self._try_values(target, column, writes.values(at))
+
+    def _try_values(self, target: TargetColumn, column: ColumnSchema, values: Sequence[object]) -> None:
+        self.execute("SAVEPOINT trial")
+        try:
+            self.stage("trial", [(target, column)], [(value,) for value in values])
+        except (psycopg.DataError, psycopg.errors.CheckViolation, psycopg.errors.SyntaxError):
+            self.execute("ROLLBACK TO trial; RELEASE trial")
+            raise UnfitValueError(target, self.text_type, calls_for_reload=True) from None
+        self.execute("RELEASE trial")
+
+    def equals_or_both_null(self, held: str, staged: str) -> str:
+        same_hash = f"{postgres_tables.key_hash(held)} = {postgres_tables.key_hash(staged)}"
+        return f"{same_hash} AND {super().equals_or_both_null(held, staged)}"
+
     def stage(self, role: str, fields: Sequence[Field], rows: Sequence[Row]) -> str:
         columns = ", ".join(f"c{at} {target.type}" for at, (target, _) in enumerate(fields))
         name = f"pg_temp.walferry_{role}_{hashlib.sha256(columns.encode()).hexdigest()[:16]}"
@@ -195,12 +270,11 @@ class PostgresDatabase(TargetDatabase):
 
         That fails if a key exists already, as in a backfill, and is then not tried again for that table.
         """
-        if table.id in self._had_conflicts:
+        if table.id in self._had_conflicts or not table.has_primary_key:
             return False
-        names = ", ".join(quoted(column.name) for column in table.columns)
         self.execute("SAVEPOINT append")
         try:
-            self._copy(f"{quoted(table.schema, table.name)} {names and f'({names})'}", fields, rows)
+            self._copy(self.name_with_columns(table), fields, rows)
         except psycopg.errors.UniqueViolation:
             self.execute("ROLLBACK TO append")
             self._had_conflicts.add(table.id)
@@ -216,13 +290,15 @@ class PostgresDatabase(TargetDatabase):
             return
         # ON CONFLICT would lock each row before updating it, which costs a third more.
         values = ", ".join(f"{quoted(column.name)} = s.c{at}" for at, column in enumerate(table.columns))
-        if self.modify(f"UPDATE {name} t SET {values} FROM {rows} s WHERE {has_staged_key(table)}") < count:
-            self.insert(table, rows, f"WHERE NOT EXISTS (SELECT FROM {name} t WHERE {has_staged_key(table)})")
+        same = self.has_staged_key(table)
+        if self.modify(f"UPDATE {name} t SET {values} FROM {rows} s WHERE {same}") < count:
+            self.insert(table, rows, f"WHERE NOT EXISTS (SELECT FROM {name} t WHERE {same})")
 
-    def delete_equal_rows(self, table: TargetTable, staged: str, count: int) -> None:
+    def delete_equal_rows(self, table: TargetTable, staged: str) -> int:
         self.execute("SET LOCAL enable_hashjoin = on")  # here there is no index
-        super().delete_equal_rows(table, staged, count)
+        deleted = super().delete_equal_rows(table, staged)
         self.execute("SET LOCAL enable_hashjoin = off")
+        return deleted
 
     def prepared(self, writes: Writes) -> Writes:
         rows = _FormattedRows(writes.rows)
@@ -269,14 +345,27 @@ def _parameters(url: str) -> dict[str, Any]:
             fix="write postgresql://user@host:5432/database, and put the password in PGPASSWORD",
         )
     several = {"target_session_attrs": "read-write"} if "," in host else {}
-    return {**_CONNECTION, **several, **given, "client_encoding": "UTF8"}
+    parameters = {**_CONNECTION, **several, **given, "client_encoding": "UTF8"}
+    # The OpenSSL in psycopg's wheel does not know where this system keeps its authorities, but Python's does.
+    authorities = given.get("sslrootcert") or os.environ.get("PGSSLROOTCERT")
+    mode = given.get("sslmode") or os.environ.get("PGSSLMODE") or "verify-full"
+    system_file = ssl.get_default_verify_paths().cafile
+    if (authorities, mode) == ("system", "verify-full") and system_file:
+        parameters.update(sslrootcert=system_file, sslmode=mode)
+    return parameters
+
+
+def _longest_key(writes: Writes) -> int:
+    """An upper bound of the bytes in a key, leaving out the columns whose values are all short."""
+    longest = 0
+    for at in key_positions(writes.table):
+        if writes.table.columns[at].type.name not in _SHORT_TYPES:
+            longest += max((len(str(value).encode()) for value in writes.values(at)), default=0)
+    return longest
 
 
 def _message(error: psycopg.Error) -> str:
     message = error.diag.message_primary or " ".join(str(error).split())
-    # A data exception quotes the value that caused it.
-    return (
-        re.sub(r'".*"', '"..."', message, flags=re.DOTALL)
-        if isinstance(error, psycopg.DataError)
-        else message
-    )
+    if isinstance(error, psycopg.DataError):  # it quotes the value that caused it
+        return re.sub(r'".*"', '"..."', message, flags=re.DOTALL)
+    return message

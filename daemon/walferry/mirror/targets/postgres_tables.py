@@ -1,49 +1,15 @@
-"""Choosing types for a PostgreSQL target, and creating and altering its tables."""
+"""Creating and altering the tables of a PostgreSQL target."""
 
 import secrets
 
-import psycopg
-
-from walferry.consumer import ColumnType
-from walferry.mirror.tables import TargetColumn, TargetMigration, TargetTable, quoted
+from walferry.mirror.tables import TargetMigration, TargetTable, quoted
 from walferry.mirror.targets.database import TargetDatabase
+from walferry.mirror.targets.postgres_views import views_remade
 
 # A constraint that always holds marks a table as the mirror's own. Unlike an OID it survives pg_dump, and
 # unlike a comment nobody has a reason to replace it.
 _MARK = "mirrored_by_walferry"
-_KINDS = {"base": "b", "enum": "e", "composite": "c", "range": "r", "multirange": "m"}
-_NEGATIVE_SCALES_SINCE = 150000
-
-# A table's row type is left out, since a column of that type would block the table's migrations.
-_FIND_TYPE = """
-    SELECT typnamespace::regnamespace::text FROM pg_type
-    WHERE typname = $1 AND typtype::text = $2 AND (typnamespace = 'pg_catalog'::regnamespace) = $3
-      AND NOT EXISTS (SELECT FROM pg_class WHERE oid = typrelid AND relkind <> 'c')
-    ORDER BY pg_type_is_visible(oid) DESC, oid LIMIT 1"""
-_CAST_OR_NULL = """
-    CREATE OR REPLACE FUNCTION pg_temp.cast_or_null(value text, type text, INOUT result anyelement) AS $$
-    BEGIN
-        EXECUTE format('SELECT $1::%s', type) INTO result USING value;
-    EXCEPTION WHEN data_exception OR syntax_error THEN
-        result := NULL;
-    END $$ LANGUAGE plpgsql"""
-
-
-def type_of(database: TargetDatabase, kind: ColumnType) -> tuple[str, bool]:
-    base, brackets = (kind.element, "[]") if kind.element else (kind, "")
-    found = database.execute(_FIND_TYPE, [base.name, _KINDS.get(base.kind, "b"), base.builtin])
-    # A regclass and its like name objects that the target need not have.
-    if not found or (base.builtin and (base.name.startswith("reg") or base.name == "aclitem")):
-        return f"text{brackets}", True
-    if not base.builtin:
-        return f"{found[0][0]}.{kind.sql}", False
-    if base.name == "numeric":
-        [(version,)] = database.execute("SELECT current_setting('server_version_num')::int")
-        if version < _NEGATIVE_SCALES_SINCE and (
-            "-" in base.sql or (base.scale or 0) > (base.precision or 0)
-        ):
-            return f"numeric{brackets}", False
-    return kind.sql, False
+_KEY_PREFIX = "walferry_key_"  # the usual name, <table>_pkey, could be that of a table that is mirrored later
 
 
 def create(database: TargetDatabase, table: TargetTable) -> None:
@@ -67,11 +33,7 @@ def migrate(database: TargetDatabase, migration: TargetMigration) -> None:
         database.execute(f"ALTER TABLE {name} {action}")
 
     if migration.changes_key:
-        keys = "SELECT conname FROM pg_constraint WHERE conrelid = $1::regclass AND contype = 'p'"
-        for (constraint,) in database.execute(keys, [name]):
-            alter(f"DROP CONSTRAINT {quoted(constraint)}, REPLICA IDENTITY FULL")
-        for column in migration.before.key_columns:
-            alter(f"ALTER {quoted(column.name)} DROP NOT NULL")
+        _drop_key(database, name, migration.before)
     for column in migration.dropped:
         alter(f"DROP {quoted(column.name)}")
     # Two columns may swap their names.
@@ -79,15 +41,11 @@ def migrate(database: TargetDatabase, migration: TargetMigration) -> None:
         alter(f"RENAME {quoted(old.name)} TO walferry_renaming_{old.number}")
     for old, new in migration.renamed:
         alter(f"RENAME walferry_renaming_{old.number} TO {quoted(new.name)}")
-    for _, new in migration.retyped:
-        _retype(database, name, new)
+    if migration.retyped:
+        _retype(database, name, migration)
     for column in migration.added:
         alter(f"ADD {quoted(column.name)} {column.type}")
     if migration.changes_key:
-        if migration.after.key:
-            database.execute("SET LOCAL enable_hashjoin = on")  # the new key has no index yet
-            database.delete_unfit_keys(name, migration.after.key_columns)
-            database.execute("SET LOCAL enable_hashjoin = off")
         _declare_key(database, migration.after)
     # This table stays locked until the commit. If a reader waits for it while holding the next one, the
     # mirror must give way before PostgreSQL looks for a deadlock, and ends the reader.
@@ -103,30 +61,47 @@ def _move(database: TargetDatabase, before: TargetTable, after: TargetTable) -> 
     database.execute(f"ALTER TABLE {quoted(after.schema, name)} RENAME TO {quoted(after.name)}")
 
 
-def _retype(database: TargetDatabase, table: str, column: TargetColumn) -> None:
-    """Changes a column's type with a plain cast, which is what the source most likely used.
+def _retype(database: TargetDatabase, table: str, migration: TargetMigration) -> None:
+    """Changes the columns' types in one statement, so that the table is rewritten at most once."""
+    actions = []
+    for _, new in migration.retyped:
+        name = quoted(new.name)
+        value = name
+        if migration.is_empty:
+            value = "NULL"
+        elif new.is_widened:  # unlike a cast to text, `concat` writes a value as its record did
+            value = f"CASE WHEN num_nulls({name}) = 0 THEN concat({name}) END"
+        actions.append(f"ALTER {name} TYPE {new.type} USING {value}")
+    with views_remade(database, [(table, new.name) for _, new in migration.retyped]):
+        database.execute(f"ALTER TABLE {table} {', '.join(actions)}")
 
-    If that fails, it converts each value through its text, and a value that does not fit becomes null.
-    """
-    name = quoted(column.name)
-    retype = f"ALTER TABLE {table} ALTER {name} TYPE {column.type} USING"
-    database.execute("SAVEPOINT retype")
-    try:
-        database.execute(f"{retype} {name}::{column.type}")
-    except (psycopg.DataError, psycopg.errors.CannotCoerce, psycopg.errors.FeatureNotSupported):
-        database.execute("ROLLBACK TO retype")
-        database.execute(_CAST_OR_NULL)
-        literal = column.type.replace("'", "''")
-        database.execute(f"{retype} pg_temp.cast_or_null({name}::text, '{literal}', NULL::{column.type})")
-    database.execute("RELEASE retype")
+
+def key_hash(value: str) -> str:
+    """SQL for what the index of a table without a primary key holds. It takes nulls and any length."""
+    return f"hash_array(ARRAY[{value}])"
+
+
+def _drop_key(database: TargetDatabase, table: str, before: TargetTable) -> None:
+    indexes = """SELECT indexrelid::regclass::text, relname, indisprimary FROM pg_index
+        JOIN pg_class ON oid = indexrelid
+        WHERE indrelid = $1::regclass AND (indisprimary OR starts_with(relname, $2))"""
+    for index, name, is_primary in database.execute(indexes, [table, _KEY_PREFIX]):
+        if is_primary:
+            database.execute(f"ALTER TABLE {table} DROP CONSTRAINT {quoted(name)}, REPLICA IDENTITY FULL")
+        else:
+            database.execute(f"DROP INDEX {index}")
+    for column in before.key_columns:
+        database.execute(f"ALTER TABLE {table} ALTER {quoted(column.name)} DROP NOT NULL")
 
 
 def _declare_key(database: TargetDatabase, table: TargetTable) -> None:
     """Every table gets a replica identity, or its updates would fail in a target that is itself published."""
-    action = "REPLICA IDENTITY FULL"
-    if table.key:
-        # The usual name, <table>_pkey, could be that of a table that is mirrored later.
-        key = ", ".join(quoted(column.name) for column in table.key_columns)
-        name = f"walferry_key_{secrets.token_hex(6)}"
-        action = f"ADD CONSTRAINT {name} PRIMARY KEY ({key}), REPLICA IDENTITY DEFAULT"
-    database.execute(f"ALTER TABLE {quoted(table.schema, table.name)} {action}")
+    name, index = quoted(table.schema, table.name), f"{_KEY_PREFIX}{secrets.token_hex(6)}"
+    columns = [quoted(column.name) for column in table.key_columns]
+    if columns and table.has_primary_key:
+        key = f"ADD CONSTRAINT {index} PRIMARY KEY ({', '.join(columns)})"
+        database.execute(f"ALTER TABLE {name} {key}, REPLICA IDENTITY DEFAULT")
+        return
+    database.execute(f"ALTER TABLE {name} REPLICA IDENTITY FULL")
+    if columns:
+        database.execute(f"CREATE INDEX {index} ON {name} ({', '.join(map(key_hash, columns))})")

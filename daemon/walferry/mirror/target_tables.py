@@ -1,0 +1,262 @@
+"""Creates, alters, renames and drops one pipeline's tables in a target, within its open transaction.
+
+To *follow* a table is to keep its columns, key and name in the target equal to the source's.
+"""
+
+from dataclasses import replace
+
+import structlog
+
+from walferry.consumer import ColumnSchema, SetupError, TableSchema
+from walferry.mirror import bookkeeping
+from walferry.mirror.migrations import has_same_type, reason_to_reload, type_schema
+from walferry.mirror.tables import (
+    Reload,
+    TargetColumn,
+    TargetMigration,
+    TargetTable,
+    column_names,
+    free_name,
+    key_numbers,
+)
+from walferry.mirror.targets.database import TargetDatabase
+
+log = structlog.get_logger()
+
+
+class TargetTables:
+    """The mirrored tables. It stores each change to one in the bookkeeping too."""
+
+    def __init__(self, database: TargetDatabase, books: bookkeeping.Bookkeeping) -> None:
+        self.touched: set[int] = set()
+        """The tables that the open transaction has created, altered or written to."""
+        self.has_dropped = False
+        """Whether the open transaction has dropped a table."""
+        self._database, self._books = database, books
+
+    def start_following(self, table: TableSchema) -> None:
+        """Prepares a table of which every row is about to arrive. One that has rows already is reloaded."""
+        known = self._books.tables.get(table.id)
+        if known and self._database.is_ours(known):
+            self._books.store(replace(known, is_followed=True).frozen("its topic is read from the beginning"))
+        elif known:
+            self._books.forget(known)
+        self.follow(table)
+
+    def follow(self, table: TableSchema) -> None:
+        """Creates the table, or alters it to match this definition, or else freezes it until a reload."""
+        before = self._books.tables.get(table.id) or self._take_over(table)
+        if before is None:
+            self._create(table)
+            return
+        if not before.is_frozen:
+            reason = reason_to_reload(before, table) or self._reason_to_leave_text(before, table)
+            if reason is None:
+                self.migrate(before, self._described(table, before))
+                return
+            log.warning("a table stays as it is until it is loaded again", table=str(table), why=reason)
+            before = before.frozen(reason)
+            self._books.store(before)
+        self.migrate(before, self._renamed(before, table))
+
+    def stop_following(self, table_id: int) -> None:
+        """Stops updating a table. It keeps its rows, unless another table has taken its name."""
+        known = self._books.tables.get(table_id)
+        if known is None:
+            return
+        if not known.is_set_aside:
+            self._books.store(replace(known, is_followed=False))
+            log.warning("a table is no longer followed, and stays as it is", table=str(known))
+            return
+        successors = [each for each in self._books.tables.values() if each.replaces == known.id]
+        if successors and successors[0].is_followed and self._database.is_ours(known):
+            # The earlier table stays in the target, since the user's indexes, views and grants are on it.
+            successor = successors[0]
+            self._drop(successor)
+            self._books.forget(known)
+            heir = known.succeeded_by(
+                successor.id, {each.source_name: each.number for each in successor.columns}
+            )
+            self._books.store(heir)
+            named = replace(heir, schema=successor.schema, name=successor.name, source=successor.source)
+            self.migrate(heir, replace(named, is_set_aside=False))
+        else:
+            self._drop(known)
+
+    def reset(self, table: TableSchema) -> None:
+        """Empties the table and gives it this definition, whatever it had before."""
+        before = self.owned(table)
+        self.empty(before)
+        # A column that has forgotten its source's type gets its own chosen afresh.
+        moved = set(before.key) ^ set(key_numbers(table))
+        usual = tuple(
+            replace(each, source_type="") if each.is_widened or each.number in moved else each
+            for each in before.columns
+        )
+        fresh = replace(before, columns=usual, has_primary_key=True, lacks_values=False)
+        after = self._described(table, replace(fresh, reload=Reload.NONE, reload_reason=""))
+        self.migrate(before, replace(after, last_number=0), is_empty=True)
+
+    def empty(self, table: TargetTable) -> None:
+        # TRUNCATE would show a reader with an older snapshot an empty table.
+        self._database.modify(f"DELETE FROM {self._database.sql_name(table.schema, table.name)}")
+
+    def migrate(self, before: TargetTable, after: TargetTable, *, is_empty: bool = False) -> None:
+        if after == before:
+            return
+        self._check_owner(before)
+        migration = TargetMigration(before, after, is_empty)
+        if migration.added or migration.rebuilds_table:
+            log.info("altering a table", table=str(before))
+            try:
+                self._database.create_schema(after.schema)
+                self._database.migrate(migration)
+            except self._database.error as error:
+                explained = self._database.explain(error)
+                what = f"{before} cannot follow its source's migration; {explained.what}"
+                raise type(explained)(
+                    what, why=explained.why, fix=explained.fix, reason=explained.reason
+                ) from None
+        self._books.store(after)
+
+    def owned(self, table: TableSchema) -> TargetTable:
+        """The table in the target, after a check that it is still the one that the mirror created."""
+        if table.id not in self._books.tables:
+            raise self._lost(str(table))
+        self._check_owner(self._books.tables[table.id])
+        return self._books.tables[table.id]
+
+    def _create(self, table: TableSchema) -> None:
+        namesake = self._namesake(table)
+        created = replace(self._described(table, None), replaces=namesake.id if namesake else None)
+        if reason := reason_to_reload(created, table):
+            created = created.frozen(reason)
+        self._database.create_schema(created.schema)
+        self._database.create(created)
+        self._books.store(created)
+        self.touched.add(created.id)
+        log.info("creating a table", table=str(created))
+
+    def _take_over(self, table: TableSchema) -> TargetTable | None:
+        """Gives a new table the target's table of a dropped one that had its name, as after a restore."""
+        namesake = self._namesake(table)
+        if namesake is None or namesake.is_followed or not self._database.is_ours(namesake):
+            return None
+        self._books.forget(namesake)
+        heir = namesake.succeeded_by(table.id, {column.name: column.number for column in table.columns})
+        self._books.store(heir)
+        return heir
+
+    def _namesake(self, table: TableSchema) -> TargetTable | None:
+        """The other mirrored table that had this one's name in the source."""
+        for other in self._books.tables.values():
+            if other.source == (table.schema, table.name) and other.id != table.id and not other.is_set_aside:
+                return other
+        return None
+
+    def _reason_to_leave_text(self, before: TargetTable, table: TableSchema) -> str | None:
+        """A column that became text for the sake of a value cannot simply take its new type."""
+        new = {column.number: column for column in table.columns}
+        for earlier in before.columns:
+            column = new.get(earlier.number)
+            if column and not has_same_type(earlier, column) and earlier.type == self._database.text_type:
+                kind, _ = self._database.type_of(column, is_key=column.name in table.key)
+                if kind != earlier.type and column.type.name != "varchar":
+                    return f"column {column.name} has another type"
+        return None
+
+    def _renamed(self, before: TargetTable, table: TableSchema) -> TargetTable:
+        name, source = self._claim_name(table, before), (table.schema, table.name)
+        return replace(
+            before, schema=table.schema, name=name, source=source, is_followed=True, is_set_aside=False
+        )
+
+    def _described(self, table: TableSchema, before: TargetTable | None) -> TargetTable:
+        """What the table is to look like in the target."""
+        old = {column.number: column for column in before.columns} if before else {}
+        reserved = () if table.key else (self._database.row_id,)
+        names = column_names(table, old.values(), self._database.normalise, reserved)
+        columns = tuple(
+            self._column(table, each, names[each.number], old.get(each.number)) for each in table.columns
+        )
+        if before is None:
+            name, source = self._claim_name(table, None), (table.schema, table.name)
+            return TargetTable(table.id, table.schema, name, source, columns, key_numbers(table))
+        last_number = max([before.last_number, *old])
+        return replace(
+            self._renamed(before, table), columns=columns, key=key_numbers(table), last_number=last_number
+        )
+
+    def _column(
+        self, table: TableSchema, column: ColumnSchema, name: str, earlier: TargetColumn | None
+    ) -> TargetColumn:
+        if name != column.name and not (earlier and earlier.name == name):
+            log.warning(
+                "a column gets another name, since the target cannot tell its own from another",
+                table=str(table),
+                column=column.name,
+                becomes=name,
+            )
+        if earlier and has_same_type(earlier, column):
+            schema = type_schema(column) or earlier.source_type_schema
+            return replace(earlier, name=name, source_name=column.name, source_type_schema=schema)
+        kind, is_lacking = self._database.type_of(column, is_key=column.name in table.key)
+        if is_lacking:
+            log.warning(
+                "a column becomes text, since the target lacks its type",
+                table=str(table),
+                column=column.name,
+                type=column.type.sql,
+            )
+        return TargetColumn(column.number, name, kind, column.name, column.type.sql, type_schema(column))
+
+    def _claim_name(self, table: TableSchema, before: TargetTable | None) -> str:
+        normalise = self._database.normalise
+        if before and before.source == (table.schema, table.name) and not before.is_set_aside:
+            return before.name
+        if other := self._namesake(table):
+            if other.is_followed:  # it was renamed or dropped, which a later definition will tell
+                self.migrate(other, replace(other, name=f"walferry_replaced_{other.id}", is_set_aside=True))
+            else:
+                self._drop(other)
+        schema = normalise(table.schema)
+        others = (each for each in self._books.tables.values() if each.id != table.id)
+        name = free_name(
+            table.name,
+            {normalise(each.name) for each in others if normalise(each.schema) == schema},
+            normalise,
+        )
+        has_it = before and (normalise(before.schema), normalise(before.name)) == (schema, normalise(name))
+        if not has_it and self._database.exists(table.schema, name):
+            raise SetupError(
+                f"the target already has {table.schema}.{name}, which this mirror did not create",
+                why="A mirror never overwrites such a table.",
+                fix="rename or drop it, use another database, or name only the other tables as arguments",
+            )
+        if name != table.name:
+            log.warning(
+                "a table gets another name, since the target cannot tell its own from another",
+                table=str(table),
+                becomes=name,
+            )
+        return name
+
+    def _drop(self, table: TargetTable) -> None:
+        if self._database.is_ours(table):
+            log.warning("dropping a table that the source has replaced", table=".".join(table.source))
+            self._database.execute(f"DROP TABLE {self._database.sql_name(table.schema, table.name)}")
+        self._books.forget(table)
+        self.has_dropped = True
+
+    def _check_owner(self, table: TargetTable) -> None:
+        if table.id not in self.touched and not self._database.is_ours(table):
+            raise self._lost(str(table))
+        self.touched.add(table.id)
+
+    def _lost(self, table: str) -> SetupError:
+        places = f"{bookkeeping.SCHEMA}.{bookkeeping.PLACES}"
+        return SetupError(
+            f"the table that the mirror created as {table} was dropped, renamed or replaced in the target",
+            fix="put it back, or load every table again:"
+            f" DELETE FROM {places} WHERE pipeline = '{self._books.pipeline}';",
+        )
