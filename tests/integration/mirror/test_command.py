@@ -13,7 +13,10 @@ from prometheus_client import generate_latest
 
 from tests.support.daemon import Pipeline
 from tests.support.mirroring import MirrorProcess, mirror_once
+from tests.support.ports import free_port
+from tests.support.process import Process
 from tests.support.proxy import Proxy
+from tests.support.tools import system_program
 from walferry.mirror.health import MirrorHealth
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "mirror.md").read_text()
@@ -181,3 +184,38 @@ def test_the_setting_is_named_while_it_is_off_and_turning_it_on_needs_no_new_cop
     assert done.returncode == 0, done.stderr
     assert replica.rows("TABLE t ORDER BY id") == db.rows("TABLE t ORDER BY id")
     assert [record.op for record in pipeline.records("t")].count("r") == 2
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("mode", ["session", "transaction"])
+def test_a_pooler_is_refused_only_if_it_shares_sessions(shop, replica, cleanup, mode):
+    port, config = free_port(), replica.server.folder / f"mirror-{mode}.ini"
+    config.write_text(
+        f"[databases]\n* = host=127.0.0.1 port={replica.server.port} user=postgres\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        f"auth_type = any\npool_mode = {mode}\n"
+    )
+    as_user = ["--user=nobody"] if os.getuid() == 0 else []
+    pooler = Process([system_program("pgbouncer"), *as_user, config], shop.folder / f"pgbouncer-{mode}.log")
+    cleanup.callback(pooler.kill)
+    pooler.wait_until(lambda: "process up" in pooler.output, "PgBouncer to start")
+    done = mirror_once(shop, f"postgresql://postgres@127.0.0.1:{port}/{replica.name}")
+    expected = (2, True) if mode == "transaction" else (0, False)
+    assert (done.returncode, "pool_mode=session" in done.stderr) == expected, done.stderr
+    assert (
+        replica.value(
+            "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND database ="
+            " (SELECT oid FROM pg_database WHERE datname = current_database())"
+        )
+        == 0
+    )
+
+
+@pytest.mark.extended
+def test_a_standby_that_cannot_reach_kafka_is_not_ready(shop, replica, cleanup, monkeypatch):
+    working = cleanup.enter_context(MirrorProcess(shop, replica.url))
+    working.wait_state("mirroring")
+    monkeypatch.setitem(shop.settings, "KAFKA_BOOTSTRAP_SERVERS", f"127.0.0.1:{free_port()}")
+    standby = cleanup.enter_context(MirrorProcess(shop, replica.url))
+    assert standby.wait_state("standby", "retrying")["state"] == "retrying"
+    assert standby.get("/readyz").status_code == 503

@@ -4,6 +4,7 @@ import pytest
 
 from walferry.consumer import SetupError
 from walferry.mirror.targets import database_at
+from walferry.mirror.targets.postgres import connection_parameters
 
 
 @pytest.mark.parametrize(
@@ -25,3 +26,11 @@ def test_duckdb_without_its_package_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "walferry.mirror.targets.duckdb", raising=False)
     with pytest.raises(SetupError, match=r"\[duckdb\]"):
         database_at("duckdb:shop.duckdb")
+
+
+def test_the_systems_authorities_are_looked_for_where_python_finds_them(monkeypatch, tmp_path):
+    authorities = tmp_path / "authorities.pem"
+    authorities.touch()
+    monkeypatch.setenv("SSL_CERT_FILE", str(authorities))
+    parameters = connection_parameters("postgresql://host/shop?sslrootcert=system")
+    assert (parameters["sslrootcert"], parameters["sslmode"]) == (str(authorities), "verify-full")

@@ -99,7 +99,7 @@ class PostgresDatabase(TargetDatabase):
     batch_size = 50_000
 
     def __init__(self, url: str) -> None:
-        self._parameters = _parameters(url)
+        self._parameters = connection_parameters(url)
         self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
         self._had_conflicts: set[int] = set()
         self._enums = postgres_types.Enums(self, self._open)
@@ -332,7 +332,7 @@ class PostgresDatabase(TargetDatabase):
         return self._connection.cursor()
 
 
-def _parameters(url: str) -> dict[str, Any]:
+def connection_parameters(url: str) -> dict[str, Any]:
     try:
         given = conninfo_to_dict(url)
     except psycopg.ProgrammingError:  # libpq's own message quotes the text, password and all
