@@ -123,6 +123,8 @@ spec:
             capabilities:
               drop: [ALL]
           volumeMounts:
+            - name: scratch
+              mountPath: /tmp
             {{- if $secrets }}
             - name: secrets
               mountPath: /etc/walferry/secrets
@@ -134,6 +136,9 @@ spec:
               readOnly: true
             {{- end }}
       volumes:
+        - name: scratch
+          emptyDir:
+            sizeLimit: {{ $.Values.scratch.sizeLimit }}
         {{- with $secrets }}
         - name: secrets
           projected:
