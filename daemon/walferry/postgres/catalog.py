@@ -8,7 +8,7 @@ from walferry.postgres.connections import Connection
 from walferry.postgres.definitions import Definition, definitions, describe
 from walferry.postgres.table_checks import key_facts
 from walferry.postgres.traces import Traces, read_traces
-from walferry.postgres.types import Types
+from walferry.postgres.types import read_types
 from walferry.protocol import Relation
 from walferry.records.table import Table
 from walferry.replication.publications import PlannedTable, PublicationError, copy_plan
@@ -96,9 +96,11 @@ def _described(
         for each in published
         if each.oid in defined and defined[each.oid].attributes.keys() >= set(each.columns)
     ]
-    types = Types(connection, (a.type_oid for each in defined.values() for a in each.attributes.values()))
+    types = read_types(
+        connection, (a.type_oid for each in defined.values() for a in each.attributes.values())
+    )
     facts = key_facts(connection, published)
-    tables, traces = {}, read_traces(connection, published, publications)
+    tables, traces = {}, read_traces(connection, published, publications, types)
     for each in published:
         definition = defined[each.oid]
         relation = definition.relation(each.oid, each.schema, each.name, each.columns)

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from walferry.postgres.connections import Connection
-from walferry.postgres.types import Types
+from walferry.postgres.types import Types, read_types
 from walferry.protocol import Relation, RelationColumn, Type
 from walferry.records.table import Column, Table
 from walferry.sharing import shared, shared_mapping
@@ -128,7 +128,7 @@ def describe_past(
 ) -> Table:
     with connection.transaction():
         definition = definitions(connection, [relation.oid]).get(relation.oid, Definition())
-        types = Types(connection, (column.type_oid for column in relation.columns), announced)
+        types = read_types(connection, (column.type_oid for column in relation.columns), announced)
     table = describe(relation, definition, types, known_key)
     # Today's column of a name need not be the one that had the name then.
     return replace(table, columns=tuple(replace(column, number=0) for column in table.columns))

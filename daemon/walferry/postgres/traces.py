@@ -5,13 +5,11 @@ the same digest shows a change that was undone again.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-from psycopg.rows import class_row
 
 from walferry.postgres.connections import Connection
+from walferry.postgres.types import CatalogType, Types
 from walferry.replication.publications import PlannedTable
 from walferry.sharing import StampedColumns, shared
 
@@ -57,35 +55,12 @@ _LISTINGS = "SELECT prrelid, oid::text FROM pg_publication_rel WHERE prrelid IN 
 _PUBLICATIONS = """
     SELECT oid, xmin || ':' || to_hex(hashtext(p::text)) FROM pg_publication p WHERE pubname = ANY(%s)
 """
-_MEMBER_XMINS = """ARRAY(
-    SELECT xmin::text FROM pg_enum WHERE enumtypid = t.oid
-    UNION ALL SELECT xmin::text FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 ORDER BY 1)"""
-_TYPE_VERSION = f"t.xmin || ':' || hashtextextended({_MEMBER_XMINS}::text, 0)"
-_TYPES = f"""
-    SELECT oid, typname AS name, {_TYPE_VERSION} AS version,
-           t.xmin::text = ALL({_MEMBER_XMINS}) AS is_pristine,
-           (SELECT json_object_agg(oid, ARRAY[enumlabel::text, xmin::text])
-            FROM pg_enum WHERE enumtypid = t.oid) AS labels,
-           ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 ORDER BY attnum)
-               AS attributes,
-           ARRAY[typbasetype, typelem]
-               || ARRAY(SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid {{}})) AS inner_types
-    FROM pg_type t WHERE oid = ANY(%s::oid[])
-"""
-
-
-class UserType(NamedTuple):
-    oid: int
-    name: str
-    version: str
-    is_pristine: bool  # no label or attribute was added or altered after it was created
-    labels: dict[str, list[str]] | None  # an enum's: the label and the xmin of each, by its oid
-    attributes: list[int]  # a composite's: the type of each, or 0 for one that was dropped
-    inner_types: list[int]
 
 
 @dataclass(frozen=True, slots=True)
 class ColumnTrace:
+    """What the catalog shows of one published column's past."""
+
     declared: str  # its type, as SQL
     stamp: str
     has_default: bool = False  # or is an identity or generated column
@@ -96,6 +71,8 @@ class ColumnTrace:
 
 @dataclass(frozen=True, slots=True)
 class Traces:
+    """What the catalog shows of one table's past."""
+
     columns: Mapping[str, ColumnTrace] = field(default_factory=dict)
     """The published columns."""
     last_number: int = 0
@@ -107,7 +84,7 @@ class Traces:
     """The memberships by which a publication lists this very table, so that it cannot become unlogged."""
     publications: Mapping[int, str] = field(default_factory=dict)
     """The stamp of each, by oid."""
-    types: Mapping[int, UserType] = field(default_factory=dict)
+    types: Mapping[int, CatalogType] = field(default_factory=dict)
     first_truncating_xid: int | None = field(default=None, compare=False)
     """A TRUNCATE accounts for the table's present files only if this transaction or a later one ran it.
 
@@ -116,7 +93,7 @@ class Traces:
 
 
 def read_traces(
-    connection: Connection, tables: Sequence[PlannedTable], publications: Sequence[str]
+    connection: Connection, tables: Sequence[PlannedTable], publications: Sequence[str], types: Types
 ) -> dict[int, Traces]:
     oids = [[table.oid for table in tables]]
     attributes, indexes, listings, filled = (defaultdict(list) for _ in range(4))
@@ -133,14 +110,13 @@ def read_traces(
     for leaf, xid, command in connection.execute(_FILES_OF_UNKNOWN_ORIGIN, [list(table_of)]):
         truncating_xids[table_of[leaf]].append(xid if command < _COMMANDS_OF_TWO_REWRITES else xid + 1)
     stamps: dict[int, str] = dict(connection.execute(_PUBLICATIONS, [list(publications)]).fetchall())
-    types = _types(connection, {each[3] for columns in attributes.values() for each in columns})
 
     traces = {}
     for table in tables:
         columns, published = {}, set(table.columns)
         for _number, name, _is_dropped, type_oid, declared, stamp, has_default in attributes[table.oid]:
             if name in published:
-                inner = [types[oid] for oid in _within(types, type_oid)]
+                inner = list(types.within(type_oid))
                 columns[shared(name)] = ColumnTrace(
                     shared(declared),
                     stamp,
@@ -162,31 +138,3 @@ def read_traces(
             first_truncating_xid=max(truncating_xids[table.oid], default=None),
         )
     return traces
-
-
-def type_versions(connection: Connection, oids: Collection[int]) -> dict[int, str]:
-    """What `UserType.version` would be now, for those that still exist."""
-    query = f"SELECT oid, {_TYPE_VERSION} FROM pg_type t WHERE oid = ANY(%s::oid[])"
-    return dict(connection.execute(query, [list(oids)]).fetchall()) if oids else {}
-
-
-def _types(connection: Connection, oids: set[int]) -> dict[int, UserType]:
-    """These types, and all that they are made of."""
-    query = _TYPES.format(", rngmultitypid" * (connection.info.server_version >= 140000))
-    found: dict[int, UserType] = {}
-    while oids:
-        level = connection.cursor(row_factory=class_row(UserType)).execute(query, [list(oids)]).fetchall()
-        found |= {each.oid: each for each in level}
-        oids = {oid for each in level for oid in _parts(each)} - found.keys()
-    return found
-
-
-def _parts(user_type: UserType) -> Iterable[int]:
-    return {*user_type.attributes, *user_type.inner_types} - {0}
-
-
-def _within(types: Mapping[int, UserType], oid: int) -> Iterator[int]:
-    """PostgreSQL lets no type contain itself."""
-    yield oid
-    for part in _parts(types[oid]):
-        yield from _within(types, part)

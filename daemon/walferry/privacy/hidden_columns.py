@@ -7,7 +7,7 @@ from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
 from walferry.postgres.definitions import Definition, definitions
-from walferry.postgres.row_types import RowType, row_types
+from walferry.postgres.types import RowType, row_types
 from walferry.privacy.hidden_values import HiddenValues
 from walferry.privacy.hiding_rules import HidingRules
 from walferry.privacy.known_tables import Candidates, KnownTable, Remembered

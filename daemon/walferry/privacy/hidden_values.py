@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from walferry.postgres.row_types import RowType
+from walferry.postgres.types import RowType
 from walferry.privacy.hiding_rules import HidingRules
 from walferry.privacy.known_tables import KnownTable
 from walferry.records.table import Column, HiddenAs, Table

@@ -8,7 +8,8 @@ from walferry.pipeline.schema.remedies import remedy_for, remedy_for_past
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.definitions import Attribute, Definition
-from walferry.postgres.traces import ColumnTrace, Traces, UserType
+from walferry.postgres.traces import ColumnTrace, Traces
+from walferry.postgres.types import CatalogType
 from walferry.records import Column, PgType, Planner, Table
 from walferry.records.formats.store import SchemaStore
 from walferry.replication.publications import Leaf, PlannedTable
@@ -124,6 +125,7 @@ class Model:
     def _traces(self, rows):
         key = frozenset(row.number for row in rows if row.name in self.key)
         is_pristine = {xmin for _, xmin in self.labels.values()} == {"5"}
+        labels = [[oid, *label] for oid, label in self.labels.items()]
         return Traces(
             {
                 row.name: ColumnTrace(
@@ -142,8 +144,8 @@ class Model:
             listings=frozenset(self.listings),
             publications={1: self.publication},
             types={
-                ENUM: UserType(ENUM, "mood", "", is_pristine, dict(self.labels), [], []),
-                COMPOSITE: UserType(COMPOSITE, "pair", "", True, None, list(self.attributes), []),
+                ENUM: CatalogType(ENUM, "mood", "public", "e", labels=labels, is_pristine=is_pristine),
+                COMPOSITE: CatalogType(COMPOSITE, "pair", "public", "c", attributes=list(self.attributes)),
             },
         )
 

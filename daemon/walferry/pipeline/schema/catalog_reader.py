@@ -18,7 +18,7 @@ from walferry.postgres.checks import unreadable
 from walferry.postgres.connections import Connection
 from walferry.postgres.definitions import describe_past
 from walferry.postgres.table_checks import left_out, unsent_columns
-from walferry.postgres.traces import type_versions
+from walferry.postgres.types import type_versions
 from walferry.postgres.versions import Versions, locked_filters, read_versions
 from walferry.postgres.visibility import XidSnapshot, current_snapshot
 from walferry.privacy.hidden_columns import HiddenColumns

@@ -8,7 +8,7 @@ from dataclasses import replace
 from walferry.pipeline.schema.record_settings import key_shape, omissions, value_settings
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.catalog import SourceTable
-from walferry.postgres.traces import UserType
+from walferry.postgres.types import CatalogType
 from walferry.records import PgType, Plan, PlanKind
 from walferry.settings import Settings
 from walferry.sharing import StampedColumns, shared, shared_mapping
@@ -105,8 +105,8 @@ def _shape(source: SourceTable, plan: Plan, settings: Settings) -> Shape:
     )
 
 
-def _type(user_type: UserType) -> TypeDefinition:
-    labels = {int(oid): (label, xmin) for oid, (label, xmin) in (user_type.labels or {}).items()}
+def _type(user_type: CatalogType) -> TypeDefinition:
+    labels = {int(oid): (label, xmin) for oid, label, xmin in user_type.labels}
     return TypeDefinition(labels=labels, attributes=tuple(user_type.attributes))
 
 

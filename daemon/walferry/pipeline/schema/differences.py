@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from walferry.pipeline.schema.record_settings import LARGE_VALUES
 from walferry.pipeline.table_store import CarriedTable
-from walferry.postgres.traces import Traces, UserType
+from walferry.postgres.traces import Traces
+from walferry.postgres.types import CatalogType
 from walferry.records import PgType, Plan
 from walferry.records.plans.columns import Published
 from walferry.records.types.mapping import TypeMapping
@@ -276,7 +277,7 @@ def _types(was: Shape, now: Shape, table: CarriedTable) -> Iterator[Difference]:
 
 
 def _type_changes(
-    old: TypeDefinition | None, new: TypeDefinition, user_type: UserType
+    old: TypeDefinition | None, new: TypeDefinition, user_type: CatalogType
 ) -> Iterator[tuple[Effect, str]]:
     name = user_type.name
     if old is None:
