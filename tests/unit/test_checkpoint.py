@@ -37,13 +37,30 @@ def test_format_1_opens_whole_and_every_fact_of_it_is_written_back_in_format_2()
 
     assert stored["position"].items() >= (FORMAT_1["position"] | {"format": 2}).items()
     assert stored["topic:shop.public.orders"] == FORMAT_1["topic:shop.public.orders"]
-    merged = stored[f"definition:{OID}"] | stored[f"table:{OID}"]
+    merged = stored[f"definition:{OID}"] | stored[f"table:{OID}"] | {"incomplete": state.incomplete}
     assert {name: merged[name] for name in old if name != "copying"} | {"copying": old["copying"]} == old
     leaf = state.copying.leaves[16393]
     assert (leaf.filenode, leaf.pages, leaf.landed) == (16401, 1000, ((0, 250 * TIDS_IN_A_PAGE),))
     assert (state.copying.where, state.copying.rows, state.copying.ratio) == ("id > 7", 31000, 0.25)
     assert state == parsed(FORMAT_1).tables[OID]
     assert not checkpoint.has_changes
+
+
+@pytest.mark.parametrize(
+    ("text", "is_cancelled", "given_up"),
+    [("cancelled", True, None), ("it failed", False, "it failed"), ("cancelled, and then x", True, "x")],
+)
+def test_the_text_of_an_incomplete_table_opens_as_its_causes(text, is_cancelled, given_up):
+    state = parsed(migrated() | {f"table:{OID}": {"incomplete": text}}).tables[OID]
+    assert (state.is_cancelled, state.given_up, state.incomplete) == (is_cancelled, given_up, text)
+
+
+@pytest.mark.parametrize(("selection", "is_planned"), [("", False), ("5e1f", True)])
+def test_a_definition_with_an_empty_digest_opens_as_unplanned(selection, is_planned):
+    stored = migrated()
+    del stored[f"definition:{OID}"]["is_planned"]
+    stored[f"definition:{OID}"]["selection"] = selection
+    assert parsed(stored).tables[OID].definition.is_planned == is_planned
 
 
 def test_a_migration_that_is_cut_short_at_any_record_loses_nothing():

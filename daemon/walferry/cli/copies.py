@@ -18,7 +18,6 @@ from walferry.pipeline.requests import check_beside_copies
 from walferry.pipeline.servers import Servers
 from walferry.state.reader import CheckpointReader
 from walferry.state.table_state import TableState
-from walferry.state.transitions import CANCELLED
 
 
 def snapshot(
@@ -67,6 +66,6 @@ def _check_outcome(name: str, before: TableState | None, after: TableState | Non
     if after.pause and after.pause.discarded:
         raise SetupError(f"the copy of {name} did not finish: its history was discarded")
     # A copy with --where leaves the mark of an earlier cancelled copy in place, and has not failed for that.
-    is_old_mark = request.where and after.incomplete == CANCELLED and before and before.incomplete
+    is_old_mark = request.where and not after.given_up and before and before.incomplete
     if after.incomplete and not is_old_mark:
         raise SetupError(f"the copy of {name} did not finish: {after.incomplete}")

@@ -108,7 +108,7 @@ def summarize(checkpoint: Checkpoint, state_topic_id: str) -> CheckpointSummary:
 
 def _shortfall(state: TableState) -> str | None:
     definition = state.definition
-    if definition.selection and not definition.key and not definition.leaves:
+    if definition.is_planned and not definition.key and not definition.leaves:
         return "it has no key and no partition, so no copy can remove the rows of its former partitions"
     return f"{state.doubt}; `walferry snapshot` copies it" if state.doubt else None
 

@@ -108,7 +108,7 @@ class TableFaults:
             self._log(oid)
         elif cause in ("lock", "topic") and not before.pause:
             log.warning("paused a table", table=after.name, why=status_of(after).detail)
-        if cause in ("fault", "lock") and not before.pause and after.definition.selection:
+        if cause in ("fault", "lock") and not before.pause and after.definition.is_planned:
             for other in self._tables_of(after.definition.topics):
                 if other not in self._store.paused:
                     self.pause(other, "topic", position)

@@ -24,7 +24,7 @@ def tables_to_pause(states: Mapping[int, TableState], request: Request, *, check
     shown = sorted((oid for oid in states if is_shown(states[oid])), key=lambda oid: not states[oid].gone_at)
     named = named_oids({oid: states[oid].name for oid in shown}, request.tables)
     names = {states[oid].name for oid in named}
-    planned = {oid: states[oid].definition for oid in shown if states[oid].definition.selection}
+    planned = {oid: states[oid].definition for oid in shown if states[oid].definition.is_planned}
     topics = {topic for oid in named if oid in planned for topic in planned[oid].topics}
     oids = [
         oid

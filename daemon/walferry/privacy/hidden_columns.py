@@ -37,7 +37,7 @@ class HiddenColumns:
         self._is_first_look = remembered is not None and not (remembered.tables or remembered.unpublished)
         remembered = remembered or Remembered()
         # A table that has had a fault ever since it appeared has no selection. It still counts as new.
-        planned = {oid: each for oid, each in remembered.tables.items() if each.selection}
+        planned = {oid: each for oid, each in remembered.tables.items() if each.is_planned}
         has_hidden = remembered.unpublished or any(each.hidden for each in planned.values())
         self._is_idle = not (has_hidden or hides_any(settings))
         self._known = {} if self._is_idle else {oid: KnownTable.recall(it) for oid, it in planned.items()}

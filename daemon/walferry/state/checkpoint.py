@@ -13,6 +13,7 @@ from pydantic import BaseModel, TypeAdapter
 from walferry.errors import SetupError
 from walferry.kafka.topics import Layout
 from walferry.records import Record
+from walferry.state import upgrade
 from walferry.state.notes import Note
 from walferry.state.table_definition import DEFINITION_JSON, HiddenColumn
 from walferry.state.table_state import STATE_JSON, Fault, Position, TableState
@@ -185,10 +186,11 @@ class Checkpoint:
         return checkpoint
 
     def _load_table(self, oid: int, fields: dict[str, object], definition: bytes | None) -> None:
+        fields = upgrade.table_state(fields)
         if "name" in fields:  # format 1, which the next commit rewrites
-            self.put(oid, STATE_JSON.validate_python({**fields, "definition": fields}))
+            self.put(oid, STATE_JSON.validate_python({**fields, "definition": upgrade.definition(fields)}))
         elif definition:
-            defined = DEFINITION_JSON.validate_json(definition)
+            defined = DEFINITION_JSON.validate_python(upgrade.definition(json.loads(definition)))
             self._tables[oid] = STATE_JSON.validate_python({**fields, "definition": defined})
 
 

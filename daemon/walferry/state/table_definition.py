@@ -149,12 +149,14 @@ class TableDefinition:
     """Format 1 has only the two digests."""
     key_schema_id: int | None = None
     """The schema registry's id in the keys."""
+    is_planned: bool = True
+    """False while a fault keeps the table from having a plan, or only the stream has named it."""
     is_skipped: bool = False
     """A step skips it. In the state of 0.2.0, such a table passes for an outbox until the first look."""
 
     @property
     def is_outbox(self) -> bool:
-        return bool(self.selection) and self.topic is None and not self.is_skipped
+        return self.is_planned and self.topic is None and not self.is_skipped
 
     @property
     def topics(self) -> frozenset[str]:

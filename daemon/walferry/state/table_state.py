@@ -158,8 +158,10 @@ class TableState:
     """Records that lie outside their keys' partitions are to be deleted, before the copy."""
     why: str | None = None
     """What called for the unfinished copy or sweep."""
-    incomplete: str | None = None
-    """Why the last copy or repair did not finish."""
+    is_cancelled: bool = False
+    """A copy or a sweep was cancelled, and no whole copy or repair has been asked for since."""
+    given_up: str | None = None
+    """The error at which the last copy with a condition ended."""
     stale: str | None = None
     """What made the topic differ from the table, where the settings forbid mending that."""
     suspicion: Suspicion | None = None
@@ -188,6 +190,13 @@ class TableState:
     @property
     def name(self) -> str:
         return self.definition.name
+
+    @property
+    def incomplete(self) -> str | None:
+        """Why the last copy or repair did not finish, in an operator's words."""
+        if self.is_cancelled:
+            return f"cancelled, and then {self.given_up}" if self.given_up else "cancelled"
+        return self.given_up
 
     @property
     def has_work(self) -> bool:

@@ -36,7 +36,6 @@ from walferry.state.table_state import (
     TableState,
 )
 
-CANCELLED = "cancelled"
 LOST_TOPIC = "topic_changed"
 OWNED_TOPIC = "topic_owned"
 ASKED_FOR = ("request", "discard")
@@ -89,28 +88,30 @@ def unplanned(name: str, topic: str | None = None) -> TableState:
     """The state of a table that has no plan yet, because of a fault or because only the stream knows it."""
     return TableState(
         definition=TableDefinition(
-            name=name, topic=topic, key=(), selection="", columns="", hidden={}, leaves={}
+            name=name, topic=topic, key=(), selection="", columns="", hidden={}, leaves={}, is_planned=False
         )
     )
 
 
 def returned_unplanned(state: TableState) -> TableState:
     """A table that was gone is published again, but has a fault. It counts as new once that is mended."""
-    return _changed(state, gone_at=None, definition=replace(state.definition, selection=""))
+    return _changed(state, gone_at=None, definition=replace(state.definition, is_planned=False))
 
 
 def is_new(state: TableState | None) -> bool:
-    return state is None or state.gone_at is not None or not state.definition.selection
+    return state is None or state.gone_at is not None or not state.definition.is_planned
 
 
 def admitted(earlier: TableState | None, definition: TableDefinition) -> TableState:
     if earlier is None:
         return TableState(definition=definition)
-    return redefined(_changed(earlier, gone_at=None, incomplete=None, stale=None), definition)
+    return redefined(
+        _changed(earlier, gone_at=None, is_cancelled=False, given_up=None, stale=None), definition
+    )
 
 
 def redefined(state: TableState, definition: TableDefinition) -> TableState:
-    if definition.topic != state.definition.topic and state.definition.selection:
+    if definition.topic != state.definition.topic and state.definition.is_planned:
         state = _changed(state, former_topic=state.definition.topic)
         state = _holding_its_topics(state)
     if state.pause:
@@ -195,7 +196,7 @@ def passed(state: TableState, lsn: int) -> TableState | None:
 def judged(state: TableState, lsn: int) -> TableState:
     """Notes from when the topic has equalled the table, if it does."""
     lacks = state.has_work or state.overlap or state.incomplete or state.stale or state.doubt
-    is_whole = not (lacks or (state.pause and state.pause.discarded) or not state.definition.selection)
+    is_whole = not (lacks or (state.pause and state.pause.discarded) or not state.definition.is_planned)
     if is_whole == (state.whole_from is not None):
         return state
     return _changed(state, whole_from=lsn, why=None) if is_whole else _changed(state, whole_from=None)
@@ -219,9 +220,9 @@ def copy_requested(
         ) | wanted
         where = where and unfinished.where and f"({unfinished.where}\n) OR ({where}\n)"
     if is_whole and where:  # a copy of some rows does not make up for a cancelled one
-        state = _changed(state, incomplete=CANCELLED if _was_cancelled(state) else None)
+        state = _changed(state, given_up=None)
     elif is_whole:
-        state = _changed(state, incomplete=None, stale=None, copies=state.copies + 1)
+        state = _changed(state, is_cancelled=False, given_up=None, stale=None, copies=state.copies + 1)
     return _with_work(state, copying=Copy(leaves=wanted, leaf_count=len(wanted) + finished, where=where))
 
 
@@ -239,9 +240,7 @@ def copy_finished(state: TableState, overlap: Overlap | None) -> TableState:
 
 
 def copy_given_up(state: TableState, why: str) -> TableState:
-    return _changed(
-        state, copying=None, incomplete=f"{CANCELLED}, and then {why}" if _was_cancelled(state) else why
-    )
+    return _changed(state, copying=None, given_up=why)
 
 
 def sweep_requested(state: TableState, *, values: bool = False, deletes: bool = True) -> TableState:
@@ -252,7 +251,7 @@ def sweep_requested(state: TableState, *, values: bool = False, deletes: bool = 
 
 
 def repair_requested(state: TableState) -> TableState:
-    return _changed(sweep_requested(state, values=True), incomplete=None)
+    return _changed(sweep_requested(state, values=True), is_cancelled=False, given_up=None)
 
 
 def sweep_finished(state: TableState, generation: int) -> TableState:
@@ -272,15 +271,11 @@ def cancelled(state: TableState) -> TableState:
     """A relocation goes on, since no later copy would take keys out of their former partitions."""
     if not state.has_work:
         return state
-    return _changed(_without_work(state), incomplete=CANCELLED, relocating=state.relocating)
+    return _changed(_without_work(state), is_cancelled=True, given_up=None, relocating=state.relocating)
 
 
 def _without_work(state: TableState) -> TableState:
     return _with_work(work_recovered(state), copying=None, sweep=None, relocating=False, why=None)
-
-
-def _was_cancelled(state: TableState) -> bool:
-    return (state.incomplete or "").startswith(CANCELLED)
 
 
 def is_copied_whole(state: TableState) -> bool:

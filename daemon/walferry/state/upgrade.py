@@ -19,3 +19,17 @@ def hidden_column(stored: object) -> object:
     table, _, column = stored.removesuffix(suffix).rpartition(".")
     by = _HIDDEN_BY_SUFFIX.get(suffix, HiddenBy.SETTING)
     return {"hidden_as": {"table": table, "column": column, "by": by}, "names": [column]}
+
+
+def definition(stored: dict[str, object]) -> dict[str, object]:
+    """Up to 0.2.0, a table that had no plan was one with an empty digest."""
+    return {"is_planned": bool(stored.get("selection")), **stored}
+
+
+def table_state(stored: dict[str, object]) -> dict[str, object]:
+    """Up to 0.2.0, one text said whether a copy was cancelled, given up, or the one and then the other."""
+    text = stored.get("incomplete")
+    if not isinstance(text, str):
+        return stored
+    given_up = text.removeprefix("cancelled").removeprefix(", and then ")
+    return {"is_cancelled": text.startswith("cancelled"), "given_up": given_up or None, **stored}

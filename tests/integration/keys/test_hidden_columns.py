@@ -282,7 +282,7 @@ def test_a_new_table_whose_key_has_an_excluded_name_is_a_fault_that_names_the_se
     sql.execute("CREATE TABLE taxes (ssn text PRIMARY KEY)")
     follower.look()
     [fault] = follower.faults.values()
-    assert "add public.taxes.ssn to WALFERRY_CLEAR_COLUMNS" in fault.error.fix
+    assert "add public.taxes.ssn to WALFERRY_CLEAR_COLUMNS" in fault.fix
 
 
 PARTITIONED = f"""

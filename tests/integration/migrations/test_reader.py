@@ -174,7 +174,7 @@ def test_a_tables_own_fault_leaves_the_others_carried_until_it_is_mended(db, cle
     assert names(watcher.look()) == {"public.a.b"}
     db.execute(f"CREATE TABLE a_b (id int PRIMARY KEY); GRANT SELECT ON a_b TO {role}")
     update = watcher.look()
-    assert {fault.name: fault.error.reason for fault in update.faults.values()} == {
+    assert {fault.table: fault.reason for fault in update.faults.values()} == {
         "public.closed": "rights",
         "public.a_b": "setup",
     }

@@ -90,14 +90,14 @@ def test_a_request_for_some_leaves_or_rows_keeps_what_was_unfinished():
 
 def test_only_a_whole_copy_makes_up_for_a_cancelled_one():
     cancelled = to.cancelled(to.copy_requested(STREAMING))
-    assert to.copy_requested(cancelled, None, "a").incomplete == to.CANCELLED
-    assert to.copy_requested(cancelled, [1]).incomplete == to.CANCELLED
+    assert to.copy_requested(cancelled, None, "a").incomplete == "cancelled"
+    assert to.copy_requested(cancelled, [1]).incomplete == "cancelled"
     assert to.copy_requested(cancelled).incomplete is None
 
 
 def test_a_relocation_outlasts_the_cancelling_of_its_copy():
     state = to.cancelled(to.relocation_requested(to.copy_requested(STREAMING)))
-    assert (state.relocating, state.copying, state.incomplete) == (True, None, to.CANCELLED)
+    assert (state.relocating, state.copying, state.incomplete) == (True, None, "cancelled")
 
 
 def test_a_sweep_that_was_asked_for_meanwhile_follows_the_one_that_ran():

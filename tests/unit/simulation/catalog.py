@@ -4,7 +4,7 @@ from functools import cache
 
 from tests.unit.simulation.kafka import EVENTS
 from walferry.errors import SetupError
-from walferry.pipeline.schema.catalog_follower import CatalogReport
+from walferry.pipeline.schema.catalog_reader import CatalogReport
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer
 from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.table_store import CarriedTable

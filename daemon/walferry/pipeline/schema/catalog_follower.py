@@ -7,17 +7,23 @@ they need.
 
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import structlog
 
-from walferry.errors import GapError, WalferryError
+from walferry.errors import GapError
 from walferry.kafka.topics import Layout
 from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.schema.catalog_reader import CatalogReport
 from walferry.pipeline.schema.definitions import only_learns_key_id
 from walferry.pipeline.schema.differences import differs_only_in_files, lost_history
-from walferry.pipeline.schema.doubted_keys import after_deletes, after_relation
-from walferry.pipeline.schema.remedies import after_unexplained_file, publishes, remedy_for
+from walferry.pipeline.schema.remedies import (
+    after_deletes,
+    after_relation,
+    after_unexplained_file,
+    publishes,
+    remedy_for,
+)
 from walferry.pipeline.schema.schema_topic import SchemaTopic
 from walferry.pipeline.table_store import CarriedTable, TableStore
 from walferry.postgres.visibility import XidSnapshot
@@ -25,9 +31,9 @@ from walferry.protocol import Relation
 from walferry.records import Plan, PlanKind
 from walferry.settings import Settings
 from walferry.state import transitions
-from walferry.state.checkpoint import CatalogMark, Checkpoint
+from walferry.state.checkpoint import Checkpoint
 from walferry.state.status import command
-from walferry.state.table_definition import OUTBOX_TOPICS, HiddenColumn, TableDefinition
+from walferry.state.table_definition import OUTBOX_TOPICS, TableDefinition
 from walferry.state.table_state import InheritedRecords, Position, Suspicion, TableState
 from walferry.state.transitions import Remedy
 
@@ -38,46 +44,9 @@ _SETTLING_SECONDS = 1  # how long to wait, beyond one look, for a migration's ne
 _LONGEST_SETTLING_SECONDS = 60
 
 
-@dataclass(frozen=True)
-class CatalogReport:
-    """What changed since the last look, with the topics of those tables ready for their records."""
-
-    publications: dict[str, int]
-    mark: CatalogMark
-    lsn: int
-    """A position after every commit that the look saw."""
-    complete: bool
-    tables: dict[int, CarriedTable]
-    gone: frozenset[int]
-    faults: dict[int, WalferryError]
-    """Every fault that exists now, and not only the new ones. Each error names its table."""
-    layouts: dict[str, Layout] = field(default_factory=dict)
-    used_topics: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """The topics of new tables that have records already, and so need a sweep, with their end offsets."""
-    reconfigured: frozenset[int] = frozenset()
-    """Tables with a fault whose topic's settings have changed."""
-    event_limits: dict[str, int] = field(default_factory=dict)
-    """The new size limits of the topics that outboxes write to."""
-    unpublished_hidden: dict[int, dict[int, HiddenColumn]] = field(default_factory=dict)
-    is_at_slot_start: bool = False
-    """The look used the snapshot of a new slot, so all that the stream will bring comes after it."""
-
-    def followed_by(self, later: "CatalogReport") -> "CatalogReport":
-        earlier = {
-            oid: table for oid, table in self.tables.items() if oid not in {*later.gone, *later.faults}
-        }
-        return replace(
-            later,
-            tables=earlier | later.tables,
-            gone=self.gone.difference(later.tables, later.faults) | later.gone,
-            reconfigured=self.reconfigured | later.reconfigured,
-            event_limits=self.event_limits | later.event_limits,
-            layouts=self.layouts | later.layouts,
-            used_topics=self.used_topics | later.used_topics,
-        )
-
-
 class CatalogFollower:
+    """Applies the looks' reports, and the remedies that they call for, to the tables' states."""
+
     def __init__(
         self,
         settings: Settings,
@@ -92,9 +61,8 @@ class CatalogFollower:
         self._loosely_keyed: set[int] = set()
         self.copies_new_tables = settings.snapshot == "initial"
         self._settings, self._checkpoint, self._store, self._faults = settings, checkpoint, store, faults
-        self._settling: dict[
-            int, tuple[float, float]
-        ] = {}  # for each table, the times of the first and the latest of a run of migrations
+        # For each table, the times of the first and the latest of a run of migrations.
+        self._settling: dict[int, tuple[float, float]] = {}
 
     def take(self, report: CatalogReport, position: Position) -> None:
         """Applies a report. A table with a new fault is paused at `position`, the main stream's."""
@@ -299,7 +267,10 @@ class CatalogFollower:
                 log.warning(warning)
         if oid in store.carried:
             self._faults.cause_changed(oid)
-        (self._loosely_keyed.add if plan.key_may_repeat else self._loosely_keyed.discard)(oid)
+        if plan.key_may_repeat:
+            self._loosely_keyed.add(oid)
+        else:
+            self._loosely_keyed.discard(oid)
         store.carry(oid, table)
         if earlier and not earlier.generation and self._settings.snapshot == "never" and plan.topic:
             store.apply(oid, transitions.doubted, _NEVER_COPIED)  # release 0.2.0 did not note that

@@ -12,10 +12,9 @@ from walferry.errors import UnpublishableError, shown
 from walferry.kafka.requests import Request
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer, CatalogWorker, LookOrder
-from walferry.pipeline.schema.remedies import full_copy
+from walferry.pipeline.schema.remedies import after_rereading
 from walferry.pipeline.table_store import TableStore
 from walferry.pipeline.workers import Workers
-from walferry.postgres.lookup import readable_columns
 from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import Relation, Type
 from walferry.records import Plan, Record
@@ -35,6 +34,8 @@ _SHORTEST_REST_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class PlanJob:
+    """A request to the worker for the plan of one Relation message."""
+
     oid: int
     publishes: bool
     future: Future[CatalogAnswer]
@@ -53,6 +54,8 @@ def look_order(head: Head, store: TableStore, lost_topics: Collection[str] = ())
 
 
 class CatalogJobs:
+    """Schedules the looks at the catalog, and hands each of the worker's answers to the follower."""
+
     def __init__(
         self,
         settings: Settings,
@@ -80,7 +83,7 @@ class CatalogJobs:
             answer = self._jobs.popleft().result()
             self._take(answer, position())
             if answer.report:
-                snapshot = XidSnapshot(answer.report.mark.xmax, answer.report.mark.running)
+                snapshot = answer.report.snapshot
         if not self._jobs:
             self._look_when_due()
         return snapshot
@@ -142,14 +145,9 @@ class CatalogJobs:
             table = self._store.carried.get(plan.table.oid)
             if table is None or table.plan is plan or plan in self._corrected:
                 continue
-            if len(readable_columns(table.source, plan.table, columns)) < len(columns):
+            if remedy := after_rereading(table, plan, columns, self._settings):
                 self._corrected.add(plan)
-                then, now = (
-                    {(c.name, c.type.oid) for c in each.table.columns} for each in (plan, table.plan)
-                )
-                why = "a column was altered before its values were read again"
-                if now - then and (remedy := full_copy(table, self._settings, why)):
-                    self._follower.remedy_past(plan.table.oid, remedy)
+                self._follower.remedy_past(plan.table.oid, remedy)
 
     def _look_when_due(self) -> None:
         now = time.monotonic()

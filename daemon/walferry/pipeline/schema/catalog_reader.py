@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import structlog
 from psycopg.errors import LockNotAvailable
 
-from walferry.errors import SetupError
+from walferry.errors import SetupError, WalferryError, of_table
 from walferry.kafka.registry import Registry
+from walferry.kafka.topics import Layout
 from walferry.pipeline.schema.definitions import define
-from walferry.pipeline.schema.remedies import full_copy, remedy_for_past
+from walferry.pipeline.schema.remedies import heir_of, remedies_for_past
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable, load_tables, publication_oids
@@ -27,6 +28,7 @@ from walferry.protocol import Relation, Type
 from walferry.records import Plan, PlanKind, Planner
 from walferry.records.plans.topics import clash_name
 from walferry.settings import Settings
+from walferry.state.checkpoint import CatalogMark
 from walferry.state.table_definition import HiddenColumn, TableDefinition
 from walferry.state.transitions import Remedy
 
@@ -36,32 +38,57 @@ _TRIES_BESIDE_LOCKS = 3
 
 
 @dataclass(frozen=True)
-class TableFault:
-    """Why one table cannot be carried now."""
+class CatalogReport:
+    """The result of a look: what has changed since the last one. The worker adds what concerns topics."""
 
-    name: str
-    error: SetupError
-
-
-@dataclass(frozen=True)
-class CatalogUpdate:
     publications: dict[str, int]
     """The oid of each of the pipeline's publications that exists."""
-    tables: dict[int, CarriedTable]
-    """The tables that are new, changed, or rid of their fault."""
-    faults: dict[int, TableFault]
-    """Every fault that exists now, and not only the new ones."""
-    gone: frozenset[int]
-    snapshot: XidSnapshot
+    mark: CatalogMark
     """The catalog that was read is no older than this."""
+    lsn: int
+    """A position after every commit that the look saw."""
     complete: bool
     """False if a lock hid a table. The next look tries it again."""
-    unpublished_hidden: dict[int, dict[int, HiddenColumn]]
+    tables: dict[int, CarriedTable]
+    """The tables that are new, changed, or rid of their fault."""
+    gone: frozenset[int]
+    faults: dict[int, WalferryError]
+    """Every fault that exists now, and not only the new ones. Each error names its table."""
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    used_topics: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The topics of new tables that have records already, and so need a sweep, with their end offsets."""
+    reconfigured: frozenset[int] = frozenset()
+    """Tables with a fault whose topic's settings have changed."""
+    event_limits: dict[str, int] = field(default_factory=dict)
+    """The new size limits of the topics that outboxes write to."""
+    unpublished_hidden: dict[int, dict[int, HiddenColumn]] = field(default_factory=dict)
     """The hidden columns of tables that are no longer published, for the checkpoint to keep."""
+    is_at_slot_start: bool = False
+    """The look used the snapshot of a new slot, so all that the stream will bring comes after it."""
+
+    @property
+    def snapshot(self) -> XidSnapshot:
+        return XidSnapshot(self.mark.xmax, self.mark.running)
+
+    def followed_by(self, later: "CatalogReport") -> "CatalogReport":
+        earlier = {
+            oid: table for oid, table in self.tables.items() if oid not in {*later.gone, *later.faults}
+        }
+        return replace(
+            later,
+            tables=earlier | later.tables,
+            gone=self.gone.difference(later.tables, later.faults) | later.gone,
+            reconfigured=self.reconfigured | later.reconfigured,
+            event_limits=self.event_limits | later.event_limits,
+            layouts=self.layouts | later.layouts,
+            used_topics=self.used_topics | later.used_topics,
+        )
 
 
 @dataclass(frozen=True)
 class PastPlan:
+    """How to publish changes that were made under a definition which the catalog no longer has."""
+
     plan: Plan | None
     """None if the relation's changes are to be dropped."""
     remedies: dict[int, Remedy]
@@ -69,7 +96,10 @@ class PastPlan:
 
 
 class CatalogReader:
-    """Only one thread at a time may use it. It never changes what it has handed out."""
+    """Reads the catalog, and owns today's tables. The loop learns of them only through its reports.
+
+    Only one thread at a time may use it. It never changes a table that it has handed out.
+    """
 
     def __init__(
         self,
@@ -93,12 +123,18 @@ class CatalogReader:
         self._left_out: set[str] = set()
 
     @property
+    def tables(self) -> Mapping[int, CarriedTable]:
+        """Today's tables, except those that could not be planned."""
+        return self._carried
+
+    @property
     def is_outdated(self) -> bool:
         """`plan_past` found more to hide in today's tables. A look must follow before any is copied."""
         return bool(self._hidden.outdated)
 
-    def look(self, connection: Connection) -> CatalogUpdate:
+    def look(self, connection: Connection) -> CatalogReport:
         """The first look gives every table, and a later one what has changed."""
+        lsn = server.wal_mark(connection)
         with connection.transaction():
             snapshot = current_snapshot(connection)
             publications = publication_oids(connection, self._settings.publications)
@@ -120,9 +156,15 @@ class CatalogReader:
         if roots:
             self._warn_of_left_out(connection, publications)
         tables |= self._with_key_ids(tables.keys())
-        faults = {oid: TableFault(str(sources[oid].table), error) for oid, error in problems.items()}
-        return CatalogUpdate(
-            publications, tables, faults, gone, snapshot, not self._unread, unpublished_hidden
+        return CatalogReport(
+            publications=publications,
+            mark=CatalogMark(lsn=lsn, xmax=snapshot.xmax, running=snapshot.running),
+            lsn=lsn,
+            complete=not self._unread,
+            tables=tables,
+            gone=gone,
+            faults={oid: of_table(error, str(sources[oid].table)) for oid, error in problems.items()},
+            unpublished_hidden=unpublished_hidden,
         )
 
     def note_partition(
@@ -139,14 +181,8 @@ class CatalogReader:
         plan = self._planner.plan(self._hidden.past(connection, table))
         if known is None and oid not in self._faulty:
             self._leaving[oid] = server.wal_mark(connection)  # it came and went unseen
-        found, today = {}, self._carried.get(oid)
-        if today:
-            found[oid] = remedy_for_past(plan, today, self._settings)
-        heir = next((each for each in self._carried.values() if _passes_for(plan, each.plan)), None)
-        if heir and heir is not today:
-            why = "another table had its topic for a while"
-            found[heir.source.table.oid] = full_copy(heir, self._settings, why)
-        remedies = {oid: remedy for oid, remedy in found.items() if remedy}
+        heir = heir_of(plan, self._carried.values())
+        remedies = remedies_for_past(plan, self._carried.get(oid), heir, self._settings)
         return PastPlan(None if self._is_dropped(plan, heir, remedies) else plan, remedies)
 
     def _is_dropped(self, past: Plan, heir: CarriedTable | None, remedies: Mapping[int, Remedy]) -> bool:
@@ -275,7 +311,8 @@ class CatalogReader:
         for oid in waiting:
             table = self._carried[oid]
             if (key_id := self._registry.key_id(table.plan)) is None:
-                self._without_key_id |= {oid} if table.plan.key_schema else set()
+                if table.plan.key_schema:
+                    self._without_key_id.add(oid)
             elif key_id != table.definition.key_schema_id:
                 self._definitions[oid] = replace(table.definition, key_schema_id=key_id)
                 found[oid] = self._carried[oid] = replace(table, definition=self._definitions[oid])
@@ -304,10 +341,3 @@ class CatalogReader:
                 else:
                     accepted.append(plan)
         return problems
-
-
-def _passes_for(past: Plan, today: Plan) -> bool:
-    """Whether a consumer cannot tell their records apart. Keyless tables may share a topic on purpose."""
-    if not past.route or not today.route or (today.route.routed and not today.key):
-        return False
-    return (past.route.topic, past.route.tag) == (today.route.topic, today.route.tag)

@@ -1,7 +1,7 @@
 """A worker's side of following the catalog: it reads what changed, and gets the topics ready for it."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from walferry.errors import SetupError, UnpublishableError, WalferryError, of_table
 from walferry.kafka.registry import Registry
@@ -12,9 +12,8 @@ from walferry.pipeline.destinations import Destinations
 from walferry.pipeline.faults import table_error
 from walferry.pipeline.planning import table_topics
 from walferry.pipeline.request_checks import check_request
-from walferry.pipeline.schema.catalog_follower import CatalogReport
-from walferry.pipeline.schema.catalog_reader import CatalogReader
-from walferry.pipeline.schema.remedies import after_losing_partition
+from walferry.pipeline.schema.catalog_reader import CatalogReader, CatalogReport
+from walferry.pipeline.schema.remedies import after_unseen_partition
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres import server
 from walferry.postgres.connections import Connection
@@ -23,7 +22,6 @@ from walferry.protocol import Relation, Type
 from walferry.records import Plan
 from walferry.records.formats.store import SubjectSchema
 from walferry.settings import Settings
-from walferry.state.checkpoint import CatalogMark
 from walferry.state.transitions import Remedy
 from walferry.watchdog import Watchdog
 
@@ -41,6 +39,8 @@ class LookOrder:
 
 @dataclass(frozen=True)
 class CatalogAnswer:
+    """The result of any job of the worker. Each kind of job fills only its own fields."""
+
     report: CatalogReport | None = None
     """The loop takes it before anything else in this answer."""
     error: WalferryError | None = None
@@ -54,6 +54,8 @@ class CatalogAnswer:
 
 
 class CatalogWorker:
+    """Does the loop's jobs that need the catalog or Kafka's admin client, one at a time on its own thread."""
+
     def __init__(
         self,
         settings: Settings,
@@ -65,41 +67,32 @@ class CatalogWorker:
     ) -> None:
         self._settings, self._connection, self._reader = settings, connection, reader
         self._destinations, self._registry, self._watchdog = destinations, registry, watchdog
-        self._carried: dict[int, CarriedTable] = {}
-        self._unfit: dict[int, CarriedTable] = {}  # their topics are tried again at each look
+        self._unfit: set[int] = set()  # tables whose topics cannot take records, tried again at each look
         self._event_topics: set[str] = set()
         self._seen = XidSnapshot(0, frozenset())
 
     def look(self, order: LookOrder, within: Connection | None = None) -> CatalogReport:
         """`within` is a connection whose open transaction is to be read instead."""
-        before = server.wal_mark(self._connection)
-        update = self._reader.look(within or self._connection)
-        check_publications(order.publications, update.publications, self._settings.publications)
-        left = {*update.gone, *update.faults, *update.tables}
-        self._forget_topics([self._carried.pop(oid) for oid in left if oid in self._carried], update.tables)
-        wanted = {oid: table for oid, table in self._unfit.items() if oid not in left} | update.tables
+        former = dict(self._reader.tables)
+        report = self._reader.look(within or self._connection)
+        check_publications(order.publications, report.publications, self._settings.publications)
+        today, self._seen = self._reader.tables, report.snapshot
+        left = {*report.gone, *report.faults, *report.tables}
+        self._forget_topics({former[oid].plan.topic for oid in (left & former.keys()) - self._unfit})
+        wanted = {oid: today[oid] for oid in self._unfit - left} | report.tables
         opened = {
             oid: table.plan for oid, table in wanted.items() if (oid, table.plan.topic) not in order.unwanted
         }
-        faults: dict[int, WalferryError] = {
-            oid: of_table(each.error, each.name) for oid, each in update.faults.items()
-        }
-        faults |= self._prepare(opened, lasting=True)
-        self._unfit = {oid: table for oid, table in wanted.items() if oid in faults}
-        tables = {oid: table for oid, table in wanted.items() if oid not in faults}
-        self._carried |= tables
-        self._seen = update.snapshot
+        topic_faults = self._prepare(opened, lasting=True)
+        self._unfit = set(topic_faults)
+        tables = {oid: table for oid, table in wanted.items() if oid not in self._unfit}
         topics = {plan.topic for oid, plan in opened.items() if plan.topic and oid in tables}
         reconfigured, event_limits = self._look_at_suspects(order.suspects)
-        return CatalogReport(
-            publications=update.publications,
-            mark=CatalogMark(lsn=before, xmax=update.snapshot.xmax, running=update.snapshot.running),
-            lsn=server.reachable_mark(self._connection) if tables or update.gone else before,
-            complete=update.complete,
+        return replace(
+            report,
+            lsn=server.reachable_mark(self._connection) if tables or report.gone else report.lsn,
             tables=tables,
-            gone=update.gone,
-            unpublished_hidden=update.unpublished_hidden,
-            faults=faults,
+            faults=report.faults | topic_faults,
             layouts=self._destinations.layouts(topics),
             used_topics=self._destinations.ever_written(topics),
             reconfigured=reconfigured,
@@ -126,32 +119,31 @@ class CatalogWorker:
         """`partition` is the one that the change was made in, if no look had shown it."""
         report = None
         # DDL can move hidden values to another column's name, and leave the message as it was.
-        is_plain = self._is_current(relation) and not self._carried[relation.oid].definition.hidden
-        if (partition or not is_plain) and not self._seen.sees(xid):
-            await_visible(self._connection, [xid], self._watchdog)  # its DDL may be in this very transaction
-            report = self.look(order)
+        current = self._current(relation)
+        if partition or current is None or current.definition.hidden:
+            report = self.look_past(order, xid).report  # its DDL may be in this very transaction
         if partition:
             self._reader.note_partition(self._connection, relation.oid, partition, types)
-            if self._reader.is_outdated:
-                report = report.followed_by(self.look(order)) if report else self.look(order)
-        name, is_current = f"{relation.namespace}.{relation.name}", self._is_current(relation)
-        past = None if is_current else (relation.oid, name, server.reachable_mark(self._connection))
+            report = self._look_if_outdated(order, report)
+        name, current = f"{relation.namespace}.{relation.name}", self._current(relation)
+        past = None if current else (relation.oid, name, server.reachable_mark(self._connection))
         if report and relation.oid in report.faults:
             return CatalogAnswer(report, error=report.faults[relation.oid])
         plan: Plan | None
         try:
-            if is_current:
-                plan, remedies = self._carried[relation.oid].plan, {}
+            if current:
+                plan, remedies = current.plan, {}
             else:
                 found = self._reader.plan_past(self._connection, relation, types)
                 plan, remedies = found.plan, found.remedies
-                if self._reader.is_outdated:
-                    report = report.followed_by(self.look(order)) if report else self.look(order)
+                report = self._look_if_outdated(order, report)
             if plan and publishes:
                 self._make_ready(plan)
         except (SetupError, UnpublishableError) as failure:
             return CatalogAnswer(report, error=table_error(failure, name), past=past)
-        if remedy := self._remedy_if_gone(relation.oid, partition):
+        root = self._ready(relation.oid)
+        remedy = after_unseen_partition(root, partition.oid, self._settings) if root and partition else None
+        if remedy:
             remedies[relation.oid] = remedies.get(relation.oid, remedy) | remedy
         return CatalogAnswer(report, plan=plan, remedies=remedies if publishes else {}, past=past)
 
@@ -173,21 +165,25 @@ class CatalogWorker:
 
     def check(self, order: LookOrder, request: Request) -> CatalogAnswer:
         report = self.look(order)
-        tables = {oid: (table.source, table.plan) for oid, table in (self._unfit | self._carried).items()}
+        tables = {oid: (table.source, table.plan) for oid, table in self._reader.tables.items()}
         try:
             return CatalogAnswer(report, oids=tuple(check_request(self._connection, tables, request)))
         except SetupError as refusal:
             return CatalogAnswer(report, error=refusal)
 
-    def _is_current(self, relation: Relation) -> bool:
-        return relation.oid in self._carried and self._carried[relation.oid].source.relation == relation
+    def _ready(self, oid: int) -> CarriedTable | None:
+        """Today's table, if its topic can take its records."""
+        return None if oid in self._unfit else self._reader.tables.get(oid)
 
-    def _remedy_if_gone(self, root: int, partition: Relation | None) -> Remedy | None:
-        """A partition can come and go between two looks, and only the stream then shows its rows."""
-        table = self._carried.get(root)
-        if table and partition and table.lacks_partition(partition.oid):
-            return after_losing_partition(table, self._settings)
-        return None
+    def _current(self, relation: Relation) -> CarriedTable | None:
+        """Today's table, if it is ready and is as the stream describes it."""
+        table = self._ready(relation.oid)
+        return table if table and table.source.relation == relation else None
+
+    def _look_if_outdated(self, order: LookOrder, report: CatalogReport | None) -> CatalogReport | None:
+        if not self._reader.is_outdated:
+            return report
+        return report.followed_by(self.look(order)) if report else self.look(order)
 
     def _prepare(self, plans: Mapping[int, Plan], *, lasting: bool) -> dict[int, WalferryError]:
         """Gives the fault of each table whose topic cannot take its records."""
@@ -212,15 +208,15 @@ class CatalogWorker:
         if self._registry:
             self._registry.register(plan)
 
-    def _forget_topics(self, former: list[CarriedTable], changed: Mapping[int, CarriedTable]) -> None:
-        topics = {table.plan.topic for table in former} - {table.plan.topic for table in changed.values()}
+    def _forget_topics(self, topics: set[str | None]) -> None:
+        """Lets go of those that none of today's tables has."""
         if topics:
-            topics -= {table.plan.topic for table in self._carried.values()}
-            self._destinations.forget([topic for topic in topics if topic])
+            unused = topics - {table.plan.topic for table in self._reader.tables.values()}
+            self._destinations.forget([topic for topic in unused if topic])
 
     def _look_at_suspects(self, suspects: frozenset[int]) -> tuple[frozenset[int], dict[str, int]]:
         """Gives the tables whose topics were configured anew, and the new limits of outboxes' topics."""
-        plans = {oid: self._carried[oid].plan for oid in suspects if oid in self._carried}
+        plans = {oid: table.plan for oid in suspects if (table := self._ready(oid))}
         topics = {oid: {plan.topic} if plan.topic else self._event_topics for oid, plan in plans.items()}
         changed = self._destinations.refresh({topic for each in topics.values() for topic in each})
         for plan in plans.values():

@@ -14,9 +14,9 @@ from walferry.pipeline.continuity import changed_topics, check_continuity, slot_
 from walferry.pipeline.destinations import Destinations
 from walferry.pipeline.faults import Retries, TableFaults
 from walferry.pipeline.planning import data_topics, own_topics, remembered_tables
-from walferry.pipeline.schema.catalog_follower import CatalogFollower, CatalogReport
+from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import look_order
-from walferry.pipeline.schema.catalog_reader import CatalogReader
+from walferry.pipeline.schema.catalog_reader import CatalogReader, CatalogReport
 from walferry.pipeline.schema.catalog_worker import CatalogWorker
 from walferry.pipeline.schema.schema_topic import SchemaTopic
 from walferry.pipeline.servers import Servers

@@ -15,12 +15,16 @@ from walferry.settings import Settings
 
 @dataclass(frozen=True)
 class Resolved:
+    """The plan for a relation's changes, or the fault that keeps its table from having one."""
+
     plan: Plan | None = None
     """None if the relation's changes give no records."""
     error: WalferryError | None = None
 
 
 class Relations:
+    """One stream's Relation messages, and the plan that each of them has led to."""
+
     def __init__(
         self, settings: Settings, store: TableStore, catalog: CatalogJobs, follower: CatalogFollower
     ) -> None:
