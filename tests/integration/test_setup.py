@@ -167,11 +167,11 @@ def test_doctor_gives_500_tables_one_fix_for_each_problem_and_is_ready_after_the
 def test_doctors_fixes_reach_partitions_and_excluded_tables(pipeline):
     db = pipeline.db
     db.execute(SHOP)
-    pipeline.publish("FOR TABLE events, nullable WITH (publish_via_partition_root)")
+    pipeline.publish("FOR TABLE events, nullable, keyless WITH (publish_via_partition_root)")
     with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
         write_everywhere(db)
 
-    _, said = outcome(pipeline, "doctor", exclude_tables="nullable")
+    _, said = outcome(pipeline, "doctor", exclude_tables="nullable,keyless")
     db.execute("".join(re.findall(r"add a primary key, or run: (.*)", said)))
     write_everywhere(db)
     assert_ready(pipeline)
@@ -184,3 +184,9 @@ def test_doctor_names_the_grants_of_partitions_before_the_publication_exists(pip
         pipeline, "doctor", postgres_url=db.url.replace("postgres@", f"{role}@"), tables="events"
     )
     assert f'GRANT SELECT ON "Far Away"."Events 1" TO {role};' in said
+
+
+def test_a_publication_that_the_daemon_makes_sends_the_generated_column_of_an_identity(pipeline):
+    pipeline.db.execute(f"{SHOP}; ALTER TABLE keyless REPLICA IDENTITY FULL")
+    pipeline.start(tables="keyless")
+    write_everywhere(pipeline.db)

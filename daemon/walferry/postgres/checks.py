@@ -36,6 +36,10 @@ _UNREADABLE = """
     FROM unnest(%s::oid[], %s::text[]) AS wanted (oid, columns)
     JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
 """
+_UPDATING_PUBLICATIONS = """
+    SELECT pubname, coalesce(to_jsonb(p) ->> 'pubgencols' = 's', false) FROM pg_publication p
+    WHERE pubname = ANY(%s) AND (pubupdate OR pubdelete)
+"""
 
 
 def setting(connection: Connection, name: str) -> str | None:
@@ -287,15 +291,23 @@ def _hidden_rows(access: _Access) -> SetupError:
 
 def check_identities(connection: Connection, publications: Collection[str]) -> Iterator[Advice]:
     """It covers excluded tables too, since PostgreSQL knows nothing of our settings."""
-    lacking = publishable_tables(connection, without_identity=True)
-    if not lacking:
+    doubtful = publishable_tables(connection, only_doubtful=True)
+    if not doubtful:
         return
-    query = "SELECT pubname FROM pg_publication WHERE pubname = ANY(%s) AND (pubupdate OR pubdelete)"
-    names = [name for (name,) in connection.execute(query, [list(publications)])]
-    covering = covering_publications(connection, names, [table.oid for table in lacking])
-    published = [table for table in lacking if covering.get(table.oid)]
+    rows = connection.execute(_UPDATING_PUBLICATIONS, [list(publications)])
+    sends_generated: dict[str, bool] = dict(rows.fetchall())
+    covering = covering_publications(connection, list(sends_generated), [table.oid for table in doubtful])
+    published = [table for table in doubtful if covering.get(table.oid)]
     why = "PostgreSQL rejects UPDATE and DELETE on such a table while it is published, even if excluded."
-    if any(table.needs_generated_columns for table in published):
-        why += " If the identity has a generated column, the publication needs publish_generated_columns too."
     for what, fix in identity_findings(published):
         yield Advice(what, why=why, fix=fix)
+    for table in published:
+        for name in covering[table.oid]:
+            if table.needs_generated_columns and not sends_generated[name]:
+                quoted = sql.Identifier(name).as_string(connection)
+                yield Advice(
+                    f"the replica identity of {table.quoted} needs a generated column that is not published",
+                    why=why,
+                    fix=f"add a primary key, or run: ALTER PUBLICATION {quoted}"
+                    " SET (publish_generated_columns = stored);",
+                )

@@ -49,7 +49,8 @@ _TABLES = f"""
         ORDER BY indisreplident DESC, indisprimary DESC, indnkeyatts, indexrelid LIMIT 1
     ) AS best ON true
     WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND c.oid >= 16384
-      AND NOT (%(without_identity)s AND {_HAS_IDENTITY})
+      AND (NOT %(only_doubtful)s OR NOT {_HAS_IDENTITY} OR relreplident = 'f'
+           AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> ''))
     ORDER BY nspname, c.relname
 """
 
@@ -101,9 +102,10 @@ class PublishableTable(NamedTuple):
         return "v" in self.generated_in_identity
 
 
-def publishable_tables(connection: Connection, *, without_identity: bool = False) -> list[PublishableTable]:
+def publishable_tables(connection: Connection, *, only_doubtful: bool = False) -> list[PublishableTable]:
+    """`only_doubtful` keeps those with no identity, or with a FULL one and a generated column."""
     cursor = connection.cursor(row_factory=class_row(PublishableTable))
-    return cursor.execute(_TABLES, {"without_identity": without_identity}).fetchall()
+    return cursor.execute(_TABLES, {"only_doubtful": only_doubtful}).fetchall()
 
 
 def families(

@@ -11,6 +11,7 @@ from pydantic_settings import DotEnvSettingsSource
 
 from walferry.errors import SetupError
 from walferry.settings.base import PREFIX, SettingsGroup
+from walferry.settings.environment import read_text
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _QUOTED = re.compile(r"""[^=]*=[ \t]*(?P<quote>["'])(?P<text>(\\.|(?!(?P=quote))[^\\])*)""", re.DOTALL)
@@ -43,7 +44,7 @@ class _StrictDotEnvSource(DotEnvSettingsSource):
 
     def _read_env_files(self) -> Mapping[str, str]:
         variables: dict[str, str] = {}
-        for binding in parse_stream(StringIO(self._text())):
+        for binding in parse_stream(StringIO(read_text(self._file, str(self._file)))):
             if binding.key is None and not binding.error:  # a comment
                 continue
             if binding.key is None or binding.value is None or not _is_variable(binding.key, binding.value):
@@ -63,16 +64,6 @@ class _StrictDotEnvSource(DotEnvSettingsSource):
         if quoted["quote"] == "'":
             return quoted["text"].replace("\\'", "'")
         return _ESCAPE_OR_REFERENCE.sub(replacement, quoted["text"])
-
-    def _text(self) -> str:
-        try:
-            return self._file.read_text(encoding="utf-8-sig")
-        except OSError as error:
-            raise SetupError(
-                f"{self._file} cannot be read: {error.strerror}", fix="give --env-file a readable file"
-            ) from None
-        except UnicodeDecodeError:
-            raise SetupError(f"{self._file} is not UTF-8 text", fix="save the file as UTF-8") from None
 
     def _replacement(self, binding: Binding, earlier: Mapping[str, str], found: re.Match[str]) -> str:
         name = found["name"]

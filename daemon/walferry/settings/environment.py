@@ -140,19 +140,24 @@ def _resolve(name: str, value: str, given: Mapping[str, str]) -> tuple[str, str]
         file, name = Path(value.strip()), name.removesuffix("_FILE")
         if given.get(name):
             raise SetupError(f"both {name} and {name}_FILE are set", fix="remove one of them")
-        try:
-            value = file.read_text(encoding="utf-8-sig")
-        except OSError as error:
-            raise SetupError(
-                f"{name}_FILE cannot be read: {error.strerror}", fix="give the path of a readable file"
-            ) from None
-        except UnicodeDecodeError:
-            raise SetupError(f"{name}_FILE is not UTF-8 text", fix="save the file as UTF-8") from None
+        value = read_text(file, f"{name}_FILE")
         if not value.strip():  # as a default, it could publish what the setting was meant to leave out
             raise SetupError(f"{name}_FILE is empty", fix=f"put the value in the file, or remove {name}_FILE")
     # A secret may well start or end with a space, but not with a blank line.
     is_secret = name.endswith(("_PASSWORD", "_HASH_KEY"))
     return name, _BLANK_LINES.sub("", value) if is_secret else value.strip()
+
+
+def read_text(file: Path, label: str) -> str:
+    """`label` names the file in an error."""
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(
+            f"{label} cannot be read: {error.strerror}", fix="give the path of a readable file"
+        ) from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{label} is not UTF-8 text", fix="save the file as UTF-8") from None
 
 
 def _client_property(name: str) -> str:
