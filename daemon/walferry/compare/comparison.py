@@ -27,6 +27,7 @@ from walferry.postgres.scanning import Scanner, TableUnavailable, reading_table
 from walferry.postgres.visibility import current_snapshot, open_writers
 from walferry.records import PRESENT, UNREADABLE, Plan, Record, header
 from walferry.replication.copying import TIDS_IN_A_PAGE
+from walferry.settings import Settings
 
 log = structlog.get_logger()
 
@@ -74,6 +75,7 @@ class Comparison:
         plan: Plan,
         layout: Layout,
         *,
+        settings: Settings,
         depth: Depth,
         rate: int = 0,
         truncated_order: bytes = b"",
@@ -84,7 +86,8 @@ class Comparison:
         Consumers have forgotten the records below `truncated_order`, so those equal no row.
         """
         self._truncated_order = truncated_order
-        self.differences = Differences(clients.settings.scratch_bytes)
+        self._settings = settings
+        self.differences = Differences(settings.scratch_bytes)
         self.scanned_lsn = 0
         """The topic's later records are all there once the stream has passed this."""
         self.rows = self.unreadable = self.truncates = self.misplaced = 0
@@ -229,7 +232,7 @@ class Comparison:
 
     def _source_now(self) -> SourceTable:
         with reading_table():
-            source = load_table(self._connection, self._clients.settings, self._plan.table.oid)
+            source = load_table(self._connection, self._settings, self._plan.table.oid)
         if source is None or source.table != self._source.table:
             raise TableUnavailable("it was altered")
         return source

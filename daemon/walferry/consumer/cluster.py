@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import cast
 
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.merge import Fetcher
@@ -16,7 +15,7 @@ from walferry.kafka.registry import RegistryReader
 from walferry.kafka.topics import Layout, Topics
 from walferry.records.formats import formats
 from walferry.records.formats.store import SchemaStore
-from walferry.settings import ConsumerSettings, Settings
+from walferry.settings import ConsumerSettings
 from walferry.state.reader import CheckpointReader
 from walferry.watchdog import Watchdog
 
@@ -27,7 +26,7 @@ class KafkaCluster:
     """The real implementation of `subscription.Cluster`."""
 
     def __init__(self, settings: ConsumerSettings, watchdog: Watchdog) -> None:
-        self._settings, self._clients = settings, Clients(cast(Settings, settings), watchdog)
+        self._settings, self._clients = settings, Clients(settings, watchdog)
         self._topics = Topics(self._clients)
         self._cleanup = ExitStack()
         self._cleanup.callback(self._clients.close)

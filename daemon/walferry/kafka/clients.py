@@ -11,7 +11,7 @@ from confluent_kafka.admin import AdminClient
 
 from walferry.errors import OutageError, SetupError, WalferryError
 from walferry.kafka.failures import explain
-from walferry.settings import Settings
+from walferry.settings import KafkaSettings
 from walferry.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _DEFAULTS = {
 
 
 class Clients:
-    def __init__(self, settings: Settings, watchdog: Watchdog) -> None:
+    def __init__(self, settings: KafkaSettings, watchdog: Watchdog) -> None:
         self.settings, self.watchdog = settings, watchdog
         self.request_seconds = max(1.0, min(10.0, settings.stall_seconds / 2))
         self._troubles = _Troubles()

@@ -27,7 +27,7 @@ from walferry.errors import Advice, OutageError, SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.request_limit import RequestLimits
 from walferry.kafka.topic_ids import release_leaked_id
-from walferry.settings import Settings
+from walferry.settings import KafkaSettings
 from walferry.sharing import shared_mapping
 
 log = structlog.get_logger()
@@ -101,7 +101,7 @@ class Topic:
         return self.largest_batch - _RECORD_OVERHEAD
 
 
-def new_topic(settings: Settings, purpose: Purpose) -> tuple[int | None, dict[str, str]]:
+def new_topic(settings: KafkaSettings, purpose: Purpose) -> tuple[int | None, dict[str, str]]:
     """The partitions and configuration that a topic for this purpose gets."""
     if purpose in (Purpose.STATE, Purpose.REQUESTS):
         return 1, _CONFIG[purpose]
@@ -113,7 +113,7 @@ def new_topic(settings: Settings, purpose: Purpose) -> tuple[int | None, dict[st
     return partitions, config | ({} if purpose is Purpose.TABLE else _CONFIG[purpose])
 
 
-def _configs(settings: Settings, purpose: Purpose) -> list[dict[str, str]]:
+def _configs(settings: KafkaSettings, purpose: Purpose) -> list[dict[str, str]]:
     """The best configuration first. A hosted cluster may refuse our tuning, which the promise can spare."""
     _, best = new_topic(settings, purpose)
     needed = {"cleanup.policy"}

@@ -240,9 +240,7 @@ class Attempt:
         self._spawn(
             partial(watchers.watch_source, servers.connections, self._settings.check_seconds, self.watchdog)
         )
-        self._spawn(
-            partial(watchers.watch_kafka, servers.clients, own, lambda: checkpoint.topics, start, deliver)
-        )
+        self._spawn(partial(watchers.watch_kafka, servers, own, lambda: checkpoint.topics, start, deliver))
         return requests
 
     def _await_confirmation(self, lsn: int) -> None:

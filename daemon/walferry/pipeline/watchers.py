@@ -11,6 +11,7 @@ from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout, Topics
 from walferry.pipeline.continuity import changed_topics
 from walferry.pipeline.restart import Restart
+from walferry.pipeline.servers import Servers
 from walferry.postgres.checks import check_not_synchronous
 from walferry.postgres.connections import Connections
 from walferry.watchdog import Watchdog
@@ -32,14 +33,14 @@ def watch_source(connections: Connections, seconds: float, watchdog: Watchdog) -
 
 
 def watch_kafka(
-    clients: Clients,
+    servers: Servers,
     own: Mapping[str, Layout],
     expected: Callable[[], Mapping[str, Layout]],
     next_request: int,
     deliver: Callable[[int, bytes], None],
 ) -> None:
     """Delivers each request with its offset, and ends the attempt when a topic has changed."""
-    settings, topic = clients.settings, clients.settings.requests_topic
+    clients, settings, topic = servers.clients, servers.settings, servers.settings.requests_topic
     answered_at = time.monotonic()
     due = answered_at + settings.check_seconds
     with TopicReader(clients, topic, own[topic], next_request, wait_ms=1000) as reader:

@@ -108,6 +108,7 @@ class SweepRead:
             self._table.source,
             self._table.plan,
             layout,
+            settings=reads.settings,
             depth=self._depth,
             truncated_order=self._truncated_order,
             rate=rate,

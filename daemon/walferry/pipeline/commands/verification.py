@@ -106,6 +106,7 @@ def verify_table(
             source,
             plan,
             topic.layout,
+            settings=servers.settings,
             depth="values",
             progress=progress,
         ) as comparison:
