@@ -11,6 +11,7 @@ from tests.support import wire
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.progress import CheckpointSummary, SourceDatabase, TableSummary
 from walferry.kafka.topics import Layout, partition_of
+from walferry.protocol import Truncate
 from walferry.records import Encoder
 from walferry.records.formats import formats
 
@@ -93,12 +94,22 @@ class MemoryCluster:
         self.lsn += 10
         self.commit()
 
+    def truncate(self, oid):
+        self.encode()
+        self.send(
+            self.encoder.truncate(Truncate(relation_oids=(oid,), cascade=False, restart_identity=False), 1)
+        )
+        self.transact()
+
     def copy(self, oid, *lines):
         self.send(self.plans[oid].copied([line.encode() + b"\n" for line in lines], self.lsn))
         self.commit()
 
     def send(self, records, partition=None):
         for topic, key, value, headers in records:
+            if self.metadata and topic == self.metadata.topic:
+                self.schema_records.append((topic, key, value, headers))
+                continue
             logs = self.logs[topic]
             number = partition_of(key, len(logs)) if key and partition is None else partition or 0
             logs[number].append(Stored((topic, number, len(logs[number]), key, value, headers)))

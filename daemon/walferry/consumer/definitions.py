@@ -3,12 +3,22 @@
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from walferry.errors import SetupError
 from walferry.records import header
 from walferry.records.schema_records import FORMAT, ColumnRecord, SchemaRecord, TableRecord
+
+
+class Truncate(NamedTuple):
+    """A TRUNCATE from the schema topic, with the order header that a record of it would have."""
+
+    order: bytes
+    oid: int
+    content: bytes
+    headers_from: int
 
 
 def order_of(record: SchemaRecord) -> bytes:
@@ -30,7 +40,7 @@ class DefinitionHistory:
         self.latest: dict[int, SchemaRecord] = {}
         """For each table, what the catalog last said: its definition, or that it is gone."""
         self._pipeline = pipeline
-        self._truncations: list[SchemaRecord] = []
+        self._truncations: list[Truncate] = []
 
     def add(self, topic: str, values: Iterable[bytes]) -> None:
         for value in values:
@@ -40,7 +50,9 @@ class DefinitionHistory:
             if not self._is_ours(record):
                 continue
             if record.truncate:
-                insort(self._truncations, record, key=order_of)
+                order, truncate = order_of(record), record.truncate
+                content = header.written(order, header.TRUNCATE, record.version, truncate.microseconds)
+                insort(self._truncations, Truncate(order, record.oid, content, truncate.headers_from))
             if record.table:
                 self.by_table[record.oid][record.version] = record
             if not record.past:
@@ -52,15 +64,18 @@ class DefinitionHistory:
             return record.pipeline == self._pipeline
         return record.oid not in self.latest or not self.latest[record.oid].pipeline
 
-    def truncations(self, start: bytes, stop: bytes, headers_from: int) -> list[SchemaRecord]:
+    def truncations(self, start: bytes, stop: bytes, headers_from: int) -> list[Truncate]:
         """Those from the order `start` up to `stop`, each once, in the pipeline's present history."""
-        first, last = (bisect_left(self._truncations, order, key=order_of) for order in (start, stop))
-        found = {
-            order_of(each): each
-            for each in self._truncations[first:last]
-            if each.truncate and each.truncate.headers_from == headers_from
-        }
-        return list(found.values())
+        found = self._truncations[self._index_of(start) : self._index_of(stop)]
+        return list(dict.fromkeys(each for each in found if each.headers_from == headers_from))
+
+    def forget_truncations(self, delivered: bytes) -> None:
+        """Of those that have been delivered, a replay needs only each table's last."""
+        count = self._index_of(delivered)
+        self._truncations[:count] = sorted({each.oid: each for each in self._truncations[:count]}.values())
+
+    def _index_of(self, order: bytes) -> int:
+        return bisect_left(self._truncations, order, key=lambda each: each.order)
 
     def last_order(self, oid: int) -> bytes:
         records = list(self.by_table[oid].values())

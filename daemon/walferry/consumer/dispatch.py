@@ -205,7 +205,8 @@ class Dispatcher:
         events = [] if version in self._in_force else self.define(definition.version)
         decoder, known = self._current[oid], self._place.tables[oid]
         if kind == header.TRUNCATE:
-            known.doubt = ""
+            if decoder.is_keyless:  # a keyed table's later records may have expired, and this one not
+                known.doubt = ""
             return [*events, Truncation(decoder.table)]
         if kind == header.SWEPT_OLD_KEY:
             # Such a key cannot be matched with a row: it may well stand for one that is alive.

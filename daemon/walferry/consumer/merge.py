@@ -17,12 +17,11 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, Protocol
 
-from walferry.consumer.definitions import order_of
+from walferry.consumer.definitions import Truncate
 from walferry.consumer.place import START
 from walferry.errors import OutageError
 from walferry.kafka.topics import partition_of
 from walferry.records import header
-from walferry.records.schema_records import SchemaRecord
 
 MergedRecord = tuple[bytes, int, int, bytes, bytes | None, bytes | None]
 """Order, the partition's index in the merge, offset, header, key and value. The header may be empty."""
@@ -102,16 +101,14 @@ class Merge:
             self.topics.append(topic)
             self._active[topic, number] = partition
 
-    def add_truncations(self, records: Iterable[SchemaRecord]) -> None:
+    def add_truncations(self, truncations: Iterable[Truncate]) -> None:
         """Sorts these in among the records. They must be in order, and follow any that were added before."""
         if not self.of(TRUNCATIONS):
             self.add(TRUNCATIONS, [0], START)
         [partition] = self.of(TRUNCATIONS)
-        for record in records:
-            assert record.truncate is not None
-            order = order_of(record)
-            content = header.written(order, header.TRUNCATE, record.version, record.truncate.microseconds)
-            partition.queue.append((order, partition.index, -1, content, None, None))
+        partition.queue += [
+            (each.order, partition.index, -1, each.content, None, None) for each in truncations
+        ]
 
     def set_ends(self, topic: str, ends: Mapping[int, int]) -> None:
         for partition in self.of(topic):
@@ -132,6 +129,10 @@ class Merge:
 
     def delivered(self, topic: str) -> list[int]:
         return [self.offsets[partition.index] for partition in self.of(topic)]
+
+    def furthest(self) -> bytes:
+        """The highest order that has been fetched."""
+        return max((each.last for each in self._active.values()), default=START)
 
     def behind(self) -> int:
         """How many offsets are still to be delivered. Another thread may call this."""

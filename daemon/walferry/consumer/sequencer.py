@@ -77,9 +77,8 @@ class Sequencer:
 
     def place(self) -> str:
         """The place as text. Call it only between transactions."""
-        if (
-            self._place_before_refresh is not None
-        ):  # a refresh changes the place before its backlog is delivered
+        # A refresh changes the place before its backlog is delivered.
+        if self._place_before_refresh is not None:
             return self._place_before_refresh
         for name, topic in self._place.topics.items():
             topic.offsets = self._merge.delivered(name) or topic.offsets

@@ -171,6 +171,7 @@ class Subscription:
         found = self.history.truncations(start, limit, checkpoint.headers_from)
         self._merge.add_truncations(each for each in found if each.oid in self._place.tables)
         self._truncations_until = max(start, limit)
+        self.history.forget_truncations(self._place.position)
 
     def _read_definitions(self, checkpoint: CheckpointSummary) -> None:
         if checkpoint.schema_topic is None:
@@ -183,14 +184,16 @@ class Subscription:
 
     def _check_position(self, checkpoint: CheckpointSummary) -> None:
         place = self._place
+        if place.state_topic_id not in ("", checkpoint.state_topic_id):
+            began = header.order_at(checkpoint.epoch, checkpoint.headers_from, 1)
+            if max(place.position, self._merge.furthest()) > began:
+                self._start_over()
         if place.position > header.order_at(checkpoint.epoch, checkpoint.lsn, 1):
-            if place.state_topic_id in ("", checkpoint.state_topic_id):
-                raise SetupError(
-                    f"the stored place is ahead of all that the pipeline {place.pipeline} has published",
-                    why="It belongs to another cluster, or to a pipeline that had the same name.",
-                    fix="read the cluster that it came from, or give no place, to read from the beginning",
-                )
-            self._start_over()
+            raise SetupError(
+                f"the stored place is ahead of all that the pipeline {place.pipeline} has published",
+                why="It belongs to another cluster, or to a pipeline that had the same name.",
+                fix="read the cluster that it came from, or give no place, to read from the beginning",
+            )
         place.state_topic_id = checkpoint.state_topic_id
 
     def _start_over(self) -> None:

@@ -202,3 +202,23 @@ def test_a_restored_table_with_its_old_oid_and_other_column_numbers_needs_a_copy
     cluster.transact()
     follow(cluster)
     assert "other numbers" in follow.progress.inconsistent["public.t"]
+
+
+def test_a_rebuild_before_the_sweep_brings_no_truncated_row_back(cluster, follow, consumer_of):
+    for key in (3, 4):
+        cluster.truncate(1)
+        cluster.transact(insert(key, "new"))
+    follow(cluster)
+    with consumer_of(cluster, place=follow.place) as consumer:
+        consumer.rebuild(1, "asked")
+        for batch in consumer.batches(until_caught_up=True):
+            follow.replica.apply(batch)
+    assert (follow.replica.rows("t"), len(follow.replica.rebuilds)) == ([(4, "new")], 1)
+
+
+def test_a_truncation_does_not_make_up_for_later_records_that_expired(cluster, follow):
+    cluster.truncate(1)
+    cluster.transact(insert(3, "expired"), insert(4, "kept"))
+    cluster.firsts[TOPIC] = 3
+    follow(cluster)
+    assert "expired" in follow.progress.inconsistent["public.t"]
