@@ -32,7 +32,10 @@ class Replica:
                 case SchemaChange(old, new):
                     assert self.tables.get(new.id) == old
                     self.tables[new.id] = new
-                    self._rows.setdefault(new.id, {})
+                    numbers = {column.number for column in new.columns}
+                    for row in self._rows.setdefault(new.id, {}).values():
+                        for dropped in row.keys() - numbers:
+                            del row[dropped]
 
     def _change(self, change: Change) -> None:
         table = change.table
