@@ -69,6 +69,7 @@ class Mirror:
                     fix="give --to another database",
                 )
             log.info("mirroring", pipeline=pipeline, resuming=target.place is not None)
+            target.resume(consumer.tables)
             self._health.watch(consumer)
             try:
                 self._follow(consumer, target)

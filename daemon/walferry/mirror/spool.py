@@ -66,16 +66,13 @@ class Spool:
 
     def retyped(self, table: TableSchema) -> set[int]:
         """The numbers of the columns that had another type in some of the table's records."""
-        old = {
-            (each.name, each.type.sql)
-            for past in self._definitions.get(table.id, ())
-            for each in past.columns
-        }
-        types = {column.name: column.type.sql for column in table.columns}
-        names = {name for name, kind in old if types.get(name) != kind}
-        if not names <= types.keys():  # a renamed column may have had any type
-            names = set(types)
-        return {column.number for column in table.columns if column.name in names}
+        numbers = set()
+        for old in self._definitions.get(table.id, ()):
+            if old.columns != table.columns:
+                for column, at in zip(table.columns, _places(old, table), strict=True):
+                    if at is not None and old.columns[at].type.sql != column.type.sql:
+                        numbers.add(column.number)
+        return numbers
 
     def parts(self, table: TableSchema) -> Iterator[Writes]:
         """The table's rows, in parts of a bounded size. Those that had another key are left out."""
@@ -168,23 +165,26 @@ def _converter(old: TableSchema, new: TableSchema) -> Callable[[Row], Row]:
     """A function from a row of one definition to a row of another."""
     if old.columns == new.columns:
         return tuple
-    readers = [_reader(old, new, column) for column in new.columns]
+    readers = [_reader(old, at, column) for column, at in zip(new.columns, _places(old, new), strict=True)]
     return lambda row: tuple(read(row) for read in readers)
 
 
-def _reader(old: TableSchema, new: TableSchema, column: ColumnSchema) -> Callable[[Row], object]:
-    """A function that finds the column's value in an old row. A value of another type is given as text."""
-    places = [at for at, each in enumerate(old.columns) if each.name == column.name]
-    if not places and not old.is_guess:  # it was renamed, and the daemon may not publish the rows again
-        names = {each.name for each in new.columns}
-        places = [
-            at
-            for at, each in enumerate(old.columns)
-            if each.number == column.number and each.name not in names
-        ]
-    if not places:
+def _places(old: TableSchema, new: TableSchema) -> list[int | None]:
+    """Where each of the new columns is in an old row, if it is there."""
+    by_name = {column.name: at for at, column in enumerate(old.columns)}
+    # A renamed column is found by its number, for a daemon that may not publish the rows again.
+    names = {column.name for column in new.columns}
+    renamed = {column.number: at for at, column in enumerate(old.columns) if column.name not in names}
+    if old.is_guess:
+        renamed = {}
+    return [by_name.get(column.name, renamed.get(column.number)) for column in new.columns]
+
+
+def _reader(old: TableSchema, at: int | None, column: ColumnSchema) -> Callable[[Row], object]:
+    """A function that takes the column's value from an old row. A value of another type is given as text."""
+    if at is None:
         return lambda _row: None
-    at, earlier = places[0], old.columns[places[0]]
+    earlier = old.columns[at]
     if earlier.type.name == column.type.name:
         return itemgetter(at)
     return lambda row: row[at] if row[at] is None or row[at] is UNAVAILABLE else earlier.text(row[at])

@@ -70,6 +70,19 @@ class Target:
     def awaits_reloads(self) -> bool:
         return bool(self._requested)
 
+    def resume(self, followed: Mapping[int, TableSchema]) -> None:
+        """Freezes each table whose columns are not those that the consumer says it has delivered.
+
+        Another release of the consumer may have made a different guess about them.
+        """
+        for table in list(self._books.tables.values()):
+            definition = followed.get(table.id)
+            if definition and table.is_followed and not table.is_frozen:
+                delivered = [(column.number, column.name) for column in definition.columns]
+                if delivered != [(column.number, column.source_name) for column in table.columns]:
+                    self._begin()
+                    self._books.store(table.frozen("its columns were guessed"))
+
     def start_following(self, table: TableSchema) -> None:
         if not _is_bookkeeping(table):
             self._begin()
@@ -247,8 +260,8 @@ class Target:
                 self._tables.empty(self._tables.owned(table))
                 self._widen(table, unfit, is_empty=True)
         loaded = self._books.tables[table.id]
-        if not is_consistent and any(column.is_widened for column in loaded.columns):
-            loaded = loaded.doubted("one of its columns became text while the topic was not complete")
+        if not is_consistent and (retyped or any(column.is_widened for column in loaded.columns)):
+            loaded = loaded.doubted("it was loaded while its topic could hold values of an earlier type")
         self._books.store(replace(loaded, lacks_values=not is_complete or table.id in self._spool.incomplete))
         self._spool.empty(table.id)
         self._requested.discard(table.id)

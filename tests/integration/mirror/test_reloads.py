@@ -1,12 +1,15 @@
 """A table that the target cannot alter exactly is loaded again, and gets its values only from records."""
 
+from contextlib import closing
 from dataclasses import replace
 from decimal import Decimal
 
 import pytest
 
 from tests.integration.mirror.events import apply, delete, insert, new, reasons, reload, table, update
-from walferry.consumer import UNAVAILABLE, ColumnType, SchemaChange, SetupError, Truncation
+from walferry.consumer import UNAVAILABLE, ColumnType, SchemaChange, SetupError, Truncation, WalferryError
+from walferry.mirror.target import Target
+from walferry.mirror.targets import database_at
 from walferry.mirror.targets.postgres import PostgresDatabase
 
 ITEMS = table("items", {"id": "int4", "a": "text"})
@@ -120,6 +123,19 @@ def test_views_on_a_retyped_column_are_made_again_with_their_options_comments_an
     assert (replica.rows(described), replica.rows('TABLE "a view"')) == (before, [(1, 10)])
 
 
+def test_a_table_whose_columns_an_earlier_release_guessed_otherwise_is_reloaded(replica):
+    other = table("other", {"id": "int4"}, oid=2)
+    apply(replica.url, [new(table("items", {"id": "int4", "a": (3, "text")})), new(other)])
+    followed = {ITEMS.id: ITEMS, other.id: other}
+    with closing(database_at(replica.url)) as database:
+        database.connect()
+        target = Target(database, "shop")
+        target.load()
+        target.resume(followed)
+        target.commit("later", followed, {})
+        assert list(target.request_reloads(())) == [ITEMS.id]
+
+
 def user_type(name, kind, schema, *labels):
     return ColumnType(name, f'"{name}"', builtin=False, kind=kind, labels=labels, schema=schema)
 
@@ -168,6 +184,21 @@ def test_an_enum_gets_the_sources_labels_order_and_renames(replica):
     assert apply(replica.url, [SchemaChange(grown, renamed), update(renamed, 1, "low", ["ok"])]) == []
     assert labels() == ["low", "it's so", "ok", "glad"]
     assert replica.rows("SELECT mood FROM report ORDER BY 1") == [("low",), ("it's so",), ("ok",)]
+
+
+def test_text_that_becomes_an_enum_gets_only_the_sources_labels(replica):
+    replica.execute("CREATE TYPE size AS ENUM ('20')")
+    sizes = table("items", {"id": "int4", "a": user_type("size", "enum", "public", "10", "20")})
+    history = [*ROWS, update(sizes, 2, "20")]
+    apply(replica.url, [new(ITEMS), *ROWS, SchemaChange(ITEMS, sizes)], reload(sizes, *history))
+    assert replica.rows("SELECT enum_range(a)::text, a FROM items WHERE id = 1") == [("{10,20}", "10")]
+
+
+def test_a_row_that_a_reload_brings_is_named_if_the_target_rejects_it(replica):
+    apply(replica.url, [new(ITEMS), SchemaChange(ITEMS, RETYPED)])
+    replica.execute("ALTER TABLE items ADD CHECK (id <> 2)")
+    with pytest.raises(WalferryError, match=r"key \(id = 2\).*check constraint"):
+        apply(replica.url, reload(RETYPED, *(insert(RETYPED, n, n) for n in (1, 2, 3))))
 
 
 @pytest.mark.parametrize("dies", [False, True])

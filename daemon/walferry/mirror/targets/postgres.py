@@ -231,12 +231,14 @@ class PostgresDatabase(TargetDatabase):
             raise UnfitKeyError
         for at, (target, column) in enumerate(zip(table.columns, writes.table.columns, strict=True)):
             kind = column.type.element or column.type
-            if target.type in ("text", "text[]") and column.number not in doubtful:
-                continue
+            is_text = target.type in ("text", "text[]")
             # A record does not say which labels or attributes its type had when the row was written.
-            fits = kind.kind not in ("enum", "composite")
-            if kind.kind == "enum" and column.number not in doubtful:
-                fits = self._enums.admit(target.type, kind, writes.values(at))
+            fits = is_text or kind.kind not in ("enum", "composite")
+            if kind.kind == "enum" and not is_text:
+                if column.number in doubtful:  # what an earlier type held must not become a label
+                    self._enums.admit(target.type.removesuffix("[]"), kind, kind.labels)
+                else:
+                    fits = self._enums.admit(target.type, kind, writes.values(at))
             if not fits or column.number in doubtful:
                 self._try_values(target, column, writes.values(at))
 
