@@ -7,6 +7,10 @@ import pytest
 
 from tests.support.mirroring import MirrorProcess, mirror_once
 from tests.support.oracle import Source
+from walferry.mirror.health import MirrorHealth
+from walferry.mirror.service import Mirror
+from walferry.mirror.targets import database_at
+from walferry.mirror.targets.postgres import PostgresDatabase
 
 BEFORE = """
     CREATE TYPE mood AS ENUM ('sad', 'ok');
@@ -152,3 +156,38 @@ def test_the_oldest_target_version_takes_values_that_only_later_ones_write(db, p
     assert done.returncode == 0, done.stderr
     query = "SELECT id, span::text, flag::text, v, host FROM t ORDER BY v"
     assert (target.rows(query), target.rows(INCONSISTENT)) == (db.rows(query), [])
+
+
+@pytest.mark.extended
+def test_each_commit_shows_one_moment_through_large_values_and_a_truncate(db, pipeline, replica, monkeypatch):
+    db.execute("""
+        CREATE TABLE t (id int PRIMARY KEY, n int, body text);
+        ALTER TABLE t ALTER body SET STORAGE EXTERNAL;
+        INSERT INTO t VALUES (1, 0, repeat('a', 9000))""")
+    pipeline.publish()
+    pipeline.configure(consumer_metadata="true")
+    pipeline.start()
+    assert mirror_once(pipeline, replica.url).returncode == 0
+    replica.execute("""
+        CREATE TABLE seen (at serial, rows text);
+        CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            INSERT INTO seen (rows) SELECT string_agg(concat(id, n, left(body, 1)), ' ') FROM t;
+            RETURN NULL;
+        END $$;
+        CREATE TRIGGER look AFTER UPDATE ON walferry.mirror_places EXECUTE FUNCTION look()""")
+    monkeypatch.setattr(PostgresDatabase, "batch_size", 1)
+
+    def catch_up():
+        assert pipeline.command("status", "--wait-drained").returncode == 0
+        health = MirrorHealth(table_label=False)
+        Mirror(database_at(replica.url), pipeline.environment(), (), health, until_caught_up=True).run()
+
+    assert pipeline.daemon.stop() == 0
+    db.execute("UPDATE t SET n = 1")
+    db.execute("UPDATE t SET n = 2, body = repeat('b', 9000)")
+    pipeline.start()
+    catch_up()
+    db.execute("TRUNCATE t; INSERT INTO t VALUES (2, 0, 'c')")
+    catch_up()
+    seen = [rows for (rows,) in replica.rows("SELECT rows FROM seen GROUP BY rows ORDER BY min(at)")]
+    assert [rows for rows in seen if rows != "10a"] == ["11a", "12b", "20c"]
