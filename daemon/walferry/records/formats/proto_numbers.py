@@ -19,18 +19,18 @@ _FIRST_ADDED = 2000  # for a field beside the columns, such as __op; no attnum e
 _VERSIONS_SEARCHED = 20
 
 
-def first_version(draft: ProtoFile) -> ProtoFile:
-    return _successor(draft, [])
+def first_version(unnumbered: ProtoFile) -> ProtoFile:
+    return _successor(unnumbered, [])
 
 
-def revised(draft: ProtoFile, texts: Iterator[str]) -> str:
-    """The text to register for `draft`, given the subject's versions, newest first. It may be one of them."""
+def revised(unnumbered: ProtoFile, texts: Iterator[str]) -> str:
+    """The text to register for `unnumbered`, given the subject's versions, newest first. It may be one of them."""
     unread = _ours(islice(texts, _VERSIONS_SEARCHED))
     versions: dict[str, ProtoFile] = {}
     # The latest usually fits. An older one does when the stream repeats changes from before a migration.
     for more in (islice(unread, 1), unread):
         versions.update(more)
-        successor = _successor(draft, list(versions.values()))
+        successor = _successor(unnumbered, list(versions.values()))
         if known := next((text for text, each in versions.items() if _describes(each, successor)), None):
             return known
     return str(successor)
@@ -55,15 +55,15 @@ def _reachable(file: ProtoFile, name: str) -> set[str]:
     return {name}.union(*(_reachable(file, each) for each in nested))
 
 
-def _successor(draft: ProtoFile, versions: Sequence[ProtoFile]) -> ProtoFile:
+def _successor(unnumbered: ProtoFile, versions: Sequence[ProtoFile]) -> ProtoFile:
     messages = {
         name: _numbered(message, [each.messages[name] for each in versions if name in each.messages])
-        for name, message in draft.messages.items()
+        for name, message in unnumbered.messages.items()
     }
     # Confluent's registry counts the removal of a message as incompatible, even of one that no field uses.
     inherited = versions[0].messages if versions else {}
     return ProtoFile(
-        draft.package, messages | {name: inherited[name] for name in inherited if name not in messages}
+        unnumbered.package, messages | {name: inherited[name] for name in inherited if name not in messages}
     )
 
 

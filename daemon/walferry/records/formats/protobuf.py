@@ -34,9 +34,11 @@ class Protobuf(RegistryFormat):
         # A key's fields are numbered in their order, so that its bytes depend on nothing but its columns.
         if subject.endswith("-key"):
             return super()._subject_schema(schema, subject, owner)
-        draft = proto_file(schema)
-        text = str(proto_numbers.first_version(draft))
-        return SubjectSchema(subject, self.schema_type, text, owner, partial(proto_numbers.revised, draft))
+        unnumbered = proto_file(schema)
+        text = str(proto_numbers.first_version(unnumbered))
+        return SubjectSchema(
+            subject, self.schema_type, text, owner, partial(proto_numbers.revised, unnumbered)
+        )
 
     def _template(self, schema: Schema, value: object, text: str, before: bytes) -> Template:
         if is_cell(schema):
