@@ -24,7 +24,7 @@ def first_version(unnumbered: ProtoFile) -> ProtoFile:
 
 
 def revised(unnumbered: ProtoFile, texts: Iterator[str]) -> str:
-    """The text to register for `unnumbered`, given the subject's versions, newest first. It may be one of them."""
+    """The text to register, given the subject's versions, newest first. It may be one of them."""
     unread = _ours(islice(texts, _VERSIONS_SEARCHED))
     versions: dict[str, ProtoFile] = {}
     # The latest usually fits. An older one does when the stream repeats changes from before a migration.

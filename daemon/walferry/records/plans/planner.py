@@ -56,7 +56,7 @@ class Planner:
         route = topics.route(table, self.settings)
         columns = Columns(table, self.settings, self._context.types)
         published = shared(tuple(columns.published.values()))
-        layout = TableLayout(table, route, self._context, published, columns.key())
+        layout = TableLayout(table, route, self._context, published, shared(columns.key()))
         created = layout.record(Variant.CREATE)
         if created.is_skipped:
             return SkippedPlan(table, frozenset(created.matched))

@@ -48,7 +48,7 @@ class TablePlan(Plan):
         self._check_fields(created, columns)
         key = record_key(created.key, table, layout.context) if created.key else None
         key_cells = key.cells if key else []
-        self.key = tuple(dict.fromkeys(cell.column.name for cell in key_cells if cell.mask is None))
+        self.key = shared(tuple(dict.fromkeys(cell.column.name for cell in key_cells if cell.mask is None)))
         self.key_may_repeat = columns.key_may_repeat and self.key == _names(layout.key_columns)
         self.route = self._route(created, key)
 
