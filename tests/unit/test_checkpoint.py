@@ -38,7 +38,10 @@ def test_format_1_opens_whole_and_every_fact_of_it_is_written_back_in_format_2()
     assert stored["position"].items() >= (FORMAT_1["position"] | {"format": 2}).items()
     assert stored["topic:shop.public.orders"] == FORMAT_1["topic:shop.public.orders"]
     merged = stored[f"definition:{OID}"] | stored[f"table:{OID}"] | {"incomplete": state.incomplete}
-    assert {name: merged[name] for name in old if name != "copying"} | {"copying": old["copying"]} == old
+    reshaped = {name: old[name] for name in ("copying", "hidden")}
+    assert {name: merged[name] for name in old} | reshaped == old
+    hidden_as = {"table": "public.orders", "column": "email", "by": "setting"}
+    assert merged["hidden"] == {"3": {"hidden_as": hidden_as, "names": ["email"]}}
     leaf = state.copying.leaves[16393]
     assert (leaf.filenode, leaf.pages, leaf.landed) == (16401, 1000, ((0, 250 * TIDS_IN_A_PAGE),))
     assert (state.copying.where, state.copying.rows, state.copying.ratio) == ("id > 7", 31000, 0.25)
