@@ -11,7 +11,7 @@ from walferry.errors import SetupError, WalferryError
 from walferry.kafka.failures import ACL_FIX
 from walferry.kafka.tools import acl_commands, topic_commands
 from walferry.pipeline.startup.intent import has_nothing_to_carry
-from walferry.pipeline.startup.preflight import Preflight
+from walferry.pipeline.startup.preflight import Preflight, run_preflight
 from walferry.postgres.inventory import Inventory
 from walferry.records import Plan, PlanKind
 from walferry.settings import Settings
@@ -28,7 +28,7 @@ def doctor(
 ) -> None:
     """Check the settings, PostgreSQL and Kafka, and print every fix. Changes nothing."""
     with open_servers() as servers:
-        settings, preflight = servers.settings, Preflight(servers, thorough=True)
+        settings, preflight = servers.settings, run_preflight(servers, thorough=True)
         errors = [finding for finding in preflight.findings if finding not in preflight.advice]
         for group in (*_by_fix(errors), *_by_fix(preflight.advice)):
             _show_findings(group, everything)

@@ -2,15 +2,16 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 
 import structlog
 
-from walferry.errors import OutageError, WalferryError, of_table
+from walferry.errors import OutageError
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.reading import TopicReader
+from walferry.kafka.topics import Layout
 from walferry.metrics import Metrics
 from walferry.pipeline import watchers
 from walferry.pipeline.backfill.barriers import ActivityReads
@@ -23,14 +24,13 @@ from walferry.pipeline.loop import Loop
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.request_queue import RequestQueue
 from walferry.pipeline.restart import Restart
-from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.startup import leadership, slot_ownership
 from walferry.pipeline.startup.hanging_transactions import check_tables_settled
-from walferry.pipeline.startup.opening import Opening
-from walferry.pipeline.startup.preflight import Preflight
+from walferry.pipeline.startup.preflight import run_preflight
+from walferry.pipeline.startup.startup import Startup, prepare_startup
 from walferry.pipeline.stream.lookups import Lookups
-from walferry.pipeline.stream.slots import SlotReader
+from walferry.pipeline.stream.slots import SlotConnections, SlotReader
 from walferry.pipeline.wiring import SourceReads, assemble
 from walferry.pipeline.workers import ConnectionPool, Workers
 from walferry.postgres import server
@@ -38,6 +38,7 @@ from walferry.postgres.timeline import TimelineCheck
 from walferry.protocol import LSN
 from walferry.replication import pgoutput_options
 from walferry.settings import Settings
+from walferry.state.checkpoint import Checkpoint
 from walferry.state.reader import CheckpointReader
 from walferry.state.table_state import Position
 from walferry.watchdog import Stopping, Watchdog
@@ -49,16 +50,18 @@ _CONFIRMATION_SECONDS = 3
 
 
 class Attempt:
+    """One run of the pipeline: the checks, taking the lead, the start, and then the loop."""
+
     def __init__(
-        self, settings: Settings, metrics: Metrics, patience: float, retries: Retries, lesson: Restart
+        self, settings: Settings, metrics: Metrics, patience: float, retries: Retries, restart: Restart
     ) -> None:
-        """`lesson` is what the attempt before this one has left for it."""
+        """`restart` says what the previous attempt wants done differently."""
         self.watchdog = Watchdog(patience)
         self.has_started = False
         """It got as far as standing by or streaming, so its settings were right."""
         self.can_drain = False
         """It will notice that it is to stop by itself, and has something to finish."""
-        self._settings, self._metrics, self._retries, self._lesson = settings, metrics, retries, lesson
+        self._settings, self._metrics, self._retries, self._restart = settings, metrics, retries, restart
         self._servers = Servers(settings, self.watchdog)
         self._cleanup = ExitStack()
         self._wake = threading.Event()
@@ -94,26 +97,21 @@ class Attempt:
         self._check(advise)
         self._await_lead()
         publisher = Publisher(
-            servers.clients, self._lesson.batch_bytes, transactional=self._settings.transactional
+            servers.clients, self._restart.batch_bytes, transactional=self._settings.transactional
         )
         self._cleanup.callback(publisher.close)
         leadership.fence(servers, publisher)
-        opening, first_copy = self._open(publisher)
+        startup, first_copy = self._open(publisher)
         self._metrics.stream_is_open = True
-        loop, slots = self._build(publisher, opening, first_copy)
+        loop, slot_connections = self._build(startup, first_copy)
         self._loop, self.has_started, self.can_drain = loop, True, True
-        try:
-            loop.run(stop)
-        except WalferryError as error:
-            if publisher.rejected_topic and opening.faults.can_pause(publisher.rejected_topic):
-                raise Restart(rejection=(publisher.rejected_topic, of_table(error, ""))) from None
-            raise
-        slots.finish()
+        loop.run(stop, self._wake)
+        slot_connections.finish()
         self._await_confirmation(loop.streams.confirmable)
         servers.connections.close(servers.replication.connection)
 
     def _check(self, advise: bool) -> None:
-        preflight = Preflight(self._servers)
+        preflight = run_preflight(self._servers)
         if verdict := preflight.verdict():
             raise verdict
         self._succeeds_debezium = preflight.succeeds_debezium
@@ -139,7 +137,7 @@ class Attempt:
         if slot and slot.active_pid and slot_ownership.reader_of(self._servers, slot) == "walferry":
             self._succeeds_debezium = False
 
-    def _open(self, publisher: Publisher) -> tuple[Opening, FirstCopy | None]:
+    def _open(self, publisher: Publisher) -> tuple[Startup, FirstCopy | None]:
         servers = self._servers
         with CheckpointReader(servers.clients) as reader:
             stored = reader.read()
@@ -149,82 +147,56 @@ class Attempt:
             slot_ownership.check_may_take(
                 servers, slot, reader.keys, succeeds_debezium=self._succeeds_debezium
             )
-        opening = Opening(servers, publisher, stored, self._retries)
-        first_copy = opening.take_over(self._lesson.rejection)
-        opening.take_notes(reader.keys)
-        return opening, first_copy
+        startup = prepare_startup(servers, publisher, stored, self._retries)
+        first_copy = startup.take_over(self._restart.rejection)
+        startup.take_notes(reader.keys)
+        return startup, first_copy
 
-    def _build(
-        self, publisher: Publisher, opening: Opening, first_copy: FirstCopy | None
-    ) -> tuple[Loop, SlotReader]:
-        servers, settings, watchdog, checkpoint = (
+    def _build(self, startup: Startup, first_copy: FirstCopy | None) -> tuple[Loop, SlotConnections]:
+        """Opens the stream and the workers, and gives them to a loop."""
+        servers, watchdog, settings, head = (
             self._servers,
-            opening.settings,
             self.watchdog,
-            opening.checkpoint,
+            startup.settings,
+            startup.context.head,
         )
-        head, connections, registry = checkpoint.head, servers.connections, servers.registry
+        connections, registry = servers.connections, servers.registry
         version, on_standby = servers.sql.info.server_version, servers.database.in_recovery
         timeline = TimelineCheck(connections.replication() if on_standby else None, head.origin.timeline)
         options = pgoutput_options(settings.publications, messages=version >= 140000)
-        slots = SlotReader(
-            settings.slot,
-            options,
-            servers.replication,
-            connections,
-            self._workers("slots"),
-            timeline,
-            watchdog,
-            self._wake.set,
-        )
-        self._cleanup.callback(slots.close)
+        slot_connections = SlotConnections(servers, options, timeline, self._wake.set)
+        slots = SlotReader(slot_connections, self._workers("slots"))
+        self._cleanup.callback(slot_connections.close)
         # Look-ups have a worker of their own, or chunks that wait for the stream could hold it up for good.
-        pool, helper = ConnectionPool(connections), self._workers("lookups")
+        pool, lookup_thread = ConnectionPool(connections), self._workers("lookups")
         copiers = self._workers("copy", settings.snapshot_workers)
-        catalog = CatalogJobs(
-            settings, head, opening.store, opening.follower, opening.catalog, self._workers("catalog")
-        )
+        own = startup.destinations.layouts(own_topics(settings))
         source = SourceReads(
             slots=slots,
             main_slot=slots.open_main(
-                head.position, witnessed=opening.witnessed, lend=self._lesson.lends_main_slot
+                head.position, witnessed=startup.witnessed, lend=self._restart.lends_main_slot
             ),
-            catalog=catalog,
-            lookups=Lookups(helper, pool, timeline, watchdog),
-            activity=ActivityReads(helper, pool, on_standby=on_standby),
+            catalog=startup.catalog,
+            catalog_thread=self._workers("catalog"),
+            lookups=Lookups(lookup_thread, pool, timeline, watchdog),
+            activity=ActivityReads(lookup_thread, pool, on_standby=on_standby),
             tables=TableReads(copiers, pool, servers.topics, registry, watchdog, on_standby=on_standby),
             sweeps=SweepReads(settings, self._workers("sweep"), connections, registry, watchdog),
             first_copy=first_copy,
             has_ranges=version >= 140000,
             wal_end=server.wal_end(servers.sql),
+            requests_topic_id=own[settings.requests_topic].id,
             postpones_publications=settings is not self._settings,
         )
         self._opened_at = head.position
-        requests = self._watch(opening, catalog)
-        loop = assemble(
-            settings,
-            servers.planner,
-            publisher,
-            checkpoint,
-            opening.batch,
-            opening.store,
-            opening.faults,
-            opening.follower,
-            requests,
-            source,
-            self._metrics,
-            watchdog,
-            self._wake,
-        )
+        loop = assemble(startup.context, servers.planner, startup.follower, source, self._metrics, watchdog)
         self._cleanup.callback(loop.work.close)
-        return loop, slots
+        self._watch(startup.checkpoint, own, loop.requests)
+        return loop, slot_connections
 
-    def _watch(self, opening: Opening, catalog: CatalogJobs) -> RequestQueue:
-        servers, checkpoint, topic = self._servers, opening.checkpoint, self._settings.requests_topic
-        own = opening.destinations.layouts(own_topics(self._settings))
-        requests = RequestQueue(
-            own[topic].id, checkpoint.head, opening.store, opening.faults, opening.follower, catalog
-        )
+    def _watch(self, checkpoint: Checkpoint, own: Mapping[str, Layout], requests: RequestQueue) -> None:
+        """Queues the requests that are waiting, and starts the watchers. `own` are the pipeline's topics."""
+        servers, topic = self._servers, self._settings.requests_topic
         start = checkpoint.head.next_request(own[topic].id)
 
         def deliver(offset: int, value: bytes) -> None:
@@ -241,7 +213,6 @@ class Attempt:
             partial(watchers.watch_source, servers.connections, self._settings.check_seconds, self.watchdog)
         )
         self._spawn(partial(watchers.watch_kafka, servers, own, lambda: checkpoint.topics, start, deliver))
-        return requests
 
     def _await_confirmation(self, lsn: int) -> None:
         """Closing a socket that has unread data can discard what we sent last."""

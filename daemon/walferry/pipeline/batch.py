@@ -1,8 +1,8 @@
 """The records since the last commit, which are one Kafka transaction."""
 
-import time
 from collections import Counter
 
+from walferry.clock import Clock
 from walferry.kafka.publisher import Publisher
 from walferry.records import Record
 from walferry.state.checkpoint import Head
@@ -16,11 +16,11 @@ Keys = set[bytes | None]
 class Batch:
     """Hands records to the producer, and keeps what the next commit must know of them."""
 
-    def __init__(self, publisher: Publisher, head: Head) -> None:
+    def __init__(self, publisher: Publisher, head: Head, clock: Clock) -> None:
         self.counts: Counter[tuple[str, str]] = Counter()
         self.commit_times: list[float] = []
         """When the source committed each transaction in it."""
-        self._publisher, self._head = publisher, head
+        self._publisher, self._head, self._clock = publisher, head, clock
         self._opened_at: float | None = None
         self._changed_at: float | None = None
         self._collectors: dict[str, list[Keys]] = {}
@@ -31,12 +31,12 @@ class Batch:
 
     @property
     def age(self) -> float:
-        return 0 if self._opened_at is None else time.monotonic() - self._opened_at
+        return 0 if self._opened_at is None else self._clock.monotonic() - self._opened_at
 
     @property
     def age_of_changes(self) -> float:
         """For how long the first streamed record in it has waited."""
-        return 0 if self._changed_at is None else time.monotonic() - self._changed_at
+        return 0 if self._changed_at is None else self._clock.monotonic() - self._changed_at
 
     @property
     def is_full(self) -> bool:
@@ -55,7 +55,7 @@ class Batch:
     def add(self, records: list[Record]) -> None:
         if not records:
             return
-        self._opened_at = self._opened_at or time.monotonic()
+        self._opened_at = self._opened_at or self._clock.monotonic()
         self._publisher.send(records)
 
     def add_changes(self, records: list[Record]) -> None:
@@ -67,7 +67,7 @@ class Batch:
             for collected in collectors:
                 collected.update(keys)
         self.add(records)
-        self._changed_at = self._changed_at or time.monotonic()
+        self._changed_at = self._changed_at or self._clock.monotonic()
 
     def collect_keys(self, topic: str) -> Keys:
         """A set that gains each key that a stream publishes to this topic, until it is released."""

@@ -5,12 +5,13 @@ Under ON_TABLE_FAULT=block or ON_BLOCKED=exit, either kind stops every table ins
 """
 
 import sqlite3
-import time
+from collections.abc import Set
 from dataclasses import dataclass
 
 import psycopg
 import structlog
 
+from walferry.clock import Clock
 from walferry.compare.differences import scratch_error
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError, WalferryError, of_table
 from walferry.pipeline.table_store import TableStore
@@ -57,8 +58,21 @@ def table_error(failure: Exception, table: str) -> WalferryError:
     raise failure
 
 
+def tables_writing_to(store: TableStore, topics: Set[str]) -> list[int]:
+    return [oid for oid, table in store.carried.items() if table.definition.topics & topics]
+
+
+def end_catch_up(store: TableStore, topics: Set[str]) -> None:
+    """When one table stops catching up, those that share its topics must not overtake it."""
+    for oid, pause in list(store.paused.items()):
+        if pause.catching_up and pause.topics & topics:
+            store.apply(oid, transitions.catch_up_ended)
+
+
 @dataclass
 class _Retry:
+    """How often a table has failed in a row, and when it may try again."""
+
     failures: int = 0
     not_before: float = 0
     began_at: float | None = None
@@ -70,10 +84,14 @@ Retries = dict[int, _Retry]
 
 
 class TableFaults:
-    def __init__(self, settings: Settings, store: TableStore, head: Head, retries: Retries) -> None:
+    """Pauses a table, or stops its copy, when it has a fault, and schedules its next try."""
+
+    def __init__(
+        self, settings: Settings, clock: Clock, store: TableStore, head: Head, retries: Retries
+    ) -> None:
         self.failed_tries: list[str] = []
         """The reason of each try that has failed, kept until the metrics have counted it."""
-        self._settings, self._store, self._head = settings, store, head
+        self._settings, self._clock, self._store, self._head = settings, clock, store, head
         self._stops_all = settings.on_table_fault == "block" or settings.on_blocked == "exit"
         self._obstacle: WalferryError | None = None
         self._of_catalog: dict[int, WalferryError] = {}
@@ -109,17 +127,11 @@ class TableFaults:
         elif cause in ("lock", "topic") and not before.pause:
             log.warning("paused a table", table=after.name, why=status_of(after).detail)
         if cause in ("fault", "lock") and not before.pause and after.definition.is_planned:
-            for other in self._tables_of(after.definition.topics):
+            for other in tables_writing_to(self._store, after.definition.topics):
                 if other not in self._store.paused:
                     self.pause(other, "topic", position)
         if before.pause and before.pause.catching_up:
-            self._end_catch_up_of(before.pause.topics)
-
-    def _end_catch_up_of(self, topics: frozenset[str]) -> None:
-        """When one table stops catching up, those that share its topics must not overtake it."""
-        for oid, pause in list(self._store.paused.items()):
-            if pause.catching_up and pause.topics & topics:
-                self._store.apply(oid, transitions.catch_up_ended)
+            end_catch_up(self._store, before.pause.topics)
 
     def can_pause(self, topic: str) -> bool:
         return not self._stops_all and bool(self._owners_of(topic))
@@ -138,7 +150,7 @@ class TableFaults:
             self._obstacle = of_table(error, self._store.states[oid].name)
         else:
             began_at = self._retries[oid].began_at if oid in self._retries else None
-            self._note_failure(oid, error, time.monotonic() - began_at if began_at else 0)
+            self._note_failure(oid, error, self._clock.monotonic() - began_at if began_at else 0)
             self.pause(oid, "fault", position, Fault.of(error))
         return not self._stops_all
 
@@ -169,14 +181,16 @@ class TableFaults:
             if state and transitions.is_paused_by_fault(state) and not transitions.has_lost_its_topic(state):
                 self._store.apply(oid, transitions.resumed)
         self._of_catalog = found
-        for oid, error in () if self._stops_all else found.items():
+        if self._stops_all:
+            return
+        for oid, error in found.items():
             self.pause(oid, "fault", position, Fault.of(error))
 
     def cause_changed(self, oid: int) -> None:
         self._retries.pop(oid, None)
 
     def note_catch_up(self, oid: int) -> None:
-        self._retries.setdefault(oid, _Retry()).began_at = time.monotonic()
+        self._retries.setdefault(oid, _Retry()).began_at = self._clock.monotonic()
 
     def note_stored(self) -> None:
         """Called after a commit. Only that shows that a try succeeded, since Kafka may refuse it before."""
@@ -194,11 +208,7 @@ class TableFaults:
             or transitions.awaits_its_topic(state)
         ):
             return False
-        return oid not in self._retries or time.monotonic() >= self._retries[oid].not_before
-
-    def _tables_of(self, topics: set[str] | frozenset[str]) -> list[int]:
-        """The tables that write to any of these topics."""
-        return [oid for oid, table in self._store.carried.items() if table.definition.topics & topics]
+        return oid not in self._retries or self._clock.monotonic() >= self._retries[oid].not_before
 
     def _owners_of(self, topic: str) -> list[int]:
         settings = self._settings
@@ -208,14 +218,16 @@ class TableFaults:
             settings.transaction_topic,
             settings.heartbeat_topic,
         )
-        return self._tables_of({topic}) or ([] if topic in others else self._tables_of({OUTBOX_TOPICS}))
+        return tables_writing_to(self._store, {topic}) or (
+            [] if topic in others else tables_writing_to(self._store, {OUTBOX_TOPICS})
+        )
 
     def _note_failure(self, oid: int, error: WalferryError, seconds: float) -> None:
         self.failed_tries.append(error.reason)
         failures = self._retries[oid].failures if oid in self._retries else 0
         checks = min(2**failures, _LONGEST_REST_CHECKS)
         rest = max(seconds * _REST_FOR_EACH_SECOND, checks * self._settings.check_seconds)
-        self._retries[oid] = _Retry(failures + 1, time.monotonic() + rest)
+        self._retries[oid] = _Retry(failures + 1, self._clock.monotonic() + rest)
 
     def _log(self, oid: int) -> None:
         if error := error_of(self._store.states[oid]):

@@ -5,119 +5,138 @@ transactions, and commits if that is due. A commit goes to Kafka first, and only
 """
 
 import threading
-import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from walferry.kafka.publisher import Publisher
+from walferry.errors import WalferryError, of_table
 from walferry.pipeline.backfill.work import TopicWork
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.context import Context
 from walferry.pipeline.reporting import Reporter
 from walferry.pipeline.request_queue import RequestQueue
-from walferry.pipeline.schema.catalog_follower import CatalogFollower
+from walferry.pipeline.restart import Restart
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream.streams import Streams
-from walferry.settings import Settings
-from walferry.state.checkpoint import Checkpoint
 from walferry.watchdog import Watchdog
 
 _BUSY_SECONDS = 0.02
 _BESIDE_A_COPY_SECONDS = 0.04  # for how long a change may wait, so that copied rows share its commit
 
 
-@dataclass
 class Loop:
-    settings: Settings
-    publisher: Publisher
-    checkpoint: Checkpoint
-    batch: Batch
-    streams: Streams
-    work: TopicWork
-    catalog: CatalogJobs
-    follower: CatalogFollower
-    requests: RequestQueue
-    faults: TableFaults
-    reporter: Reporter
-    watchdog: Watchdog
-    wake: threading.Event
-    _committed_at: float = 0
-    _head_has_changed: bool = field(default=True, init=False)
+    """Gives the streams, the copies and the requests their turns, and commits what they have produced."""
 
-    def run(self, stop: threading.Event) -> None:
-        """Returns after the last commit."""
+    def __init__(
+        self,
+        context: Context,
+        streams: Streams,
+        work: TopicWork,
+        catalog: CatalogJobs,
+        requests: RequestQueue,
+        reporter: Reporter,
+        watchdog: Watchdog,
+    ) -> None:
+        self.streams, self.work, self.requests = streams, work, requests
+        self._catalog, self._follower = catalog, catalog.follower
+        self._reporter, self._watchdog = reporter, watchdog
+        self._settings, self._clock, self._publisher = context.settings, context.clock, context.publisher
+        self._checkpoint, self._faults, self._batch = context.checkpoint, context.faults, context.batch
+        self._committed_at = 0.0
+        self._head_has_changed = True
+
+    def run(self, stop: threading.Event, wake: threading.Event) -> None:
+        """Returns after the last commit. Another thread sets `wake` when it has something for the loop."""
         while not stop.is_set():
-            self.wake.clear()
+            wake.clear()
             if not self.turn():
-                is_busy = self.batch.has_records or self.work.is_pending or self.streams.has_paused_tables
-                is_busy |= self.checkpoint.head.awaits_look
-                self.wake.wait(_BUSY_SECONDS if is_busy else self.settings.idle_seconds)
-        # A batch should end on a PostgreSQL commit, but a long transaction can go on after a restart.
-        deadline = time.monotonic() + self.settings.drain_seconds / 4
+                is_busy = self._batch.has_records or self.work.is_pending or self.streams.has_paused_tables
+                is_busy |= self._checkpoint.head.awaits_look
+                wake.wait(_BUSY_SECONDS if is_busy else self._settings.idle_seconds)
+        with self._restarting_after_rejection():
+            self._drain(wake)
+
+    def turn(self) -> bool:
+        """Does all that can be done now. Returns False if it must wait for another thread or for time."""
+        with self._restarting_after_rejection():
+            return self._turn()
+
+    @contextmanager
+    def _restarting_after_rejection(self) -> Iterator[None]:
+        """One rejected record fails the whole transaction, so the next attempt pauses its topic's tables."""
+        try:
+            yield
+        except WalferryError as error:
+            topic = self._publisher.rejected_topic
+            if topic and self._faults.can_pause(topic):
+                raise Restart(rejection=(topic, of_table(error, ""))) from None
+            raise
+
+    def _drain(self, wake: threading.Event) -> None:
+        """A batch should end on a PostgreSQL commit, but a long transaction can go on after a restart."""
+        deadline = self._clock.monotonic() + self._settings.drain_seconds / 4
         while (
             not self.streams.is_between_transactions
-            and time.monotonic() < deadline
-            and not self.batch.is_overdue
+            and self._clock.monotonic() < deadline
+            and not self._batch.is_overdue
         ):
-            self.wake.clear()
+            wake.clear()
             self._take_news()
             if not self.streams.step(stop_at_commit=True):
-                self.wake.wait(_BUSY_SECONDS)
+                wake.wait(_BUSY_SECONDS)
         self._commit()
-        self._release_consumers(deadline)
+        self._release_consumers(wake, deadline)
 
-    def _release_consumers(self, deadline: float) -> None:
+    def _release_consumers(self, wake: threading.Event, deadline: float) -> None:
         """Without one more look at the catalog, consumers could not vouch for the last transactions."""
-        while self.checkpoint.head.awaits_look and time.monotonic() < deadline:
-            self.wake.clear()
-            self.catalog.step(self.streams.position)
-            if self.checkpoint.head.awaits_look:
-                self.wake.wait(_BUSY_SECONDS)
+        while self._checkpoint.head.awaits_look and self._clock.monotonic() < deadline:
+            wake.clear()
+            self._catalog.step(self.streams.position)
+            if self._checkpoint.head.awaits_look:
+                wake.wait(_BUSY_SECONDS)
             else:
                 self._commit()
 
-    def turn(self) -> bool:
-        """Whether it got anywhere. If not, nothing happens before a thread wakes it or time passes."""
+    def _turn(self) -> bool:
         streams, progressed = self.streams, self._take_news()
         if restart := self.requests.restart or streams.restart:  # before this producer sends anything more
             self._commit()
             raise restart
-        if obstacle := self.faults.obstacle():
+        if obstacle := self._faults.obstacle():
             if self.requests.waiting:  # one of them may pause that table
                 return progressed
-            self.reporter.note_obstacle(obstacle)
+            self._reporter.note_obstacle(obstacle)
             self._commit()
             raise obstacle
         if not self._committed_at:  # a pause for one refused topic must not be lost to another's refusal
             self._commit()
-        progressed |= streams.step(stop_at_commit=self.batch.is_full, hold_main=self.work.holds_stream)
+        progressed |= streams.step(stop_at_commit=self._batch.is_full, hold_main=self.work.holds_stream)
         if streams.is_between_transactions:
-            self.follower.pass_position(streams.main.cursor.lsn)
+            self._follower.pass_position(streams.main.cursor.lsn)
             # The stream goes first, but even behind a backlog the copies get one turn for each commit.
-            if not streams.is_behind or self.batch.is_full or not self.batch.has_records:
+            if not streams.is_behind or self._batch.is_full or not self._batch.has_records:
                 progressed |= self.work.land()
             streams.send_heartbeat()
-        if streams.restart or self.faults.obstacle():
+        if streams.restart or self._faults.obstacle():
             return True
         if self._is_commit_due():
             self._commit()
         else:
-            self.publisher.poll()
+            self._publisher.poll()
         streams.confirm()
-        self._head_has_changed |= self.reporter.note_progress(has_caught_up=streams.has_caught_up)
+        self._head_has_changed |= self._reporter.note_progress(has_caught_up=streams.has_caught_up)
         return self.work.order() or progressed
 
     def _take_news(self) -> bool:
-        self.watchdog.beat("streaming")
-        head = self.checkpoint.head
+        self._watchdog.beat("streaming")
+        head = self._checkpoint.head
         is_awaited, mark = head.awaits_look, head.catalog
-        self.streams.note_visible(self.catalog.step(self.streams.position))
+        self.streams.note_visible(self._catalog.step(self.streams.position))
         self._head_has_changed |= is_awaited and head.catalog is not mark
         took_request = self.requests.step(self.streams.position)
         self._head_has_changed |= took_request
         return took_request
 
     def _is_commit_due(self) -> bool:
-        batch, streams = self.batch, self.streams
+        batch, streams = self._batch, self.streams
         if batch.is_overdue or not streams.is_between_transactions:
             return batch.is_overdue
         if batch.is_full or self._head_has_changed:
@@ -125,23 +144,23 @@ class Loop:
         if batch.has_records and streams.is_behind:
             return False
         # A position alone is stored at leisure, since a busy server has a new one all the time.
-        rested = time.monotonic() - self._committed_at >= min(1, self.settings.check_seconds / 2)
-        has_news = batch.has_records or self.checkpoint.has_changes
+        rested = self._clock.monotonic() - self._committed_at >= min(1, self._settings.check_seconds / 2)
+        has_news = batch.has_records or self._checkpoint.has_changes
         if self.work.is_reading or streams.is_catching_up:
             has_news = batch.age_of_changes >= _BESIDE_A_COPY_SECONDS or (has_news and rested)
-        return has_news or (rested and (streams.has_moved or self.follower.has_new_mark))
+        return has_news or (rested and (streams.has_moved or self._follower.has_new_mark))
 
     def _commit(self) -> None:
         """Every record up to the streams' positions has been added, and no later one."""
-        batch, streams = self.batch, self.streams
+        batch, streams = self._batch, self.streams
         batch.counts.update(streams.take_counts())
-        position = self.checkpoint.head.position = streams.position()
-        self.follower.before_commit(position.lsn, batch.counts)
-        self.watchdog.beat("committing to Kafka")
-        self.publisher.commit(self.checkpoint.take_changes(self.settings.state_topic))
+        position = self._checkpoint.head.position = streams.position()
+        self._follower.before_commit(position.lsn, batch.counts)
+        self._watchdog.beat("committing to Kafka")
+        self._publisher.commit(self._checkpoint.take_changes(self._settings.state_topic))
         streams.note_stored(position)
-        self.faults.note_stored()
-        self.reporter.note_commit(batch, holds_stream=self.work.holds_stream)
+        self._faults.note_stored()
+        self._reporter.note_commit(batch, holds_stream=self.work.holds_stream)
         batch.clear()
         streams.confirm()
-        self._committed_at, self._head_has_changed = time.monotonic(), False
+        self._committed_at, self._head_has_changed = self._clock.monotonic(), False

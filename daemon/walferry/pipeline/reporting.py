@@ -8,6 +8,7 @@ from walferry.errors import WalferryError
 from walferry.metrics import Metrics, State
 from walferry.pipeline.batch import Batch
 from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.stream.roles import MainRole
 from walferry.pipeline.stream.stream import ChangeStream
 from walferry.pipeline.table_store import TableStore
 from walferry.protocol import LSN
@@ -20,7 +21,12 @@ log = structlog.get_logger()
 
 class Reporter:
     def __init__(
-        self, metrics: Metrics, head: Head, store: TableStore, faults: TableFaults, main: ChangeStream
+        self,
+        metrics: Metrics,
+        head: Head,
+        store: TableStore,
+        faults: TableFaults,
+        main: ChangeStream[MainRole],
     ) -> None:
         self._metrics, self._head, self._store, self._faults, self._main = metrics, head, store, faults, main
         self._changed = store.watch()

@@ -9,14 +9,11 @@ from pydantic import ValidationError
 
 from walferry.errors import SetupError, WalferryError
 from walferry.kafka.requests import Request
-from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.context import Context
 from walferry.pipeline.requests import PAUSING, check_beside_copies, obey, tables_to_pause
 from walferry.pipeline.restart import Restart
-from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer
-from walferry.pipeline.table_store import TableStore
-from walferry.state.checkpoint import Head
 from walferry.state.table_state import Position
 
 log = structlog.get_logger()
@@ -28,21 +25,13 @@ _REFUSALS_KEPT = 20
 class RequestQueue:
     """The next commit stores a request's outcome together with its offset, so it counts once."""
 
-    def __init__(
-        self,
-        topic_id: str,
-        head: Head,
-        store: TableStore,
-        faults: TableFaults,
-        follower: CatalogFollower,
-        catalog: CatalogJobs,
-    ) -> None:
+    def __init__(self, context: Context, catalog: CatalogJobs, topic_id: str) -> None:
         self.waiting: deque[tuple[int, bytes]] = deque()
         """Offsets and values. The thread that reads the topic appends them."""
         self.restart: Restart | None = None
         """What the loop is to end the attempt with, after its next commit."""
-        self._topic_id, self._head, self._catalog = topic_id, head, catalog
-        self._store, self._faults, self._follower = store, faults, follower
+        self._topic_id, self._head, self._catalog = topic_id, context.head, catalog
+        self._store, self._faults, self._follower = context.store, context.faults, catalog.follower
         self._check: Future[CatalogAnswer] | None = None
 
     def step(self, position: Callable[[], Position]) -> bool:

@@ -47,7 +47,7 @@ class Daemon:
         self._has_started = False
         self._failures = 0
         self._patience = settings.stall_seconds
-        self._lesson = Restart()
+        self._restart = Restart()
         self._retries: Retries = {}
         self._stuck: tuple[Position | None, int] = (None, 0)  # where attempts keep failing, and how many have
 
@@ -100,8 +100,8 @@ class Daemon:
             gc.collect()  # a Kafka client closes only with its last reference
 
     def _try_once(self) -> WalferryError | None:
-        attempt = Attempt(self._settings, self._metrics, self._patience, self._retries, self._lesson)
-        lesson = Restart(self._lesson.batch_bytes)
+        attempt = Attempt(self._settings, self._metrics, self._patience, self._retries, self._restart)
+        next_restart = Restart(self._restart.batch_bytes)
         self._attempt, error = attempt, None
         try:
             attempt.run(self._stop, advise=not self._has_started and self._metrics.state != "blocked")
@@ -109,10 +109,10 @@ class Daemon:
             pass
         except Restart as restart:
             log.info("starting a new attempt")
-            lesson = replace(restart, batch_bytes=min(restart.batch_bytes, lesson.batch_bytes))
+            next_restart = replace(restart, batch_bytes=min(restart.batch_bytes, next_restart.batch_bytes))
         except triage.EXPECTED as failure:
             error = triage.explain(located(failure, self._settings))
-        self._attempt, self._lesson = None, lesson
+        self._attempt, self._restart = None, next_restart
         self._has_started |= attempt.has_started
         if attempt.has_advanced:
             self._failures, self._patience = 0, self._settings.stall_seconds

@@ -1,6 +1,7 @@
 """Which tuple ids a copy reads next, and how much it may have in hand."""
 
 import random
+import time
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -54,7 +55,7 @@ def test_a_slow_chunk_makes_the_next_one_smaller():
 
 @pytest.mark.parametrize("workers", [1, 2, 16])
 def test_a_chunk_counts_with_its_whole_budget_until_it_has_been_read(workers):
-    allowance, jobs = Allowance(workers, rows_per_second=0), []
+    allowance, jobs = Allowance(workers, rows_per_second=0, clock=time), []
     while allowance.has_room(jobs):
         jobs.append(SimpleNamespace(future=Future()))
     assert workers < len(jobs) <= 20 * MEGABYTE // allowance.chunk_bytes

@@ -3,11 +3,11 @@
 import sys
 from collections import Counter
 
-from tests.unit.simulation.world import World, simulated_time
+from tests.unit.simulation.world import World, redirected_log
 
 
 def tell(seed):
-    with simulated_time(print):
+    with redirected_log(print):
         world = World(seed, print)
         print(world.scenario)
         world.run()
@@ -15,7 +15,7 @@ def tell(seed):
 
 def search(seeds):
     failures, seen = 0, Counter()
-    with simulated_time():
+    with redirected_log():
         for seed in seeds:
             try:
                 seen += World(seed).run()

@@ -5,8 +5,7 @@ from collections import deque
 
 from tests.support import wire
 from walferry.pipeline.stream.position import StreamPosition
-from walferry.pipeline.stream.slots import OpenSlot, SlotReader
-from walferry.watchdog import Watchdog
+from walferry.pipeline.stream.slots import OpenSlot
 
 
 def _frame(lsn, payload, sent=0):
@@ -85,26 +84,33 @@ class Sender:
         self._unsent.append(_frame(transaction.end_lsn, commit, int(self._world.clock.now * 1e6)))
 
 
-class Slots(SlotReader):
-    """Only the connections are replaced, so the real one decides when the slot itself is lent."""
+class Slots:
+    """Stands in for `SlotConnections`."""
 
-    def __init__(self, world, worker):
-        super().__init__("slot", {}, "main", None, worker, None, Watchdog(60), lambda: None)
+    def __init__(self, world):
         self.senders = []
-        self._world = world
+        self._world, self._main_sender = world, None
 
     @property
     def reported_lsn(self):
-        return self._main_receiver.confirmable if self._main_receiver else 0
+        return self._main_sender.confirmable if self._main_sender else 0
 
-    def _open_copy(self, position, witnessed):
-        return self._open("second", "copy", position, witnessed) if self._world.scenario.has_room else None
+    def open_slot(self, position, witnessed):
+        slot = self._open(position, witnessed)
+        self._main_sender = slot.receiver
+        return slot
 
-    def _open(self, replication, name, stored, witnessed):
+    def open_copy(self, position, witnessed):
+        if not self._world.scenario.has_room:
+            return None
+        self._world.replays += 1
+        return self._open(position, witnessed)
+
+    def idle_receiver(self):
+        return Sender(self._world, 0)
+
+    def _open(self, stored, witnessed):
         position = StreamPosition(stored, self._world.postgres.slot_lsn, same_publications=witnessed)
         sender = Sender(self._world, position.start_lsn)
-        self._world.replays += replication != "main"
         self.senders = [*(each for each in self.senders if not each.is_finished), sender]
-        if replication == "main":
-            self._main_receiver = sender
         return OpenSlot(sender, position)

@@ -5,11 +5,13 @@ from unittest.mock import ANY
 import pytest
 
 from tests.unit.simulation.promises import Violation
-from tests.unit.simulation.world import ORDINARY, World, simulated_time
+from tests.unit.simulation.world import ORDINARY, World, redirected_log
 from walferry.errors import GapError
+from walferry.pipeline import faults as faults_module
 from walferry.pipeline.backfill import backfill, sweeps
 from walferry.pipeline.faults import TableFaults
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
+from walferry.pipeline.stream import stream as stream_module
 from walferry.pipeline.stream import streams
 from walferry.pipeline.stream.roles import MainRole
 from walferry.pipeline.stream.slots import SlotReader
@@ -21,7 +23,7 @@ FOLD = "called whole only if it is|ends equal to its table"
 KEYLESS = {"tables": ("keyless",)}
 OUTBOXES = {"tables": ("outbox", "outbox_2")}
 
-_pause, _open_second, _truncate = TableFaults.pause, SlotReader.open_second, ChangeStream._truncate
+_pause, _open_second, _truncate = TableFaults.pause, SlotReader.open_second, ChangeStream.publish_truncate
 
 
 def _never_pause_for_a_copy(faults, oid, cause, *arguments):
@@ -34,7 +36,7 @@ def _open_without_a_witness(slots, position, *, witnessed):
 
 
 def _skip_a_truncate_whole(stream, truncate, lsn):
-    return not all(map(stream._role.carries, truncate.relation_oids)) or _truncate(stream, truncate, lsn)
+    return not all(map(stream.role.carries, truncate.relation_oids)) or _truncate(stream, truncate, lsn)
 
 
 # Each rule: where it lives, what takes its place, the scenario that needs it, and the promise that breaks.
@@ -75,7 +77,7 @@ RULES = {
         FOLD,
     ),
     "a keyless table drops the changes that its copy saw": (
-        (ChangeStream, "_already_copied", lambda *_: set()),
+        (stream_module, "already_copied", lambda *_: set()),
         {"troubles": ("copy",), **KEYLESS},
         FOLD,
     ),
@@ -95,17 +97,17 @@ RULES = {
         "is not the one that was published",
     ),
     "a truncate of several tables is skipped table by table": (
-        (ChangeStream, "_truncate", _skip_a_truncate_whole),
+        (ChangeStream, "publish_truncate", _skip_a_truncate_whole),
         {"troubles": ("truncate", "pause"), "tables": ("a", "b")},
         FOLD,
     ),
     "one outbox's fault pauses every outbox": (
-        (TableFaults, "_tables_of", lambda *_: []),
+        (faults_module, "tables_writing_to", lambda *_: []),
         {"troubles": ("oversize",), **OUTBOXES},
         "share a topic keep commit order",
     ),
     "outboxes stop catching up together": (
-        (TableFaults, "_end_catch_up_of", lambda *_: None),
+        (faults_module, "end_catch_up", lambda *_: None),
         {"troubles": ("oversize", "pause"), "steps": 100, "trouble_rate": 0.2, **OUTBOXES},
         "share a topic keep commit order",
     ),
@@ -118,7 +120,7 @@ RULES = {
 
 
 def run_until_one_fails(scenario):
-    with simulated_time():
+    with redirected_log():
         for seed in range(300):
             World(seed, **ORDINARY | scenario).run()
 

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.unit.simulation.world import ORDINARY, World, simulated_time
+from tests.unit.simulation.world import ORDINARY, World, redirected_log
 
 SEEDS = range(150)
 # Each of these has shown a fault that random scenarios meet only once in thousands.
@@ -47,8 +47,8 @@ NARROW = {
 
 
 @pytest.fixture(autouse=True)
-def _simulated_time():
-    with simulated_time():
+def _redirected_log():
+    with redirected_log():
         yield
 
 

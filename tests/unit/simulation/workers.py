@@ -8,7 +8,7 @@ from walferry.postgres.scanning import TableUnavailable
 
 
 class Clock:
-    """Stands in for the module `time`."""
+    """Time passes only when the world says so."""
 
     def __init__(self):
         self.now = 1000.0

@@ -21,7 +21,6 @@ from walferry.metrics import Metrics
 from walferry.pipeline.backfill import copies
 from walferry.pipeline.restart import Restart
 
-_CLOCK = Clock()
 _JUNK = b'{"before":null,"after":{"id":%d,"n":0,"big":""},"source":{"version":""}}'
 _PATIENCE = 1500  # turns
 _TABLES = (("a", "b"), ("a", "keyless"), ("a", "b", "keyless"), ("a", "late"), ("outbox", "outbox_2", "a"))
@@ -137,13 +136,12 @@ class _Log:
 
 
 @contextmanager
-def simulated_time(write=lambda *_: None):
-    """Gives the pipeline's modules the simulation's clock, and sends their log to `write`."""
+def redirected_log(write=lambda *_: None):
+    """Sends the pipeline's log to `write`."""
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
-            for attribute, stand_in in (("time", _CLOCK), ("log", _Log(write))):
-                if name.startswith("walferry.pipeline.") and hasattr(module, attribute):
-                    stack.enter_context(patch.object(module, attribute, stand_in))
+            if name.startswith("walferry.pipeline.") and hasattr(module, "log"):
+                stack.enter_context(patch.object(module, "log", _Log(write)))
         yield
 
 
@@ -153,12 +151,11 @@ def _metrics():
 
 
 class World:
-    """It runs only within `simulated_time`."""
+    """The models, the daemon between them, and the troubles that a seed brings."""
 
     def __init__(self, seed, write=lambda *_: None, **fixed):
         """`fixed` are parts of the scenario that are not left to chance."""
-        self.random, self.clock, self.write = random.Random(seed), _CLOCK, write
-        self.clock.now = 1000.0
+        self.random, self.clock, self.write = random.Random(seed), Clock(), write
         scenario = self.scenario = replace(Scenario.draw(self.random), **fixed)
         self.planner, self.metrics = planner_for(scenario.all_settings), _metrics()
         self.postgres = Postgres(self.random, self.clock, is_standby=scenario.is_standby)
@@ -256,9 +253,9 @@ class World:
         except Crash:
             self._crash()
             return True
-        except Restart as lesson:
-            self.write("restart", lesson.__dict__)
-            self._start(lesson)
+        except Restart as restart:
+            self.write("restart", restart.__dict__)
+            self._start(restart)
             return True
         except WalferryError as error:
             if self.planner.settings.on_table_fault != "block" or isinstance(error, GapError):
@@ -271,9 +268,9 @@ class World:
             postgres.slot_lsn = lsn if self.random.random() < senders_chance else postgres.slot_lsn
         return progressed
 
-    def _start(self, lesson):
+    def _start(self, restart):
         self.daemon.loop.work.close()
-        self.daemon = Daemon(self, lesson)
+        self.daemon = Daemon(self, restart)
 
     def _open_transaction(self):
         found = [each for each in self.postgres.running if not each.commit_lsn and each not in self._locks]

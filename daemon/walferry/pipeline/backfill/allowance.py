@@ -1,8 +1,8 @@
 """How much the copies may have in hand, and how fast they may go."""
 
-import time
 from collections.abc import Iterable
 
+from walferry.clock import Clock
 from walferry.pipeline.backfill.backfill import Job
 from walferry.postgres.ranges import ChunkSizer
 
@@ -13,10 +13,10 @@ _CREDIT_SECONDS = 0.2  # of a rest, this much may be made up for under a limit o
 
 
 class Allowance:
-    def __init__(self, workers: int, rows_per_second: int) -> None:
+    def __init__(self, workers: int, rows_per_second: int, clock: Clock) -> None:
         self.workers = workers
         self.chunk_bytes = min(_LARGEST_CHUNK_BYTES, _ALL_BYTES // (workers + 2))
-        self._rate = rows_per_second
+        self._rate, self._clock = rows_per_second, clock
         self._not_before = 0.0
 
     def sizer(self) -> ChunkSizer:
@@ -31,9 +31,11 @@ class Allowance:
             for job in jobs
         ]
         if self._rate:
-            return not sizes and time.monotonic() >= self._not_before
+            return not sizes and self._clock.monotonic() >= self._not_before
         return len(sizes) < _MOST_CHUNKS and sum(sizes) + self.chunk_bytes <= _ALL_BYTES
 
     def note_rows(self, count: int) -> None:
         if self._rate:
-            self._not_before = max(self._not_before, time.monotonic() - _CREDIT_SECONDS) + count / self._rate
+            self._not_before = (
+                max(self._not_before, self._clock.monotonic() - _CREDIT_SECONDS) + count / self._rate
+            )

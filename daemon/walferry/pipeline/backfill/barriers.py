@@ -9,7 +9,6 @@ Both kinds still hold their locks. A standby cannot see those, so there a copy w
 that was open on the primary.
 """
 
-import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from functools import partial
 
 import structlog
 
-from walferry.pipeline.table_store import TableStore
+from walferry.pipeline.context import Context
 from walferry.pipeline.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.visibility import (
@@ -75,9 +74,10 @@ class _Barrier:
 
 
 class Barriers:
-    def __init__(self, store: TableStore, reads: ActivityReads, has_settled: Callable[[int], bool]) -> None:
-        self._store, self._reads, self._has_settled = store, reads, has_settled
-        self._changed = store.watch()
+    def __init__(self, context: Context, reads: ActivityReads, has_settled: Callable[[int], bool]) -> None:
+        self._clock, self._store = context.clock, context.store
+        self._reads, self._has_settled = reads, has_settled
+        self._changed = context.store.watch()
         self._generations: dict[int, int] = {}  # of each table with work, in whichever stage
         self._new: set[int] = set()
         self._closed: dict[int, _Barrier] = {}
@@ -91,7 +91,7 @@ class Barriers:
         if self._job and self._job[1].done():
             self._take(self._job[0], self._job[1].result())
             self._job = None
-        if self._job is None and (self._new or self._closed) and time.monotonic() >= self._ask_at:
+        if self._job is None and (self._new or self._closed) and self._clock.monotonic() >= self._ask_at:
             self._ask()
         passed = [oid for oid, barrier in self._awaited.items() if has_reached(barrier.lsn)]
         for oid in passed:
@@ -112,7 +112,7 @@ class Barriers:
         self._changed.clear()
 
     def _ask(self) -> None:
-        self._ask_at = time.monotonic() + _POLL_SECONDS
+        self._ask_at = self._clock.monotonic() + _POLL_SECONDS
         asked = {oid: self._generations[oid] for oid in self._new if self._may_start(oid)}
         if asked or self._closed:
             self._new -= asked.keys()
@@ -128,7 +128,7 @@ class Barriers:
         return all(holder == oid for holder in holders) and self._has_settled(oid)
 
     def _take(self, asked: dict[int, int], activity: Activity) -> None:
-        log_at = time.monotonic() + _QUIET_SECONDS
+        log_at = self._clock.monotonic() + _QUIET_SECONDS
         for oid, generation in sorted(asked.items()):
             if self._generations.get(oid) == generation:
                 horizon = activity.next_xid if oid in self._store.copying else 0
@@ -139,7 +139,7 @@ class Barriers:
                 names.append(f"transaction {activity.oldest_xid} on the primary")
             if not names:
                 self._awaited[oid] = self._closed.pop(oid)
-            elif time.monotonic() >= barrier.log_at:
-                barrier.log_at = time.monotonic() + _REMINDER_SECONDS
+            elif self._clock.monotonic() >= barrier.log_at:
+                barrier.log_at = self._clock.monotonic() + _REMINDER_SECONDS
                 table = self._store.states[oid].name
                 log.warning("copying waits for open transactions", table=table, transactions=names)

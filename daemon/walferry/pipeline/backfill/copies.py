@@ -3,7 +3,6 @@
 Tables take turns chunk by chunk, so a small one never waits for a large one.
 """
 
-import time
 from collections import OrderedDict
 from itertools import islice
 
@@ -14,16 +13,15 @@ from walferry.pipeline.backfill.allowance import Allowance
 from walferry.pipeline.backfill.backfill import Backfill, Job
 from walferry.pipeline.backfill.first_copy import FirstCopy
 from walferry.pipeline.backfill.orders import ChunkOrders
-from walferry.pipeline.backfill.reads import LineFilter
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.faults import MAYBE_OF_A_TABLE, TableFaults, table_error
+from walferry.pipeline.backfill.reads import LineFilter, TableReads
+from walferry.pipeline.context import Context
+from walferry.pipeline.faults import MAYBE_OF_A_TABLE, table_error
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.schema.remedies import publishes
+from walferry.pipeline.stream.roles import MainRole
 from walferry.pipeline.stream.stream import ChangeStream
-from walferry.pipeline.table_store import TableStore
 from walferry.postgres.conditions import ConditionFailed
 from walferry.postgres.scanning import TableUnavailable
-from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.table_state import Copy, LeafCopy, TableState
 
@@ -40,26 +38,27 @@ _LOG_SECONDS = 10
 class Copies:
     def __init__(
         self,
-        settings: Settings,
-        store: TableStore,
-        faults: TableFaults,
+        context: Context,
+        main: ChangeStream[MainRole],
         catalog: CatalogJobs,
-        main: ChangeStream,
-        batch: Batch,
-        orders: ChunkOrders,
-        allowance: Allowance,
+        reads: TableReads,
         first: FirstCopy | None,
         *,
         has_ranges: bool,
     ) -> None:
-        self._settings, self._store, self._faults, self._catalog = settings, store, faults, catalog
-        self._main, self._batch, self._orders, self._allowance = main, batch, orders, allowance
+        settings, self._clock = context.settings, context.clock
+        self._store, self._faults, self._batch = context.store, context.faults, context.batch
+        self._settings, self._main, self._catalog = settings, main, catalog
+        self._orders = ChunkOrders(reads, context.batch, main.role)
+        self._allowance = Allowance(
+            settings.snapshot_workers, settings.snapshot_rows_per_second, context.clock
+        )
         self._first, self._has_ranges = first, has_ranges
         self._turns: OrderedDict[int, Backfill] = OrderedDict()
         self._not_before: dict[int, float] = {}
         self._failed_at: dict[int, tuple[int, int]] = {}  # the leaf, and where the failed chunk ended
-        self._logged_at = time.monotonic()
-        self._changed = store.watch()
+        self._logged_at = self._clock.monotonic()
+        self._changed = context.store.watch()
         self._changed.clear()
         if first:
             for oid in list(first.tables):
@@ -178,7 +177,7 @@ class Copies:
             return True
         if backfill.exported and not self.holds_stream:
             return False
-        if time.monotonic() < self._not_before.get(oid, 0) or not self._faults.may_try(oid):
+        if self._clock.monotonic() < self._not_before.get(oid, 0) or not self._faults.may_try(oid):
             return False
         if backfill.held and self._orders.held_snapshots >= self._allowance.workers:
             return False
@@ -258,8 +257,8 @@ class Copies:
             self._finish(oid, backfill)
         elif not backfill.wanted:
             self._store.apply(oid, transitions.copy_advanced, progress)
-            if time.monotonic() - self._logged_at >= _LOG_SECONDS:
-                self._logged_at, name = time.monotonic(), backfill.table.definition.name
+            if self._clock.monotonic() - self._logged_at >= _LOG_SECONDS:
+                self._logged_at, name = self._clock.monotonic(), backfill.table.definition.name
                 log.info("copying", table=name, rows=progress.rows, percent=round(progress.ratio * 100))
 
     def _finish(self, oid: int, backfill: Backfill) -> None:
@@ -278,7 +277,9 @@ class Copies:
         if isinstance(failure, TableUnavailable):
             if oid not in self._not_before:
                 log.info("a table's copy waits", table=name, why=str(failure))
-            self._not_before[oid] = time.monotonic() + min(_RETRY_SECONDS, self._settings.check_seconds)
+            self._not_before[oid] = self._clock.monotonic() + min(
+                _RETRY_SECONDS, self._settings.check_seconds
+            )
             self._catalog.look_soon()
             self._start_over(oid)
         elif isinstance(failure, ConditionFailed):

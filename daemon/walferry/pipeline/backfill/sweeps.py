@@ -5,7 +5,6 @@ The worker reads what Kafka has, and the loop collects the keys that it publishe
 brings a key back has then either been seen by one of them, or follows the delete.
 """
 
-import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -17,14 +16,14 @@ from walferry.compare.comparison import why_incomparable
 from walferry.pipeline.backfill.backfill import surviving
 from walferry.pipeline.backfill.copies import Copies
 from walferry.pipeline.backfill.sweep_reads import SweepRead, SweepReads
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.faults import MAYBE_OF_A_TABLE, TableFaults, table_error
+from walferry.pipeline.context import Context
+from walferry.pipeline.faults import MAYBE_OF_A_TABLE, table_error
 from walferry.pipeline.schema.remedies import publishes
+from walferry.pipeline.stream.roles import MainRole
 from walferry.pipeline.stream.stream import ChangeStream
-from walferry.pipeline.table_store import CarriedTable, TableStore
+from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.scanning import TableUnavailable
 from walferry.records import Record
-from walferry.settings import Settings
 from walferry.state import transitions
 
 log = structlog.get_logger()
@@ -49,17 +48,11 @@ class _Sweep:
 
 class Sweeps:
     def __init__(
-        self,
-        settings: Settings,
-        store: TableStore,
-        faults: TableFaults,
-        main: ChangeStream,
-        batch: Batch,
-        copies: Copies,
-        reads: SweepReads,
+        self, context: Context, main: ChangeStream[MainRole], copies: Copies, reads: SweepReads
     ) -> None:
-        self._settings, self._store, self._faults = settings, store, faults
-        self._main, self._batch, self._copies, self._reads = main, batch, copies, reads
+        self._settings, self._clock = context.settings, context.clock
+        self._store, self._faults, self._batch = context.store, context.faults, context.batch
+        self._main, self._copies, self._reads = main, copies, reads
         self._queue: dict[int, int] = {}  # the generation with which each table passed its barrier
         self._current: _Sweep | None = None
         self._not_before = 0.0
@@ -83,11 +76,11 @@ class Sweeps:
             pass
         except TableUnavailable as why:
             log.info("a sweep starts again later", table=sweep.table.definition.name, why=str(why))
-            self._not_before = time.monotonic() + _RETRY_SECONDS
+            self._not_before = self._clock.monotonic() + _RETRY_SECONDS
             self._store.apply(sweep.oid, transitions.work_postponed)
         except MAYBE_OF_A_TABLE as failure:
             error = table_error(failure, sweep.table.definition.name)
-            self._faults.work_failed(sweep.oid, error, time.monotonic() - sweep.started_at)
+            self._faults.work_failed(sweep.oid, error, self._clock.monotonic() - sweep.started_at)
         self.close()
         return True
 
@@ -116,7 +109,7 @@ class Sweeps:
         return False
 
     def _start(self) -> _Sweep | None:
-        if self._copies.holds_stream or time.monotonic() < self._not_before:
+        if self._copies.holds_stream or self._clock.monotonic() < self._not_before:
             return None
         for oid, generation in list(self._queue.items()):
             if oid not in self._store.sweeping or self._store.states[oid].generation != generation:
@@ -132,7 +125,9 @@ class Sweeps:
                 steps = (
                     self._relocate(oid, table, read) if state.relocating else self._sweep(oid, table, read)
                 )
-                self._current = _Sweep(oid, table, read, state.relocating, steps, started_at=time.monotonic())
+                self._current = _Sweep(
+                    oid, table, read, state.relocating, steps, started_at=self._clock.monotonic()
+                )
                 return self._current
         return None
 

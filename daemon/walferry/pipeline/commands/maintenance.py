@@ -11,8 +11,8 @@ from walferry.pipeline.continuity import changed_topics, check_origin, origin_of
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.startup import leadership, slot_ownership
-from walferry.pipeline.startup.opening import Opening
-from walferry.pipeline.startup.preflight import Preflight
+from walferry.pipeline.startup.preflight import run_preflight
+from walferry.pipeline.startup.startup import Startup, prepare_startup
 from walferry.postgres import server
 from walferry.protocol import LSN
 from walferry.records import PlanKind
@@ -32,11 +32,11 @@ def reset(servers: Servers, *, snapshot: bool) -> tuple[LSN, int]:
     """
     with _leading(servers) as (publisher, reader):
         old = _readable(reader)
-        opening = Opening(servers, publisher, None, {}, superseded=old)
-        opening.replace_slot(copy=snapshot)
+        startup = prepare_startup(servers, publisher, None, {}, superseded=old)
+        startup.replace_slot(copy=snapshot)
         if old:
-            _carry_work_over(old, changed_topics(servers.topics, old.topics, servers.watchdog), opening)
-        return _store(opening, publisher, reader)
+            _carry_work_over(old, changed_topics(servers.topics, old.topics, servers.watchdog), startup)
+        return _store(startup, publisher, reader)
 
 
 def adopt(servers: Servers) -> tuple[LSN, int]:
@@ -44,9 +44,9 @@ def adopt(servers: Servers) -> tuple[LSN, int]:
     _slot_to_adopt(servers, read_checkpoint(servers.clients))
     with _leading(servers) as (publisher, reader):
         slot = _slot_to_adopt(servers, reader.read())
-        opening = Opening(servers, publisher, None, {})
-        opening.adopt_slot(slot)
-        return _store(opening, publisher, reader)
+        startup = prepare_startup(servers, publisher, None, {})
+        startup.adopt_slot(slot)
+        return _store(startup, publisher, reader)
 
 
 def _slot_to_adopt(servers: Servers, checkpoint: Checkpoint | None) -> Slot:
@@ -66,7 +66,7 @@ def _slot_to_adopt(servers: Servers, checkpoint: Checkpoint | None) -> Slot:
 
 @contextmanager
 def _leading(servers: Servers) -> Iterator[tuple[Publisher, CheckpointReader]]:
-    preflight = Preflight(servers, history=False)
+    preflight = run_preflight(servers, history=False)
     if verdict := preflight.verdict():
         raise verdict
     _check_slot_is_ours(servers, preflight.checkpoint)
@@ -84,14 +84,14 @@ def _check_slot_is_ours(servers: Servers, checkpoint: Checkpoint | None) -> None
         slot_ownership.check_not_a_neighbours(servers)
 
 
-def _store(opening: Opening, publisher: Publisher, reader: CheckpointReader) -> tuple[LSN, int]:
+def _store(startup: Startup, publisher: Publisher, reader: CheckpointReader) -> tuple[LSN, int]:
     """Replaces all that the state topic holds with the new checkpoint."""
-    checkpoint = opening.checkpoint
-    opening.take_notes(reader.keys)
+    checkpoint = startup.checkpoint
+    startup.take_notes(reader.keys)
     checkpoint.supersede(reader.keys)
-    publisher.commit(checkpoint.take_changes(opening.settings.state_topic))
+    publisher.commit(checkpoint.take_changes(startup.settings.state_topic))
     reader.read(settled=False)  # so that a daemon which is started next cannot see the old one
-    return LSN(checkpoint.head.position.lsn), len(opening.store.copying)
+    return LSN(checkpoint.head.position.lsn), len(startup.store.copying)
 
 
 def losses(servers: Servers) -> list[str]:
@@ -120,10 +120,10 @@ def _readable(reader: CheckpointReader) -> Checkpoint | None:
     return None
 
 
-def _carry_work_over(old: Checkpoint, changed: Collection[str], opening: Opening) -> None:
+def _carry_work_over(old: Checkpoint, changed: Collection[str], startup: Startup) -> None:
     """A table whose topic was not whole is copied in any case, and its keys may lie in other partitions."""
     earlier = {state.name: state for state in old.tables.values()}
-    for oid, table in opening.store.carried.items():
+    for oid, table in startup.store.carried.items():
         if (state := earlier.get(table.definition.name)) is None or table.plan.kind is not PlanKind.TABLE:
             continue
         is_discarded = state.pause is not None and state.pause.discarded
@@ -131,9 +131,9 @@ def _carry_work_over(old: Checkpoint, changed: Collection[str], opening: Opening
             table.plan.topic in changed or state.relocating or is_discarded or has_lost_its_topic(state)
         )
         if has_moved or state.has_work:
-            opening.follower.request_copy(oid, sweep=True)
+            startup.follower.request_copy(oid, sweep=True)
         if has_moved and table.plan.key:
-            opening.store.apply(oid, relocation_requested)
+            startup.store.apply(oid, relocation_requested)
 
 
 def drop(servers: Servers, *, keep_slot: bool) -> list[str]:

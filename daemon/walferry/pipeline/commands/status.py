@@ -7,7 +7,7 @@ from walferry.pipeline import diagnostics as troubles
 from walferry.pipeline.continuity import check_continuity
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.startup.leadership import bystander
-from walferry.pipeline.startup.preflight import Preflight
+from walferry.pipeline.startup.preflight import run_preflight
 from walferry.postgres import server
 from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import LSN
@@ -125,7 +125,7 @@ def _blockage(error: WalferryError) -> Blockage:
 
 def _refusal(servers: Servers) -> WalferryError | None:
     """A daemon that is there and does not stream may fail its checks, and so have had no way to say so."""
-    verdict = Preflight(servers).verdict() if bystander(servers) else None
+    verdict = run_preflight(servers).verdict() if bystander(servers) else None
     return None if isinstance(verdict, OutageError) else verdict
 
 

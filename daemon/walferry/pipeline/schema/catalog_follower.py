@@ -5,7 +5,6 @@ that are new, changed or gone. This module notes their definitions, and asks for
 they need.
 """
 
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ import structlog
 
 from walferry.errors import GapError
 from walferry.kafka.topics import Layout
-from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.context import Context
 from walferry.pipeline.schema.catalog_reader import CatalogReport
 from walferry.pipeline.schema.definitions import only_learns_key_id
 from walferry.pipeline.schema.differences import differs_only_in_files, lost_history
@@ -25,13 +24,11 @@ from walferry.pipeline.schema.remedies import (
     remedy_for,
 )
 from walferry.pipeline.schema.schema_topic import SchemaTopic
-from walferry.pipeline.table_store import CarriedTable, TableStore
+from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import Relation
-from walferry.records import Plan, PlanKind
-from walferry.settings import Settings
+from walferry.records import Plan, PlanKind, Planner
 from walferry.state import transitions
-from walferry.state.checkpoint import Checkpoint
 from walferry.state.status import command
 from walferry.state.table_definition import OUTBOX_TOPICS, TableDefinition
 from walferry.state.table_state import InheritedRecords, Position, Suspicion, TableState
@@ -47,20 +44,15 @@ _LONGEST_SETTLING_SECONDS = 60
 class CatalogFollower:
     """Applies the looks' reports, and the remedies that they call for, to the tables' states."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        checkpoint: Checkpoint,
-        store: TableStore,
-        faults: TableFaults,
-        schema_topic: SchemaTopic,
-    ) -> None:
+    def __init__(self, context: Context, planner: Planner) -> None:
+        settings, self._clock = context.settings, context.clock
         self.has_new_mark = False
         """The catalog has been read at a later moment than the stored checkpoint says."""
-        self._schema_topic = schema_topic
+        self._schema_topic = SchemaTopic(planner.metadata, context.head, context.batch, settings.name)
         self._loosely_keyed: set[int] = set()
         self.copies_new_tables = settings.snapshot == "initial"
-        self._settings, self._checkpoint, self._store, self._faults = settings, checkpoint, store, faults
+        self._settings, self._checkpoint = settings, context.checkpoint
+        self._store, self._faults = context.store, context.faults
         # For each table, the times of the first and the latest of a run of migrations.
         self._settling: dict[int, tuple[float, float]] = {}
 
@@ -117,7 +109,7 @@ class CatalogFollower:
             doing = "copying a table again" if remedy.copy else "comparing a table with its topic"
             log.info(doing, table=name, why=remedy.why)
             if settles:
-                self._settling.setdefault(oid, (time.monotonic(), time.monotonic()))
+                self._settling.setdefault(oid, (self._clock.monotonic(), self._clock.monotonic()))
         elif not remedy.sweep:
             log.warning("a table changed, and its topic stays as it is", table=name, why=remedy.why)
             self._store.apply(oid, transitions.doubted, remedy.why)
@@ -193,7 +185,7 @@ class CatalogFollower:
     def has_settled(self, oid: int) -> bool:
         """Whether the table's copy may start. It waits, so that migrations in a row share one copy."""
         if oid in self._settling:
-            (began, last), now = self._settling[oid], time.monotonic()
+            (began, last), now = self._settling[oid], self._clock.monotonic()
             quiet = now - last >= _SETTLING_SECONDS + self._settings.check_seconds
             if not quiet and now - began < _LONGEST_SETTLING_SECONDS:
                 return False
@@ -304,7 +296,7 @@ class CatalogFollower:
         elif remedy:
             self.remedy(oid, remedy, settles=is_migration)
         if is_migration and oid in self._settling:
-            self._settling[oid] = (self._settling[oid][0], time.monotonic())
+            self._settling[oid] = (self._settling[oid][0], self._clock.monotonic())
 
     def _fill_topic(
         self, oid: int, topic: str, report: CatalogReport, lsn: int, *, has_returned: bool

@@ -1,6 +1,5 @@
 """The loop's side of following the catalog: it gives the worker jobs, and takes the answers in order."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
@@ -10,6 +9,7 @@ from weakref import WeakSet
 
 from walferry.errors import UnpublishableError, shown
 from walferry.kafka.requests import Request
+from walferry.pipeline.context import Context
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer, CatalogWorker, LookOrder
 from walferry.pipeline.schema.remedies import after_rereading
@@ -20,7 +20,6 @@ from walferry.protocol import Relation, Type
 from walferry.records import Plan, Record
 from walferry.records.formats.store import SubjectSchema, unregistered
 from walferry.records.plans.oversize import oversize_fix
-from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.checkpoint import Head
 from walferry.state.table_state import Position
@@ -57,18 +56,14 @@ class CatalogJobs:
     """Schedules the looks at the catalog, and hands each of the worker's answers to the follower."""
 
     def __init__(
-        self,
-        settings: Settings,
-        head: Head,
-        store: TableStore,
-        follower: CatalogFollower,
-        catalog: CatalogWorker,
-        worker: Workers,
+        self, context: Context, follower: CatalogFollower, catalog: CatalogWorker, worker: Workers
     ) -> None:
-        self._settings, self._head, self._store, self._follower = settings, head, store, follower
+        self.follower = follower
+        self._settings, self._clock = context.settings, context.clock
+        self._head, self._store = context.head, context.store
         self._catalog, self._worker = catalog, worker
         self._jobs: deque[Future[CatalogAnswer]] = deque()
-        self._look_at = time.monotonic() + settings.check_seconds
+        self._look_at = self._clock.monotonic() + self._settings.check_seconds
         self._look_began_at: float | None = None
         self._rested_at = 0.0
         self._event_limits: dict[str, int] = {}
@@ -147,10 +142,10 @@ class CatalogJobs:
                 continue
             if remedy := after_rereading(table, plan, columns, self._settings):
                 self._corrected.add(plan)
-                self._follower.remedy_past(plan.table.oid, remedy)
+                self.follower.remedy_past(plan.table.oid, remedy)
 
     def _look_when_due(self) -> None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         if self._look_began_at is not None:
             earned = min((now - self._look_began_at) * _REST_FOR_EACH_SECOND, _LONGEST_REST_SECONDS)
             if len(self._store.states) > _MANY_TABLES and self._look_at:
@@ -171,13 +166,13 @@ class CatalogJobs:
 
     def _take(self, answer: CatalogAnswer, position: Position) -> None:
         if answer.report:
-            self._follower.take(answer.report, position)
+            self.follower.take(answer.report, position)
             self._event_limits |= answer.report.event_limits
         if answer.past:
-            self._follower.note_past(*answer.past, answer.plan.topic if answer.plan else None)
+            self.follower.note_past(*answer.past, answer.plan.topic if answer.plan else None)
         for oid, remedy in answer.remedies.items():
-            self._follower.remedy_past(oid, remedy)
-        self._follower.remember_topics(answer.layouts)
+            self.follower.remedy_past(oid, remedy)
+        self.follower.remember_topics(answer.layouts)
         self._event_limits |= answer.event_limits
 
 

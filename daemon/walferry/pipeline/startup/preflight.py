@@ -1,7 +1,7 @@
 """Every check that can be made without changing anything. `doctor` prints them, and `run` obeys them."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import psycopg
 from psycopg.sql import Identifier
@@ -38,9 +38,17 @@ from walferry.state.reader import CheckpointReader, UnreadableState, read_checkp
 _SAMPLED_TABLES = 20
 
 
+def run_preflight(servers: Servers, *, history: bool = True, thorough: bool = False) -> "Preflight":
+    """`history=False` skips the check for gaps. `thorough` adds what `run` would find out by trying."""
+    preflight = Preflight(servers, thorough=thorough)
+    preflight.run(history=history)
+    return preflight
+
+
 class Preflight:
-    def __init__(self, servers: Servers, *, history: bool = True, thorough: bool = False) -> None:
-        """`history=False` skips the check for gaps. `thorough` adds what `run` would find out by trying."""
+    """The checks, and what they have found. A check that needs a server is skipped if that is away."""
+
+    def __init__(self, servers: Servers, *, thorough: bool) -> None:
         self.findings: list[WalferryError] = []
         self.purposes: dict[str, Purpose] = own_topics(servers.settings)
         self.catalog: Catalog | None = None
@@ -53,6 +61,8 @@ class Preflight:
         self._servers, self._settings, self._thorough = servers, servers.settings, thorough
         self._reached: set[str] = set()
 
+    def run(self, *, history: bool) -> None:
+        servers, thorough = self._servers, self._thorough
         with self._step("checking PostgreSQL", "sql"):
             self.findings += checks.check_server(servers.sql, self._settings)
         with self._step("checking Kafka", "kafka"):
@@ -66,8 +76,11 @@ class Preflight:
         if "kafka" in self._reached:
             with self._step("reading the checkpoint", "checkpoint"):
                 kafka_checks.check_rights(servers.clients, own_topics(self._settings))
-                with suppress(*() if history else [UnreadableState]):  # `reset` is the way out of that
+                try:
                     self.checkpoint = read_checkpoint(servers.clients)
+                except UnreadableState:
+                    if history:  # otherwise this is `reset`, which is the way out of that
+                        raise
         if history and self._reached >= {"replication", "checkpoint"}:
             with self._step("checking for gaps"):
                 self._check_history()
@@ -97,7 +110,11 @@ class Preflight:
         gaps = [finding for finding in self.findings if isinstance(finding, GapError)]
         problems = [finding for finding in self.findings if isinstance(finding, SetupError)]
         others = [finding for finding in self.findings if not isinstance(finding, Advice)]
-        return next(iter(gaps or (problems and [SetupError.of_all(problems)]) or others), None)
+        if gaps:
+            return gaps[0]
+        if problems:
+            return SetupError.of_all(problems)
+        return others[0] if others else None
 
     @contextmanager
     def _step(self, activity: str, reaches: str = "") -> Iterator[None]:
@@ -169,7 +186,8 @@ class Preflight:
         self.plans, problems = plan_tables(self._servers.planner, tables.values())
         self._add_table_faults(problems)
         self.findings += unmatched_patterns(self._servers.planner, described, self.checkpoint)
-        self.findings += [] if problems else unused_steps(settings, self.plans.values())
+        if not problems:
+            self.findings += unused_steps(settings, self.plans.values())
         self.findings += [Advice(warning) for plan in self.plans.values() for warning in plan.warnings]
         self.purposes |= data_topics(settings, self._servers.planner, self.plans.values())
 

@@ -5,7 +5,6 @@ stand between transactions at the same position, its tables have missed nothing 
 main stream waits a moment for that to happen.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
@@ -13,13 +12,12 @@ from dataclasses import dataclass
 
 import structlog
 
-from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.context import Context
 from walferry.pipeline.restart import Restart
 from walferry.pipeline.stream.lookups import Lookups
 from walferry.pipeline.stream.roles import CatchUpRole, MainRole
 from walferry.pipeline.stream.slots import OpenSlot, SlotReader
 from walferry.pipeline.stream.stream import ChangeStream
-from walferry.pipeline.table_store import TableStore
 from walferry.state import transitions
 from walferry.state.table_state import Pause, Position
 
@@ -30,7 +28,7 @@ _HOLD_SECONDS = 1
 _PROBE_SECONDS = 0.2
 _STEPS_FOR_EACH_TURN = 2  # it has to be faster than the main stream
 
-StreamFactory = Callable[[OpenSlot, Collection[int]], tuple[ChangeStream, CatchUpRole]]
+StreamFactory = Callable[[OpenSlot, Collection[int]], ChangeStream[CatchUpRole]]
 
 
 def ready_together(paused: Mapping[int, Pause], ready: set[int]) -> set[int]:
@@ -47,8 +45,7 @@ def ready_together(paused: Mapping[int, Pause], ready: set[int]) -> set[int]:
 class _Run:
     """A second stream, from when it opens until its tables rejoin."""
 
-    stream: ChangeStream
-    role: CatchUpRole
+    stream: ChangeStream[CatchUpRole]
     goal: int
     """Where the main stream was at `goal_set_at`."""
     goal_set_at: float
@@ -60,16 +57,19 @@ class CatchUp:
 
     def __init__(
         self,
-        main: ChangeStream,
-        main_role: MainRole,
-        store: TableStore,
-        faults: TableFaults,
+        context: Context,
+        main: ChangeStream[MainRole],
         lookups: Lookups,
         slots: SlotReader,
         make_stream: StreamFactory,
         is_being_copied: Callable[[int], bool],
     ) -> None:
-        self._main, self._main_role, self._store, self._faults = main, main_role, store, faults
+        self._main, self._clock, self._store, self._faults = (
+            main,
+            context.clock,
+            context.store,
+            context.faults,
+        )
         self._lookups, self._slots, self._make_stream = lookups, slots, make_stream
         self._is_being_copied = is_being_copied
         self._opening: tuple[set[int], Future[OpenSlot | None]] | None = None
@@ -78,12 +78,12 @@ class CatchUp:
         self._probes: dict[int, tuple[float, Future[bool]]] = {}
 
     @property
-    def stream(self) -> ChangeStream | None:
+    def stream(self) -> ChangeStream[CatchUpRole] | None:
         return self._run.stream if self._run else None
 
     @property
     def holds_main_stream(self) -> bool:
-        return self._run is not None and time.monotonic() < self._run.holds_until
+        return self._run is not None and self._clock.monotonic() < self._run.holds_until
 
     @property
     def is_busy(self) -> bool:
@@ -104,7 +104,7 @@ class CatchUp:
         """Rejoins the tables that have missed nothing, or else opens a stream for those that have."""
         paused, is_busy = self._store.paused, bool(self._run or self._opening)
         ready = ready_together(paused, {oid for oid, pause in paused.items() if self._is_ready(oid, pause)})
-        level = ready_together(paused, {oid for oid in ready if not self._main_role.has_missed_changes(oid)})
+        level = ready_together(paused, {oid for oid in ready if not self._main.role.has_missed_changes(oid)})
         if level and self._main.position.done is None:
             self._rejoin(level)
             return True
@@ -135,8 +135,8 @@ class CatchUp:
         if probe and probe.done() and not probe.result():
             del self._probes[oid]
             return True
-        if (probe is None or probe.done()) and time.monotonic() - asked_at >= _PROBE_SECONDS:
-            self._probes[oid] = time.monotonic(), self._lookups.is_locked(table.source)
+        if (probe is None or probe.done()) and self._clock.monotonic() - asked_at >= _PROBE_SECONDS:
+            self._probes[oid] = self._clock.monotonic(), self._lookups.is_locked(table.source)
         return False
 
     def _begin(self, chosen: set[int], opening: Future[OpenSlot | None]) -> bool:
@@ -154,7 +154,7 @@ class CatchUp:
             return False
         members = [oid for oid in chosen if oid in paused and paused[oid].catching_up]
         log.info("catching up", tables=[self._store.states[oid].name for oid in members])
-        self._run = _Run(*self._make_stream(slot, members), self._main.position.lsn, time.monotonic())
+        self._run = _Run(self._make_stream(slot, members), self._main.position.lsn, self._clock.monotonic())
         return True
 
     def _advance(self, run: _Run) -> bool:
@@ -162,19 +162,19 @@ class CatchUp:
         for _ in range(_STEPS_FOR_EACH_TURN):
             progressed |= stream.step(limit=limit)
         self._counts.update(stream.encoder.take_counts())
-        run.role.note_position(position := stream.position)
-        if not run.role.members or self._has_met_main_stream(stream, position):
-            self._rejoin(run.role.members)
+        stream.role.note_position(position := stream.position)
+        if not stream.role.members or self._has_met_main_stream(stream, position):
+            self._rejoin(stream.role.members)
             stream.close()
             self._run = None
             return True
         if position.lsn >= run.goal and not self.holds_main_stream:
-            now = time.monotonic()
+            now = self._clock.monotonic()
             run.holds_until = now + _HOLD_SECONDS if now - run.goal_set_at < _CLOSE_SECONDS else 0
             run.goal, run.goal_set_at = limit, now
         return progressed
 
-    def _has_met_main_stream(self, stream: ChangeStream, position: Position) -> bool:
+    def _has_met_main_stream(self, stream: ChangeStream[CatchUpRole], position: Position) -> bool:
         if not (stream.is_between_transactions and self._main.is_between_transactions):
             return False
         main = self._main.position
@@ -185,4 +185,4 @@ class CatchUp:
             if self._store.paused[oid].cause != "copy":
                 log.info("a paused table has caught up", table=self._store.states[oid].name)
             self._store.apply(oid, transitions.rejoined)
-            self._main_role.note_rejoined(oid)
+            self._main.role.note_rejoined(oid)

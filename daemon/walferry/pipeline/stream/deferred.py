@@ -5,18 +5,16 @@ could not be converted. Every later change then waits behind it. Each knows the 
 so the stream can be committed, or one table paused, exactly where the queue stands.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from walferry.errors import UnpublishableError, WalferryError
-from walferry.pipeline.batch import Batch
+from walferry.pipeline.context import Context
 from walferry.pipeline.faults import table_error
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream.lookups import MOST_BYTES, LookupResult, Lookups
-from walferry.pipeline.table_store import TableStore
 from walferry.postgres.lookup import Values
 from walferry.protocol import ProtocolError
 from walferry.records import Incomplete, Record, header
@@ -70,8 +68,9 @@ class Obstacle:
 class DeferredChanges:
     """The queue of changes that wait, and of the records behind them."""
 
-    def __init__(self, store: TableStore, batch: Batch, lookups: Lookups, catalog: CatalogJobs) -> None:
-        self._store, self._batch, self._lookups, self._catalog = store, batch, lookups, catalog
+    def __init__(self, context: Context, lookups: Lookups, catalog: CatalogJobs) -> None:
+        self._clock, self._store, self._batch = context.clock, context.store, context.batch
+        self._lookups, self._catalog = lookups, catalog
         self._queue: deque[DeferredChange | Record] = deque()
         self._lookup: tuple[list[DeferredChange], Future[LookupResult]] | None = None
         self._unasked: deque[DeferredChange] = deque()  # those in the queue that lack values
@@ -170,8 +169,8 @@ class DeferredChanges:
             self._unasked.extendleft(reversed(window))
         if result.failed_oid is not None:
             self._catalog.look_soon()  # it may have been renamed, or lost its grant
-            self._locked_since = self._locked_since or time.monotonic()
-            if result.error or time.monotonic() - self._locked_since >= _LOCK_SECONDS:
+            self._locked_since = self._locked_since or self._clock.monotonic()
+            if result.error or self._clock.monotonic() - self._locked_since >= _LOCK_SECONDS:
                 self._locked_since = None
                 return Obstacle(result.failed_oid, result.error)
             return None

@@ -4,13 +4,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from walferry.errors import WalferryError
-from walferry.pipeline.schema.catalog_follower import CatalogFollower
+from walferry.pipeline.context import Context
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs, PlanJob
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer
-from walferry.pipeline.table_store import CarriedTable, TableStore
+from walferry.pipeline.table_store import CarriedTable
 from walferry.protocol import Decoder, Relation, Type
 from walferry.records import Plan
-from walferry.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,9 @@ class Resolved:
 class Relations:
     """One stream's Relation messages, and the plan that each of them has led to."""
 
-    def __init__(
-        self, settings: Settings, store: TableStore, catalog: CatalogJobs, follower: CatalogFollower
-    ) -> None:
-        self._settings, self._store, self._catalog, self._follower = settings, store, catalog, follower
+    def __init__(self, context: Context, catalog: CatalogJobs) -> None:
+        self._settings, self._store = context.settings, context.store
+        self._catalog, self._follower = catalog, catalog.follower
         self._previous_oid = 0
         self._unseen: tuple[int, Relation] | None = None  # a root, and a partition that no look has shown
         self._unconfirmed: set[int] = set()  # tables with hidden columns, whose message waits for a look

@@ -2,21 +2,22 @@
 
 from collections.abc import Collection, Container
 
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.table_store import TableStore
+from walferry.pipeline.context import Context
 from walferry.postgres.visibility import XidSnapshot
 from walferry.records import Encoder, Record
 from walferry.state import transitions
-from walferry.state.checkpoint import Head
 from walferry.state.table_state import Position
 
 
 class MainRole:
     """The role of the stream that carries every table that is not paused."""
 
-    def __init__(self, store: TableStore, batch: Batch, head: Head) -> None:
-        self._store, self._batch, self._head, opening = store, batch, head, head.position
-        self._missed = {oid for oid, pause in store.paused.items() if pause.position.order != opening.order}
+    def __init__(self, context: Context) -> None:
+        self._store, self._batch, self._head = context.store, context.batch, context.head
+        start = context.head.position
+        self._missed = {
+            oid for oid, pause in self._store.paused.items() if pause.position.order != start.order
+        }
         self._xids: set[int] = set()
         self._latest_xid: int | None = None
 
@@ -69,13 +70,9 @@ class CatchUpRole:
     """The role of a stream that carries paused tables. Each skips what it had published before it paused."""
 
     def __init__(
-        self,
-        members: Collection[int],
-        store: TableStore,
-        batch: Batch,
-        encoder: Encoder,
-        event_topics: Collection[str],
+        self, context: Context, members: Collection[int], encoder: Encoder, event_topics: Collection[str]
     ) -> None:
+        store, batch = context.store, context.batch
         self._published = {oid: store.paused[oid].position.order for oid in members}
         self._store, self._batch, self._encoder, self._event_topics = store, batch, encoder, event_topics
         self._commit_lsn = 0

@@ -4,18 +4,16 @@ The main stream carries every table that is not paused, and the records that bel
 one carries the paused tables that are catching up. What a stream does not carry, it withholds.
 """
 
-import time
 from collections.abc import Container
-from typing import Protocol, cast
+from typing import Generic, Protocol, TypeVar, cast
 
 from walferry.errors import WalferryError
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.faults import TableFaults
-from walferry.pipeline.schema.catalog_follower import CatalogFollower
+from walferry.pipeline.context import Context
+from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream.deferred import DeferredChanges, Transaction
-from walferry.pipeline.stream.position import StreamPosition
-from walferry.pipeline.stream.receiver import WalReceiver
+from walferry.pipeline.stream.lookups import Lookups
 from walferry.pipeline.stream.relations import Relations
+from walferry.pipeline.stream.slots import OpenSlot
 from walferry.pipeline.table_store import TableStore
 from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import (
@@ -32,7 +30,6 @@ from walferry.protocol import (
 )
 from walferry.protocol.boundaries import PAYLOAD, parse_begin, parse_commit
 from walferry.records import Encoder, EventKind, Incomplete, Plan, PlanKind, Record, header
-from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.table_definition import OUTBOX_TOPICS
 from walferry.state.table_state import Position
@@ -71,29 +68,41 @@ class Role(Protocol):
         """Called before any table is paused at this position."""
 
 
-class ChangeStream:
+AnyRole = TypeVar("AnyRole", bound=Role)
+
+
+def already_copied(store: TableStore, role: Role, commit_lsn: int, xid: int) -> set[int]:
+    """The keyless tables whose copy saw this transaction."""
+    return {
+        oid
+        for oid, overlap in store.overlaps.items()
+        if overlap.muted
+        and commit_lsn < overlap.until
+        and role.carries(oid)
+        and (overlap.snapshot is None or XidSnapshot(*overlap.snapshot).sees(xid))
+    }
+
+
+class ChangeStream(Generic[AnyRole]):
     """Reads one slot's frames in order, and hands their records to its role."""
 
     def __init__(
         self,
-        settings: Settings,
-        role: Role,
-        receiver: WalReceiver,
-        position: StreamPosition,
+        context: Context,
+        role: AnyRole,
+        slot: OpenSlot,
         encoder: Encoder,
-        relations: Relations,
-        deferred: DeferredChanges,
-        store: TableStore,
-        faults: TableFaults,
-        follower: CatalogFollower,
-        batch: Batch,
+        catalog: CatalogJobs,
+        lookups: Lookups,
     ) -> None:
-        self.receiver, self.cursor, self.encoder = receiver, position, encoder
+        self.role, self.receiver, self.cursor, self.encoder = role, slot.receiver, slot.position, encoder
         self.behind_since: float | None = None
         """When the source committed the latest transaction, while the stream is in a backlog."""
-        self._settings, self._role, self._relations, self._deferred = settings, role, relations, deferred
-        self._store, self._faults, self._follower, self._batch = store, faults, follower, batch
-        self._changed = store.watch()
+        self._settings, self._clock, self._follower = context.settings, context.clock, catalog.follower
+        self._store, self._faults, self._batch = context.store, context.faults, context.batch
+        self._relations = Relations(context, catalog)
+        self._deferred = DeferredChanges(context, lookups, catalog)
+        self._changed = context.store.watch()
         self._frames: list[memoryview] = []
         self._writable: set[EventKind] = set()
         self._out: list[Record | Incomplete] = []
@@ -136,7 +145,7 @@ class ChangeStream:
             return False
         self._limit = limit
         self.encoder.resume(
-            floor=self._role.floor, withheld=self._role.withheld, is_deferring=bool(self._deferred)
+            floor=self.role.floor, withheld=self.role.withheld, is_deferring=bool(self._deferred)
         )
         self._transactions = {self._xid: self._transactions[self._xid]} if self._transactions else {}
         frames = self._frames or self.receiver.take()
@@ -176,19 +185,19 @@ class ChangeStream:
             self._deferred.extend(out, self._transactions)
             self._publish_deferred()
         else:
-            self._role.send(cast("list[Record]", out))
+            self.role.send(cast("list[Record]", out))
 
     def _publish_deferred(self) -> bool:
         """False if it must wait. A pause moves the position on, so what waited behind it goes at once."""
         has_paused = False
-        while obstacle := self._deferred.publish(self._role.send, self.encoder.count):
+        while obstacle := self._deferred.publish(self.role.send, self.encoder.count):
             if not (has_paused := self._pause(obstacle.oid, obstacle.error)):
                 return False
         return has_paused or not self._deferred
 
     def _pause(self, oid: int, error: WalferryError | None) -> bool:
         """Whether the table is now paused, which the settings may forbid."""
-        self._role.note_position(position := self.position)
+        self.role.note_position(position := self.position)
         faults = self._faults
         is_paused = faults.stream_failed(oid, error, position) if error else faults.lock_lasts(oid, position)
         self._follow_tables()
@@ -201,9 +210,9 @@ class ChangeStream:
             self.encoder.forget_plan(oid)  # its next change looks at its state again
             if oid not in self._store.states:
                 self._relations.forget(oid)
-        if self._deferred and not all(map(self._role.carries, self._changed)):
-            for oid in self._deferred.drop(lambda oid: not self._role.carries(oid)):
-                self._role.note_withheld(oid)
+        if self._deferred and not all(map(self.role.carries, self._changed)):
+            for oid in self._deferred.drop(lambda oid: not self.role.carries(oid)):
+                self.role.note_withheld(oid)
         self._changed.clear()
 
     def _rows(self, frames: list[memoryview], start: int) -> int | None:
@@ -220,9 +229,9 @@ class ChangeStream:
         """Gives the encoder its plan, at a relation's first change. A root's partitions never have one."""
         if self.encoder.is_deferring:  # the table might have to pause here, and so all before it goes first
             return False
-        carries = self._role.carries(oid)
+        carries = self.role.carries(oid)
         if not carries:
-            self._role.note_withheld(oid)
+            self.role.note_withheld(oid)
             if not self._settings.transaction_records:  # or its changes would have to be counted
                 self.encoder.use_plan(oid, None)
                 return True
@@ -241,10 +250,10 @@ class ChangeStream:
     def _must_wait_for_topic(self, oid: int, plan: Plan) -> bool:
         """A paused table's changes to a topic go first, even if another table has taken its name since."""
         topic = plan.topic or OUTBOX_TOPICS
-        if plan.kind is PlanKind.SKIPPED or all(map(self._role.carries, self._store.topic_holders(topic))):
+        if plan.kind is PlanKind.SKIPPED or all(map(self.role.carries, self._store.topic_holders(topic))):
             return False
         self._publish()
-        self._role.note_position(position := self.position)
+        self.role.note_position(position := self.position)
         self._faults.pause(oid, "topic", position)
         self._store.apply(oid, transitions.topic_held, topic)
         self._follow_tables()
@@ -258,29 +267,18 @@ class ChangeStream:
         self._transactions[xid] = (self.cursor.lsn, commit_lsn, commit_micros / 1e6)
         done = self.cursor.begin(commit_lsn, commit_micros / 1e6)
         if not self.cursor.is_replay:
-            muted = self._already_copied(commit_lsn, xid) if self._store.overlaps else ()
+            muted = already_copied(self._store, self.role, commit_lsn, xid) if self._store.overlaps else ()
             self.encoder.begin(xid, commit_lsn, commit_micros, done=done, muted=muted)
-            self._role.begin(xid, commit_lsn)
+            self.role.begin(xid, commit_lsn)
         return True
-
-    def _already_copied(self, commit_lsn: int, xid: int) -> set[int]:
-        """The keyless tables whose copy saw this transaction."""
-        return {
-            oid
-            for oid, overlap in self._store.overlaps.items()
-            if overlap.muted
-            and commit_lsn < overlap.until
-            and self._role.carries(oid)
-            and (overlap.snapshot is None or XidSnapshot(*overlap.snapshot).sees(xid))
-        }
 
     def _commit(self, end_lsn: int, delay: float) -> None:
         if not self.cursor.is_replay:
             self._out += self.encoder.commit(end_lsn)
             if self._had_changes:
-                self._role.commit(self._transactions[self._xid][2])
+                self.role.commit(self._transactions[self._xid][2])
         self.cursor.commit(end_lsn, had_changes=self._had_changes)
-        self.behind_since = time.time() - delay if delay > _LIVE_SECONDS else None
+        self.behind_since = self._clock.time() - delay if delay > _LIVE_SECONDS else None
 
     def _other(self, frame: memoryview) -> bool:
         """False if the stream must wait at this frame."""
@@ -313,14 +311,15 @@ class ChangeStream:
                 self._had_changes = True
                 self._out += self.encoder.message(message)
             case Truncate():
-                return self._truncate(message, frame.wal_start)
+                return self.publish_truncate(message, frame.wal_start)
             case Origin():
                 self.encoder.origin(message)
             case _:
                 raise ProtocolError(f"pgoutput sent a {type(message).__name__}, which was not asked for")
         return True
 
-    def _truncate(self, truncate: Truncate, lsn: int) -> bool:
+    def publish_truncate(self, truncate: Truncate, lsn: int) -> bool:
+        """Publishes it for each table that this stream carries. Returns False if the stream must wait."""
         self._had_changes, oids = True, truncate.relation_oids
         while oid := next((oid for oid in oids if oid not in self.encoder.plans), None):
             if not self._resolve(oid):

@@ -1,15 +1,13 @@
 """The main stream together with the one that catches up, and what the slot may be told of both."""
 
-import time
 from collections import Counter
 
-from walferry.pipeline.batch import Batch
+from walferry.pipeline.context import Context
 from walferry.pipeline.restart import Restart
 from walferry.pipeline.stream.catch_up import CatchUp
 from walferry.pipeline.stream.roles import MainRole
 from walferry.pipeline.stream.slots import SlotReader
 from walferry.pipeline.stream.stream import ChangeStream
-from walferry.pipeline.table_store import TableStore
 from walferry.postgres.visibility import XidSnapshot
 from walferry.records import EventKind
 from walferry.state.table_state import Position
@@ -27,29 +25,21 @@ class Streams:
 
     def __init__(
         self,
-        main: ChangeStream,
-        role: MainRole,
+        context: Context,
+        main: ChangeStream[MainRole],
         catch_up: CatchUp,
         slots: SlotReader,
-        store: TableStore,
-        batch: Batch,
         *,
-        heartbeat_seconds: float,
-        opening_wal_end: int,
+        initial_wal_end: int,
         postpones_publications: bool,
     ) -> None:
         self._postpones_publications = postpones_publications
         self.main = main
-        self._role, self._catch_up, self._slots, self._store, self._batch = (
-            role,
-            catch_up,
-            slots,
-            store,
-            batch,
-        )
-        self._heartbeat_seconds, self._opening_wal_end = heartbeat_seconds, opening_wal_end
-        self._heartbeat_at = self._progressed_at = time.monotonic()
-        self._lowest_stored = store.lowest_paused_lsn()
+        self._catch_up, self._slots = catch_up, slots
+        self._clock, self._store, self._batch = context.clock, context.store, context.batch
+        self._heartbeat_seconds, self._initial_wal_end = context.settings.heartbeat_seconds, initial_wal_end
+        self._heartbeat_at = self._progressed_at = self._clock.monotonic()
+        self._lowest_stored = self._store.lowest_paused_lsn()
         self._is_held = False
 
     @property
@@ -60,7 +50,8 @@ class Streams:
     def is_behind(self) -> bool:
         """Whether more is waiting, or is about to come, so that a commit can as well wait for it."""
         in_backlog = (
-            self.main.behind_since is not None and time.monotonic() - self._progressed_at < _GAP_SECONDS
+            self.main.behind_since is not None
+            and self._clock.monotonic() - self._progressed_at < _GAP_SECONDS
         )
         return not self._is_held and (self.main.has_frames or in_backlog)
 
@@ -79,7 +70,7 @@ class Streams:
     @property
     def has_caught_up(self) -> bool:
         """With the server as it was when this attempt began."""
-        return self.main.cursor.has_reached(self._opening_wal_end)
+        return self.main.cursor.has_reached(self._initial_wal_end)
 
     @property
     def restart(self) -> Restart | None:
@@ -100,18 +91,18 @@ class Streams:
         self._is_held = waits and self.main.is_between_transactions
         progressed = not self._is_held and self.main.step(stop_at_commit=stop_at_commit or waits)
         if progressed:
-            self._progressed_at = time.monotonic()
+            self._progressed_at = self._clock.monotonic()
         return (bool(self._store.paused or self._catch_up.is_busy) and self._catch_up.step()) or progressed
 
     def send_heartbeat(self) -> None:
-        is_due = self._heartbeat_seconds and time.monotonic() >= self._heartbeat_at
+        is_due = self._heartbeat_seconds and self._clock.monotonic() >= self._heartbeat_at
         if is_due and self.main.can_write(EventKind.HEARTBEAT):
-            self._heartbeat_at = time.monotonic() + self._heartbeat_seconds
+            self._heartbeat_at = self._clock.monotonic() + self._heartbeat_seconds
             self._batch.add(self.main.encoder.heartbeat())
 
     def note_visible(self, snapshot: XidSnapshot | None) -> None:
         if snapshot:
-            self._role.note_visible(snapshot)
+            self.main.role.note_visible(snapshot)
 
     def take_counts(self) -> Counter[tuple[str, str]]:
         return Counter(self.main.encoder.take_counts()) + self._catch_up.take_counts()

@@ -1,5 +1,6 @@
 """Bringing the checkpoint, the slot and today's catalog together, before the first change is read."""
 
+import time
 from collections.abc import Collection
 from functools import partial
 
@@ -9,16 +10,15 @@ from walferry.errors import SetupError, WalferryError
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.record_deletion import restore_compaction
 from walferry.pipeline.backfill.first_copy import FirstCopy
-from walferry.pipeline.batch import Batch
+from walferry.pipeline.context import Context
 from walferry.pipeline.continuity import changed_topics, check_continuity, slot_position
 from walferry.pipeline.destinations import Destinations
-from walferry.pipeline.faults import Retries, TableFaults
+from walferry.pipeline.faults import Retries
 from walferry.pipeline.planning import data_topics, own_topics, remembered_tables
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import look_order
 from walferry.pipeline.schema.catalog_reader import CatalogReader, CatalogReport
 from walferry.pipeline.schema.catalog_worker import CatalogWorker
-from walferry.pipeline.schema.schema_topic import SchemaTopic
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.startup import leadership, slot_ownership
 from walferry.pipeline.startup.hanging_transactions import remedy_after_hanging
@@ -26,7 +26,9 @@ from walferry.pipeline.table_store import TableStore
 from walferry.pipeline.topic_claims import TopicClaims
 from walferry.postgres import server
 from walferry.postgres.scanning import Scanner
+from walferry.postgres.visibility import XidSnapshot
 from walferry.replication import Slot
+from walferry.settings import Settings
 from walferry.state import transitions
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.notes import Note
@@ -35,50 +37,80 @@ from walferry.state.table_state import Position
 log = structlog.get_logger()
 
 
-class Opening:
-    """Only the leader may make one, after it has fenced the previous producer."""
+def prepare_startup(
+    servers: Servers,
+    publisher: Publisher,
+    stored: Checkpoint | None,
+    retries: Retries,
+    superseded: Checkpoint | None = None,
+) -> "Startup":
+    """Checks the stored checkpoint or makes a new one, and creates the publications and our own topics.
+
+    Only the leader may call this, after it has fenced the previous producer. `superseded` is the checkpoint
+    that a reset replaces.
+    """
+    if stored:
+        check_continuity(servers, stored, is_latest=True)
+    checkpoint = stored or leadership.blank_checkpoint(servers)
+    if superseded:
+        checkpoint.head.follow_epoch(superseded.head, server.wal_end(servers.sql))
+    settings = _streamed_settings(servers.settings, checkpoint)
+    leadership.create_publications(servers)
+    claims = TopicClaims(servers.clients, servers.neighbours, checkpoint)
+    destinations = Destinations(servers.topics, claims, publisher.batch_bytes, publisher.largest_record)
+    destinations.require(own_topics(settings))
+    checkpoint.head.patterns = servers.planner.patterns()
+    definitions = {oid: state.definition for oid, state in checkpoint.tables.items()}
+    remembered = remembered_tables(superseded or checkpoint, checkpoint.head.origin)
+    reader = CatalogReader(settings, servers.planner, definitions, servers.registry, remembered)
+    catalog = CatalogWorker(settings, servers.sql, reader, destinations, servers.registry, servers.watchdog)
+    context = Context.create(settings, time, publisher, checkpoint, retries)
+    return Startup(servers, context, catalog, destinations, is_new=stored is None)
+
+
+def _streamed_settings(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """Before PostgreSQL 18, a replay fails on a publication that is newer than its changes."""
+    known = checkpoint.head.publications
+    will_replay = any(state.pause and not state.pause.discarded for state in checkpoint.tables.values())
+    if will_replay and not known.keys() >= set(settings.publications):
+        log.warning("new publications are streamed only once no table is paused")
+        return settings.model_copy(update={"publications": tuple(known)})
+    return settings
+
+
+def forget_catch_ups(store: TableStore, *, witnessed: bool) -> None:
+    """A second stream ends with its attempt, so every paused table begins by waiting for a new one."""
+    for oid in list(store.paused):
+        store.apply(oid, transitions.catch_up_ended)
+        if not witnessed:
+            store.apply(oid, transitions.unwitnessed)
+
+
+def request_earlier_events(store: TableStore, follower: CatalogFollower, slot_snapshot: XidSnapshot) -> None:
+    """Asks for a copy of each outbox's events from before a new slot. The stream has the later ones."""
+    for oid, table in list(store.carried.items()):
+        if table.plan.outbox:
+            follower.request_copy(oid, sweep=False, where=slot_snapshot.row_condition())
+
+
+class Startup:
+    """Sets the position that an attempt starts from, and takes its first look at the catalog."""
 
     def __init__(
         self,
         servers: Servers,
-        publisher: Publisher,
-        stored: Checkpoint | None,
-        retries: Retries,
-        superseded: Checkpoint | None = None,
+        context: Context,
+        catalog: CatalogWorker,
+        destinations: Destinations,
+        *,
+        is_new: bool,
     ) -> None:
-        """`superseded` is the checkpoint that a reset replaces."""
-        if stored:
-            check_continuity(servers, stored, is_latest=True)
-        self._servers, self._is_new = servers, stored is None
-        checkpoint = self.checkpoint = stored or leadership.blank_checkpoint(servers)
-        if superseded:
-            checkpoint.head.follow_epoch(superseded.head, server.wal_end(servers.sql))
-        self.store = TableStore(checkpoint)
-        self.settings = settings = servers.settings
-        known = checkpoint.head.publications
-        if self.store.lowest_paused_lsn() is not None and not known.keys() >= set(settings.publications):
-            # Before PostgreSQL 18, a replay fails on a publication that is newer than its changes.
-            log.warning("new publications are streamed only once no table is paused")
-            self.settings = settings = settings.model_copy(update={"publications": tuple(known)})
-        self.witnessed = known.keys() == set(settings.publications)
-        leadership.create_publications(servers)
-        claims = TopicClaims(servers.clients, servers.neighbours, checkpoint)
-        self.destinations = Destinations(
-            servers.topics, claims, publisher.batch_bytes, publisher.largest_record
-        )
-        self.destinations.require(own_topics(settings))
-        self.faults = TableFaults(settings, self.store, checkpoint.head, retries)
-        registry, head = servers.registry, checkpoint.head
-        head.patterns = servers.planner.patterns()
-        self.batch = Batch(publisher, head)
-        schema_topic = SchemaTopic(servers.planner.metadata, head, self.batch, settings.name)
-        self.follower = CatalogFollower(settings, checkpoint, self.store, self.faults, schema_topic)
-        definitions = {oid: state.definition for oid, state in checkpoint.tables.items()}
-        remembered = remembered_tables(superseded or checkpoint, head.origin)
-        reader = CatalogReader(settings, servers.planner, definitions, registry, remembered)
-        self.catalog = CatalogWorker(
-            settings, servers.sql, reader, self.destinations, servers.registry, servers.watchdog
-        )
+        self.context, self.catalog, self.destinations = context, catalog, destinations
+        self.settings, self.checkpoint, self.store = context.settings, context.checkpoint, context.store
+        self.follower = CatalogFollower(context, servers.planner)
+        self.witnessed = context.head.publications.keys() == set(context.settings.publications)
+        """The publications are those of the checkpoint, so a replay sends the same transactions."""
+        self._servers, self._is_new = servers, is_new
 
     def take_over(self, rejection: tuple[str, WalferryError] | None) -> FirstCopy | None:
         """Goes on from the checkpoint, or begins a new pipeline and returns its first copy, if it has one.
@@ -88,16 +120,13 @@ class Opening:
         if self._is_new:
             return self._begin_history()
         servers, position = self._servers, self.checkpoint.head.position
-        for oid in list(self.store.paused):
-            self.store.apply(oid, transitions.catch_up_ended)
-            if not self.witnessed:
-                self.store.apply(oid, transitions.unwitnessed)
+        forget_catch_ups(self.store, witnessed=self.witnessed)
         lost = changed_topics(servers.topics, self.checkpoint.topics, servers.watchdog)
         report = self._look(lost=lost)
         self.follower.lose_topics(lost, report, position, data_topics(self.settings, servers.planner, []))
         self._take(report)
         if rejection:
-            self.faults.note_rejection(*rejection, position)
+            self.context.faults.note_rejection(*rejection, position)
         return None
 
     def take_notes(self, keys: Collection[str]) -> None:
@@ -158,15 +187,14 @@ class Opening:
             )
         )
         outboxes_first = sorted(self.store.carried, key=lambda oid: not self.store.carried[oid].plan.outbox)
-        for oid in outboxes_first:
-            if self.store.carried[oid].plan.outbox:  # the stream has the events from after the slot
-                self.follower.request_copy(oid, sweep=False, where=seen.row_condition())
+        request_earlier_events(self.store, self.follower, seen)
         release = partial(servers.connections.close, keeper.connection)
         return FirstCopy(
             name,
             [oid for oid in outboxes_first if oid not in self.store.paused],
             settings.snapshot_hold_seconds,
             release,
+            self.context.clock,
         )
 
     def _start_at(self, lsn: int) -> None:
