@@ -44,14 +44,27 @@ class Source:
     def complaints_of_mirror(self, target: Database | DuckFile) -> dict[str, str]:
         """A table that the mirror calls inconsistent gets a complaint too."""
         if isinstance(target, DuckFile):
-            held = _duckdb_tables(target, self._types)
+            held = self._by_value(_duckdb_tables(target, self._types))
+            wanted = self._by_value(self._as_text)
         else:
-            held = _postgres_tables(target, self._types)
+            held, wanted = _postgres_tables(target, self._types), self._as_text
         reasons = dict(target.rows("SELECT table_name, inconsistent FROM walferry.mirror_tables"))
         found = {
-            table: self._judge_mirror(table, held.get(table), reasons.get(table)) for table in self._types
+            table: self._judge_mirror(table, held.get(table), wanted[table], reasons.get(table))
+            for table in self._types
         }
         return {table: complaint for table, complaint in found.items() if complaint}
+
+    def _by_value(self, tables: Mapping[str, list[Row]]) -> dict[str, list[Row]]:
+        """Without the zeros that end a numeric, since DuckDB gives a whole column one scale."""
+        return {
+            table: [{name: self._trimmed(table, name, row[name]) for name in row} for row in rows]
+            for table, rows in tables.items()
+        }
+
+    def _trimmed(self, table: str, column: str, value: Any) -> Any:
+        has_fraction = self._types[table].get(column) == "numeric" and "." in (value or "")
+        return value.rstrip("0").rstrip(".") if has_fraction else value
 
     def _judge_topic(self, table: str, records: Sequence[Record]) -> str | None:
         key = self._keys[table]
@@ -82,7 +95,9 @@ class Source:
                 rows.append(self._shown(record.after))
         return self._compare(rows, self._as_records[table])
 
-    def _judge_mirror(self, table: str, rows: list[Row] | None, reason: str | None) -> str | None:
+    def _judge_mirror(
+        self, table: str, rows: list[Row] | None, wanted: list[Row], reason: str | None
+    ) -> str | None:
         if rows is None:
             return "is missing"
         if reason:
@@ -91,7 +106,7 @@ class Source:
             *self._hidden
         }:
             return f"and its source do not both have the columns {sorted(names)}"
-        return self._compare(rows, self._as_text[table])
+        return self._compare(rows, wanted)
 
     def _compare(self, held: Iterable[Row], wanted: Iterable[Row]) -> str | None:
         missing, extra = differences(map(self._shown, held), map(self._shown, wanted))

@@ -1,16 +1,13 @@
 import pytest
 
-from tests.integration.migrations.random_ddl import check
+from tests.integration.migrations.random_ddl import Trial
 
 
-@pytest.mark.parametrize(
-    ("seed", "statements"),
-    [(1, 24), *(pytest.param(seed, 48, marks=pytest.mark.extended) for seed in (2, 3))],
-)
-def test_random_migrations_writes_and_kills_leave_each_topic_equal_to_a_fresh_copy(
-    pipeline, seed, statements
-):
-    pipeline.configure(topic_partitions=1)
-    done = check(pipeline, seed, statements, tables=12)
-    assert done["kills"]
-    assert len(done) > 10, "too few kinds of migration were accepted"
+@pytest.mark.extended
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_random_migrations_writes_and_kills_leave_topics_and_mirrors_equal_to_the_source(pipeline, seed):
+    trial = Trial(pipeline, seed, tables=12)
+    trial.run(48)
+    assert trial.done["while the daemon was stopped"]
+    assert trial.done["in several transactions"]
+    assert len(trial.done) > 20, "too few kinds of migration were accepted"
