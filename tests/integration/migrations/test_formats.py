@@ -9,7 +9,7 @@ from functools import cache
 import fastavro
 import pytest
 
-from tests.integration.migrations.oracle import Topics, fresh_copy, read_json, settle
+from tests.integration.migrations.fresh_copy import Topics, fresh_copy, read_json, settle
 from tests.integration.migrations.scenarios import SCENARIOS, run
 from tests.support import protoc
 from tests.support.registry import schema_registry

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.integration.migrations.oracle import Topics, settle
+from tests.integration.migrations.fresh_copy import Topics, settle
 from tests.support.copies import events, ids, new_records
 from tests.support.pipelines import away, carry, shared_pipeline, succeed
 

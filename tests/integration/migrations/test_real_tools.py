@@ -14,7 +14,7 @@ import sqlalchemy
 from alembic import command
 from alembic.config import Config
 
-from tests.integration.migrations.oracle import Topics, fresh_copy, settle
+from tests.integration.migrations.fresh_copy import Topics, fresh_copy, settle
 from tests.support.postgres import Postgres
 from tests.support.waiting import wait_until
 

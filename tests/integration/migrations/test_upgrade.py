@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.migrations.oracle import Topics, fresh_copy, settle
+from tests.integration.migrations.fresh_copy import Topics, fresh_copy, settle
 from tests.release.steps import upgrade
 from tests.support.release import released_walferry
 

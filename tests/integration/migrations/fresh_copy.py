@@ -1,4 +1,4 @@
-"""The oracle for a migrated topic: the copy that a fresh pipeline makes of the same table."""
+"""Compares a migrated topic, in any format, with the copy that a fresh pipeline makes of the same table."""
 
 import json
 from collections import Counter, defaultdict
