@@ -10,7 +10,7 @@ from confluent_kafka import Producer
 from confluent_kafka.admin import NewPartitions
 
 from tests.integration.consumer.reading import Follower, await_carried, consumer_of
-from tests.integration.records.test_awkward_values import CASES
+from tests.support.awkward_values import CASES
 from tests.support.pipelines import succeed
 from tests.support.replica import Replica
 from tests.support.waiting import wait_until

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.records.test_awkward_values import CASES, SINCE_15
+from tests.support.awkward_values import CASES, SINCE_15
 from tests.support.daemon import Pipeline
 from tests.support.mirroring import mirror_once
 from tests.support.registry import schema_registry
