@@ -64,6 +64,7 @@ class Dispatcher:
         self._in_force: dict[bytes, RowDecoder] = {}
         self._versions_by_topic: dict[str, dict[int, str]] = {}
         self._heirs_by_topic: dict[str, list[int]] = {}
+        self._rebuilt_versions: set[str] = set()
         self._moved: tuple[bytes, Change] | None = None  # a changed key's delete, until its insert comes
 
     def restore(self) -> None:
@@ -211,6 +212,12 @@ class Dispatcher:
         if kind == header.SWEPT_OLD_KEY:
             # Such a key cannot be matched with a row: it may well stand for one that is alive.
             if known.rebuilt_for != decoder.record.key_form:
+                self.old_keys[oid] = topic
+            return events
+        if kind == header.SWEPT and key and not decoder.can_read(key):
+            # Two types can give keys one form, as text and numeric do. One rebuild leaves all old keys out.
+            if decoder.version not in self._rebuilt_versions:
+                self._rebuilt_versions.add(decoder.version)
                 self.old_keys[oid] = topic
             return events
         try:

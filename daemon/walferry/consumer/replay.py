@@ -211,10 +211,10 @@ class Replay:
 
 
 def _has_former_digits(key: bytes | None, version: str, present: RowDecoder | None) -> bool:
-    """Whether the key has a precision that the table no longer has. Its sweep's delete will be ignored."""
+    """Whether the key has a type or precision that the table has lost. Its sweep's delete is ignored."""
     if key is None or present is None or present.version == version:
         return False
     try:
-        return not present.has_present_digits(key)
+        return not (present.can_read(key) and present.has_present_digits(key))
     except MISFITS:
         return False

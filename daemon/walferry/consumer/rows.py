@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from walferry.consumer.converters import converter, pairs
+from walferry.consumer.converters import MISFITS, converter, pairs
 from walferry.consumer.documents import RegistryAccess, Row, document_reader
 from walferry.consumer.events import Change, Values
 from walferry.consumer.tables import TableSchema, numeric_modifiers
@@ -132,6 +132,14 @@ class RowDecoder:
             names.add(reader.field_name(tag[0]))
         if reader.fields(key).keys() != names:
             raise ValueError("the key has other columns")
+
+    def can_read(self, key: bytes) -> bool:
+        """Whether the key holds values of its columns' types. One from before a change of type may not."""
+        try:
+            self.change(header.SWEPT, key, None)
+        except MISFITS:
+            return False
+        return True
 
     def has_present_digits(self, key: bytes) -> bool:
         """Whether the key was written with its columns' present precision.

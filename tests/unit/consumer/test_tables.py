@@ -227,6 +227,19 @@ def test_the_sweep_of_a_key_with_fewer_digits_keeps_the_row_that_equals_it(follo
     assert follow.replica.rows("t") == [(1, "a")]
 
 
+@pytest.mark.parametrize("was_rebuilt", [False, True])
+def test_the_sweep_of_a_key_that_is_no_value_of_its_new_type_leaves_only_the_new_rows(follow, was_rebuilt):
+    cluster = MemoryCluster()
+    cluster.carry(table(id="int4" if was_rebuilt else "text", v="text"))
+    cluster.transact(insert("7", "a"))
+    follow(cluster)
+    rekey(cluster, table(id="text", v="text"), "seven\ta")
+    follow(cluster)
+    rekey(cluster, table(id=numeric(5, 0), v="text"), "1\ta")
+    follow(cluster)
+    assert follow.replica.rows("t") == [(1, "a")]
+
+
 def test_tables_that_share_a_topic_are_kept_apart_also_before_there_were_headers(follow):
     routes = {"topic_routes": "public.*=all", "route_key_field": "of"}
     cluster = MemoryCluster(consumer_metadata=False, **routes)
