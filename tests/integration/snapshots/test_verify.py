@@ -34,7 +34,7 @@ def test_differences_are_counted_and_shown_and_only_those_keys_are_repaired(live
     spoil(live, t)
     done = live.command("verify", t)
     assert done.returncode == 1
-    assert done.stdout.splitlines()[1].split() == [f"public.{t}", "100", "2", "1", "7"]
+    assert done.stdout.splitlines()[1].split() == [f"public.{t}", "100", "2", "1", "7", live.topic(t)]
     assert f'public.{t}: missing, for example {{"id":1}}, {{"id":2}}' in done.stdout
 
     with new_records(live, t) as records:
