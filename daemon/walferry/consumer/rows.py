@@ -90,6 +90,8 @@ class RowDecoder:
         self._key_columns = [by_name[name] for name in record.key]
         self._row = _Columns(record.columns, record.value_format, registry, text)
         self._key = _Columns(self._key_columns, record.key_format, registry, text)
+        # Text is passed on unchecked, so only Python's values show that a key does not fit its type.
+        self._typed_key = _Columns(self._key_columns, record.key_format, registry, text=False)
         self.is_keyless = not record.key
         self._has_old_rows = record.has_old_rows or not record.key
         self._images = self._flat_images if record.flat else self._row.reader.images
@@ -136,7 +138,7 @@ class RowDecoder:
     def can_read(self, key: bytes) -> bool:
         """Whether the key holds values of its columns' types. One from before a change of type may not."""
         try:
-            self.change(header.SWEPT, key, None)
+            self._typed_key.values(self._typed_key.reader.row(key))
         except MISFITS:
             return False
         return True

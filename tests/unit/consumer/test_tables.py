@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import wire
 from tests.support.memory_cluster import MemoryCluster, table
+from tests.support.replica import Replica
 from tests.support.wire import UNCHANGED, delete, insert, numeric, update
 from walferry.consumer import UNAVAILABLE, Change, Rebuild, SchemaChange
 from walferry.kafka.partitions import Compaction
@@ -238,6 +239,18 @@ def test_the_sweep_of_a_key_that_is_no_value_of_its_new_type_leaves_only_the_new
     rekey(cluster, table(id=numeric(5, 0), v="text"), "1\ta")
     follow(cluster)
     assert follow.replica.rows("t") == [(1, "a")]
+
+
+def test_a_consumer_of_text_gets_no_old_key_as_a_value_of_the_new_type(consumer_of):
+    cluster = MemoryCluster()
+    cluster.carry(table(id="bytea", v="text"))
+    cluster.transact(insert(r"\x04", "a"))
+    rekey(cluster, table(id=numeric(5, 0), v="text"), "1\ta")
+    replica = Replica()
+    with consumer_of(cluster, text=True) as consumer:
+        for batch in consumer.batches(until_caught_up=True):
+            replica.apply(batch)
+    assert replica.rows("t") == [("1", "a")]
 
 
 def test_tables_that_share_a_topic_are_kept_apart_also_before_there_were_headers(follow):
