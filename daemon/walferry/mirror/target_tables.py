@@ -64,6 +64,17 @@ class TargetTables:
         known = self._books.tables.get(table_id)
         if known is None:
             return
+        displaced = self._books.tables.get(known.replaces) if known.replaces else None
+        if (
+            displaced
+            and displaced.is_set_aside
+            and displaced.source == known.source
+            and not known.is_set_aside
+        ):
+            # The daemon describes today's tables before it sends the last changes of those that are gone.
+            self._drop(known)
+            self.migrate(displaced, replace(displaced, name=known.name, is_set_aside=False))
+            return
         if not known.is_set_aside:
             self._books.store(replace(known, is_followed=False))
             log.warning("a table is no longer followed, and stays as it is", table=str(known))

@@ -81,6 +81,13 @@ def test_a_table_that_the_consumer_no_longer_lists_is_marked(target):
     ]
 
 
+def test_a_table_gets_its_name_back_from_an_earlier_one_whose_changes_came_late(target):
+    earlier = table("items", {"id": "int4"}, oid=2)
+    apply(target.url, LOADED, [new(earlier), insert(earlier, 7)], [SchemaChange(earlier, None)])
+    assert tables_in(target) == ["public.items"]
+    assert target.rows("SELECT id FROM public.items ORDER BY id") == [(1,), (2,), (3,)]
+
+
 def test_a_users_indexes_follow_renames_and_go_with_their_columns(target):
     apply(target.url, LOADED)
     target.execute(
