@@ -20,6 +20,8 @@ _MEMORY_BYTES = 3 << 20  # of packed keys, which take up to eight times as much 
 
 
 class Buckets:
+    """Both sides' keys and digests, grouped by a hash of the key in a scratch database."""
+
     def __init__(self, db: sqlite3.Connection, memory_bytes: int = _MEMORY_BYTES, depth: int = 0) -> None:
         self._db, self._memory_bytes, self._depth = db, memory_bytes, depth
         self._filling = [BucketBuffers(_BUCKET_BITS, depth * _BUCKET_BITS) for _side in (TOPIC, TABLE)]

@@ -66,6 +66,8 @@ def _beside(reads: Iterable[_Read], hashing: Callable[[_Read], _Hashed]) -> Iter
 
 
 class Comparison:
+    """One comparison of a topic with its table. Leaving it frees its reader and its scratch space."""
+
     def __init__(
         self,
         connection: Connection,

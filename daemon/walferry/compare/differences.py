@@ -34,6 +34,8 @@ def scratch_error(failure: Exception) -> SetupError:
 
 
 class Differences:
+    """The scratch database of one comparison: first all the digests, and then the keys that differ."""
+
     def __init__(self, scratch_bytes: int | None = None) -> None:
         self.partial_rows = 0
         """Rows on both sides whose record has a placeholder, so that their values were not compared."""

@@ -85,7 +85,7 @@ def advise(topics: Mapping[str, Topic], purposes: Mapping[str, Purpose]) -> Iter
         for risk in _risks(topic, purposes[name]):
             risks.setdefault(risk, []).append(name)
     for (what, fix), names in risks.items():
-        others = f" (and {len(names) - 1} more)" * (len(names) > 1)
+        others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
         yield Advice(f"topic {names[0]}{others} {what}", fix=fix.replace("TOPIC_NAME", names[0]))
 
 

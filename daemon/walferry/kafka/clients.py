@@ -28,10 +28,12 @@ _DEFAULTS = {
 
 
 class Clients:
+    """Builds producers and consumers from the settings, and keeps one admin client."""
+
     def __init__(self, settings: KafkaSettings, watchdog: Watchdog) -> None:
         self.settings, self.watchdog = settings, watchdog
         self.request_seconds = max(1.0, min(10.0, settings.stall_seconds / 2))
-        self._troubles = _Troubles()
+        self._errors = _ClientErrors()
 
     @cached_property
     def admin(self) -> AdminClient:
@@ -73,8 +75,8 @@ class Clients:
     def check(self) -> None:
         """Raises what makes further waiting pointless."""
         self.watchdog.check()
-        if self._troubles.refusal:
-            raise self._troubles.refusal
+        if self._errors.refusal:
+            raise self._errors.refusal
 
     def wait(self, future: Future[T]) -> KafkaError | None:
         """Waits for an admin request, and gives its error, if any."""
@@ -95,7 +97,7 @@ class Clients:
     def explain(self, error: KafkaError, action: str) -> WalferryError:
         explained = explain(error, action)
         if isinstance(explained, OutageError) and not explained.why:
-            explained.why = self._troubles.latest
+            explained.why = self._errors.latest
         return explained
 
     def _build(self, client: Callable[..., T], defaults: dict[str, Any], fixed: dict[str, Any]) -> T:
@@ -105,7 +107,7 @@ class Clients:
             config["security.protocol"], config["sasl.mechanism"] = "SASL_SSL", "OAUTHBEARER"
             config["oauth_cb"] = partial(_msk_token, _msk_signer(), settings.kafka_msk_region)
         config |= {name: value.get_secret_value() for name, value in settings.librdkafka.items()}
-        config |= {"bootstrap.servers": settings.kafka_bootstrap_servers, "error_cb": self._troubles.note}
+        config |= {"bootstrap.servers": settings.kafka_bootstrap_servers, "error_cb": self._errors.note}
         try:
             return client(config | fixed)
         except KafkaException as error:
@@ -116,7 +118,7 @@ class Clients:
             ) from None
 
 
-class _Troubles:
+class _ClientErrors:
     """What the clients report beside their calls. Apart from Clients, so that no cycle keeps them open."""
 
     latest = ""

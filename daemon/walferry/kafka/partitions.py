@@ -30,6 +30,8 @@ _NEEDLESS = (
 
 
 class PartitionReader:
+    """A Kafka consumer whose partitions are started and stopped one by one."""
+
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
         self._consumer = clients.consumer(_FETCH_WAIT_MS, _CONFIG)

@@ -48,7 +48,7 @@ _SLICE_SECONDS = 0.2  # so that a wait notices a rejected record, or the end of 
 
 
 class Publisher:
-    """After any error it is good for nothing more. The next attempt starts from the checkpoint."""
+    """An attempt's one producer. After any error it cannot be used again."""
 
     def __init__(self, clients: Clients, batch_bytes: int = BATCH_BYTES, *, transactional: bool) -> None:
         self.uncommitted_topics: set[str] = set()

@@ -18,7 +18,7 @@ _NEEDLESS = (KafkaError.GROUP_AUTHORIZATION_FAILED,)  # we join no group
 
 
 class TopicReader:
-    """Each read goes on where the last one stopped."""
+    """A reader of all the partitions of one topic. Each read goes on where the last one stopped."""
 
     def __init__(
         self, clients: Clients, topic: str, layout: Layout, start: int = 0, wait_ms: int = 10

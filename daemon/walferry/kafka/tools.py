@@ -37,9 +37,9 @@ def acl_commands(settings: Settings, purposes: Mapping[str, Purpose]) -> Iterato
             f"kafka-acls.sh --bootstrap-server $BROKERS --add --allow-principal $PRINCIPAL {words} {resource}"
         )
 
-    on_topics = [*TOPIC_RIGHTS, *["Create"] * settings.create_topics]
+    on_topics = [*TOPIC_RIGHTS, "Create"] if settings.create_topics else [*TOPIC_RIGHTS]
     for name, purpose in purposes.items():
-        for_drop = ["Delete"] * (purpose in (Purpose.STATE, Purpose.REQUESTS))
+        for_drop = ["Delete"] if purpose in (Purpose.STATE, Purpose.REQUESTS) else []
         yield grant(on_topics + for_drop, f"--topic {name}")
     if settings.rows_choose_topics:
         is_rerouted = any(step.verb in ("route", "topic from") for step in settings.transforms)

@@ -43,6 +43,8 @@ _RECORD_OVERHEAD = 200  # the batch's header and the record's framing
 
 
 class Purpose(Enum):
+    """What a topic holds, which decides its configuration."""
+
     TABLE = "a keyed table"
     EVENTS = "records without a key, or events"
     TRANSACTIONS = "transaction records"
@@ -74,7 +76,7 @@ _CONFIG = {
 
 @dataclass(frozen=True)
 class Layout:
-    """While this stays the same, a key stays in its partition, after its own history."""
+    """A topic's id and number of partitions. While they stay the same, a key stays in its partition."""
 
     id: str
     partitions: int
@@ -82,6 +84,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Topic:
+    """A topic as the cluster describes it."""
+
     layout: Layout
     replicas: int
     config: Mapping[str, str]
@@ -133,6 +137,8 @@ def partitions_of(keys: Iterable[bytes], partitions: int) -> list[int]:
 
 
 class Topics:
+    """The admin requests that describe, create and delete topics."""
+
     def __init__(self, clients: Clients) -> None:
         self._clients = clients
 

@@ -1,29 +1,80 @@
 """From a catalog to the plans of its tables, and the topics that those need."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from walferry.errors import Advice, SetupError
 from walferry.kafka.topics import Purpose
 from walferry.pipeline.servers import Servers
-from walferry.postgres.catalog import Catalog, SourceTable, load_catalog
+from walferry.postgres.catalog import Catalog, load_catalog
 from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.privacy.known_tables import Remembered
 from walferry.records import Plan, Planner, Table
-from walferry.records.plans.topics import legal_topic
+from walferry.records.plans.topics import clash_name, legal_topic
 from walferry.settings import Settings
 from walferry.state.checkpoint import Checkpoint, SourceIdentity
 from walferry.state.reader import read_checkpoint
 
 
-def plan_tables(planner: Planner, tables: Iterable[SourceTable]) -> tuple[dict[int, Plan], list[SetupError]]:
-    plans, problems = {}, []
-    for source in tables:
+@dataclass
+class TablePlans:
+    """The plans of a set of tables, and why some of them cannot be published."""
+
+    plans: dict[int, Plan] = field(default_factory=dict)
+    """By oid. They include those of tables that cannot share their topic."""
+    faults: dict[int, SetupError] = field(default_factory=dict)
+    """By the oid of each table that has no plan, or must give way to another in its topic."""
+    problems: list[SetupError] = field(default_factory=list)
+    """The same for a person to read, with one error for a topic however many tables want it."""
+
+
+def plan_tables(
+    planner: Planner,
+    tables: Iterable[Table],
+    settled: Iterable[Plan] = (),
+    reusable: Mapping[int, Plan] = {},
+    former_topics: Mapping[int, str | None] = {},
+) -> TablePlans:
+    """Plans tables, and checks that they can share their topics with each other and with `settled` plans.
+
+    A table keeps its plan in `reusable`. Where tables cannot share a topic, the first to have had it keeps
+    it, which `former_topics` shows.
+    """
+    result = TablePlans()
+    for table in tables:
         try:
-            plans[source.table.oid] = planner.plan(source.table)
+            result.plans[table.oid] = reusable.get(table.oid) or planner.plan(table)
         except SetupError as problem:
-            problems.append(problem)
-    return plans, [*problems, *planner.check(list(plans.values()))]
+            result.faults[table.oid] = problem
+            result.problems.append(problem)
+    if not result.plans:
+        return result
+
+    def is_newcomer(plan: Plan) -> bool:
+        return former_topics.get(plan.table.oid) != plan.topic
+
+    sharing: defaultdict[str, list[Plan]] = defaultdict(list)
+    for plan in (*settled, *sorted(result.plans.values(), key=is_newcomer)):
+        if plan.topic:
+            sharing[clash_name(plan.topic)].append(plan)
+    for group in sharing.values():
+        if any(plan.table.oid in result.plans for plan in group) and (clashes := planner.check(group)):
+            result.problems += clashes
+            result.faults |= _giving_way(planner, group, result.plans)
+    return result
+
+
+def _giving_way(planner: Planner, group: list[Plan], unsettled: Container[int]) -> dict[int, SetupError]:
+    """The error for each table that cannot share its topic with those before it in the group."""
+    accepted: list[Plan] = []
+    faults = {}
+    for plan in group:
+        if plan.table.oid in unsettled and (clashes := planner.check([*accepted, plan])):
+            faults[plan.table.oid] = SetupError.of_all(clashes)
+        else:
+            accepted.append(plan)
+    return faults
 
 
 def unmatched_patterns(
@@ -76,11 +127,12 @@ def plan_for_command(
     if missing := [name for name in servers.settings.publications if name not in catalog.publications]:
         raise SetupError(f"publication {missing[0]} does not exist", fix="check WALFERRY_PUBLICATIONS")
     catalog = replace(catalog, tables=hidden.all_today(servers.sql, catalog.tables))
-    plans, problems = plan_tables(servers.planner, catalog.tables.values())
-    found = unmatched_patterns(servers.planner, [each.table for each in catalog.tables.values()], checkpoint)
-    if problems := problems + [each for each in found if isinstance(each, SetupError)]:
+    tables = [source.table for source in catalog.tables.values()]
+    planned = plan_tables(servers.planner, tables)
+    unmatched = unmatched_patterns(servers.planner, tables, checkpoint)
+    if problems := planned.problems + [each for each in unmatched if isinstance(each, SetupError)]:
         raise SetupError.of_all(problems)
-    return catalog, plans
+    return catalog, planned.plans
 
 
 def own_topics(settings: Settings) -> dict[str, Purpose]:

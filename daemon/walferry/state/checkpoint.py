@@ -2,7 +2,7 @@
 
 Each record is JSON. Key `position` holds the Head, `definition:<oid>` a table's definition, `table:<oid>`
 the rest of its state, and `topic:<name>` a topic's layout. This is a stored format: every later release
-must read it whole. Format 1 kept a table's definition inside its `table:` record.
+must read it whole, which `upgrade.py` sees to.
 """
 
 import json
@@ -24,6 +24,8 @@ _LAYOUT = TypeAdapter(Layout)
 
 
 class SourceIdentity(BaseModel):
+    """The cluster, database, timeline and slot that a pipeline reads."""
+
     system_id: int
     database_oid: int
     database: str
@@ -47,6 +49,8 @@ class CatalogMark(BaseModel, frozen=True):
 
 
 class Head(BaseModel):
+    """The part of the checkpoint that belongs to no table. It is stored under the key `position`."""
+
     format: int = FORMAT
     origin: SourceIdentity
     publications: dict[str, int]
@@ -100,7 +104,7 @@ class Head(BaseModel):
 
 
 class Checkpoint:
-    """It knows what the state topic holds, so each commit writes just the records that differ."""
+    """All that a pipeline remembers. It tracks its changes, so a commit writes only those records."""
 
     def __init__(self, head: Head) -> None:
         self.head = head
@@ -145,7 +149,8 @@ class Checkpoint:
     def take_changes(self, topic: str) -> Iterator[Record]:
         """Without transactions, the position must not get ahead of the rest, nor a note go before both."""
         topics, stored = self.topics, self._stored_topics
-        for name in topics.keys() | stored.keys() if topics is not stored else ():
+        names = set() if topics is stored else topics.keys() | stored.keys()
+        for name in names:
             if (layout := topics.get(name)) != stored.get(name):
                 yield topic, f"topic:{name}".encode(), _LAYOUT.dump_json(layout) if layout else None, None
                 if layout:
@@ -186,12 +191,13 @@ class Checkpoint:
         return checkpoint
 
     def _load_table(self, oid: int, fields: dict[str, object], definition: bytes | None) -> None:
-        fields = upgrade.table_state(fields)
-        if "name" in fields:  # format 1, which the next commit rewrites
-            self.put(oid, STATE_JSON.validate_python({**fields, "definition": upgrade.definition(fields)}))
+        if upgrade.is_format_1_table(fields):
+            self.put(oid, STATE_JSON.validate_python(upgrade.format_1_table(fields)))  # so it is rewritten
         elif definition:
             defined = DEFINITION_JSON.validate_python(upgrade.definition(json.loads(definition)))
-            self._tables[oid] = STATE_JSON.validate_python({**fields, "definition": defined})
+            self._tables[oid] = STATE_JSON.validate_python(
+                {**upgrade.table_state(fields), "definition": defined}
+            )
 
 
 def _table_records(before: TableState | None, state: TableState | None) -> list[tuple[str, bytes | None]]:

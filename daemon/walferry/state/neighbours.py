@@ -56,7 +56,10 @@ class _Neighbour:
 
 
 class Neighbours:
-    """Each question reads what the state topics have gained since the last. One thread at a time may ask."""
+    """A reader of the other pipelines' state topics, for one thread at a time.
+
+    Each question reads what those topics have gained since the last.
+    """
 
     def __init__(self, clients: Clients) -> None:
         self._clients, self._topics, self._skimmer = clients, Topics(clients), UncommittedReader(clients)

@@ -38,12 +38,16 @@ _SharedNames = Annotated[tuple[str, ...], AfterValidator(shared)]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LeafState:
+    """A table that holds rows, such as a partition: its file, and what makes it published."""
+
     filenode: int
     memberships: Annotated[frozenset[str], AfterValidator(shared)]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ColumnDefinition:
+    """A published column, as the catalog last had it."""
+
     name: _SharedText
     declared: _SharedText
     """Its type as SQL, for messages."""
@@ -59,6 +63,8 @@ class ColumnDefinition:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TypeDefinition:
+    """The parts of an enum or a composite type that DDL can change."""
+
     labels: dict[int, tuple[str, str]] = field(default_factory=dict)
     """An enum's labels, each with the `xmin` of its row in `pg_enum`, by that row's oid."""
     attributes: tuple[int, ...] = ()
@@ -134,6 +140,8 @@ class ColumnHistory(BaseModel, frozen=True):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TableDefinition:
+    """What decides the bytes and the topic of a table's records."""
+
     name: str
     topic: str | None
     key: _SharedNames

@@ -4,9 +4,9 @@
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, TypeAdapter, model_validator
+from pydantic import BaseModel, TypeAdapter
 
 from walferry.errors import GapError, SetupError, UnpublishableError, WalferryError
 from walferry.replication.copying import TIDS_IN_A_PAGE
@@ -32,16 +32,12 @@ class Position(BaseModel, frozen=True):
 
 
 class LeafCopy(BaseModel, frozen=True):
+    """How far the copy of one leaf has come."""
+
     filenode: int | None = None
     pages: int = 0
     landed: tuple[tuple[int, int], ...] = ()
     """The ranges of tuple ids that are published, in order. Each excludes its end."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_format_1(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        page = stored.get("next_page")
-        return {**stored, "landed": [(0, page * TIDS_IN_A_PAGE)]} if page else stored
 
     @property
     def end(self) -> int:
@@ -49,6 +45,8 @@ class LeafCopy(BaseModel, frozen=True):
 
 
 class Copy(BaseModel, frozen=True):
+    """How far a table's unfinished copy has come."""
+
     leaves: dict[int, LeafCopy]
     """Those that are unfinished."""
     leaf_count: int
@@ -146,6 +144,8 @@ class InheritedRecords(BaseModel, frozen=True):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TableState:
+    """A table's definition, its unfinished work, and its pause or fault."""
+
     definition: TableDefinition
     generation: int = 0
     """It rises whenever what was read for a copy so far may no longer land."""

@@ -3,7 +3,10 @@
 Each function takes a stored value as JSON gives it, and returns it in today's form.
 """
 
+from typing import Any
+
 from walferry.records.table import HiddenBy
+from walferry.replication.copying import TIDS_IN_A_PAGE
 
 _HIDDEN_BY_SUFFIX = {
     " (dropped or masked by a step)": HiddenBy.STEP,
@@ -33,3 +36,21 @@ def table_state(stored: dict[str, object]) -> dict[str, object]:
         return stored
     given_up = text.removeprefix("cancelled").removeprefix(", and then ")
     return {"is_cancelled": text.startswith("cancelled"), "given_up": given_up or None, **stored}
+
+
+def is_format_1_table(stored: dict[str, object]) -> bool:
+    return "name" in stored
+
+
+def format_1_table(stored: dict[str, Any]) -> dict[str, object]:
+    """Release 0.1.0 kept a table's definition in its `table:` record, and copied a leaf's pages in order."""
+    state = {**table_state(stored), "definition": definition(stored)}
+    if copying := stored.get("copying"):
+        leaves = {oid: _format_1_leaf(leaf) for oid, leaf in copying["leaves"].items()}
+        state["copying"] = {**copying, "leaves": leaves}
+    return state
+
+
+def _format_1_leaf(stored: dict[str, Any]) -> dict[str, object]:
+    page = stored.get("next_page")
+    return {**stored, "landed": [(0, page * TIDS_IN_A_PAGE)]} if page else stored

@@ -62,6 +62,8 @@ def _hidden_columns(servers: Servers) -> HiddenColumns:
 
 
 class _Peeker:
+    """Converts the changes of one `peek` into records, planning each table as the stream describes it."""
+
     def __init__(self, servers: Servers, hidden: HiddenColumns) -> None:
         self._servers, self._hidden = servers, hidden
         # Without a registry and beside no stream: its formats are shown as JSON, and nothing is read again.

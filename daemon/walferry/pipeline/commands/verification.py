@@ -33,6 +33,8 @@ _FOREIGN_SILENCE_SECONDS = 3
 
 @dataclass
 class Report:
+    """What `verify` has found for one table."""
+
     table: str
     topic: str | None
     judged: bool = False

@@ -10,6 +10,7 @@ from psycopg.errors import LockNotAvailable
 from walferry.errors import SetupError, WalferryError, of_table
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Layout
+from walferry.pipeline.planning import plan_tables
 from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.schema.remedies import heir_of, remedies_for_past
 from walferry.pipeline.table_store import CarriedTable
@@ -26,7 +27,6 @@ from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.privacy.known_tables import Remembered
 from walferry.protocol import Relation, Type
 from walferry.records import Plan, PlanKind, Planner
-from walferry.records.plans.topics import clash_name
 from walferry.settings import Settings
 from walferry.state.checkpoint import CatalogMark
 from walferry.state.table_definition import HiddenColumn, TableDefinition
@@ -265,20 +265,30 @@ class CatalogReader:
         self, sources: dict[int, SourceTable], problems: dict[int, SetupError]
     ) -> dict[int, CarriedTable]:
         """Plans the tables, and returns the new or changed ones. Any that fail are added to `problems`."""
-        changed = {}
+        wanted: dict[int, SourceTable] = {}
+        reusable: dict[int, Plan] = {}
         for oid, source in sources.items():
             before = self._carried.get(oid)
-            if oid not in problems and not (before and self._is_as_before(source, before)):
-                try:
-                    changed[oid] = self._carry(source, before)
-                except SetupError as problem:
-                    problems[oid] = problem
+            if oid in problems or (before and self._is_as_before(source, before)):
+                continue
+            wanted[oid] = source
+            if before and (before.plan.table, before.plan.table.hiding) == (
+                source.table,
+                source.table.hiding,
+            ):
+                reusable[oid] = before.plan
+        settled = (
+            table.plan for oid, table in self._carried.items() if oid not in wanted and oid not in problems
+        )
+        former_topics = {oid: self._definitions[oid].topic for oid in wanted if oid in self._definitions}
+        tables = [source.table for source in wanted.values()]
+        planned = plan_tables(self._planner, tables, settled, reusable, former_topics)
+        problems |= planned.faults
         for oid in problems:
             self._carried.pop(oid, None)
-        problems |= self._clashes(changed)
-        for oid in problems:
-            self._carried.pop(oid, None)
-            changed.pop(oid, None)
+        changed = {
+            oid: self._carry(wanted[oid], plan) for oid, plan in planned.plans.items() if oid not in problems
+        }
         self._faulty = {oid: sources[oid] for oid in problems}
         self._carried |= changed
         self._definitions |= {oid: table.definition for oid, table in changed.items()}
@@ -293,10 +303,8 @@ class CatalogReader:
             and stored == self._hidden.remembered(source.table.oid)
         )
 
-    def _carry(self, source: SourceTable, before: CarriedTable | None) -> CarriedTable:
+    def _carry(self, source: SourceTable, plan: Plan) -> CarriedTable:
         table = source.table
-        keeps_plan = before and (before.plan.table, before.plan.table.hiding) == (table, table.hiding)
-        plan = before.plan if before and keeps_plan else self._planner.plan(table)
         old, remembered = self._definitions.get(table.oid), self._hidden.remembered(table.oid)
         new = define(source, plan, self._settings, old, *remembered)
         return CarriedTable(source, plan, old if old and old == new else new)  # one copy in memory will do
@@ -317,27 +325,3 @@ class CatalogReader:
                 self._definitions[oid] = replace(table.definition, key_schema_id=key_id)
                 found[oid] = self._carried[oid] = replace(table, definition=self._definitions[oid])
         return found
-
-    def _clashes(self, changed: dict[int, CarriedTable]) -> dict[int, SetupError]:
-        """Finds tables that cannot share their topic. The first to have it keeps it, and the others fail."""
-
-        def is_newcomer(oid: int) -> bool:
-            old = self._definitions.get(oid)
-            return old is None or old.topic != changed[oid].plan.topic
-
-        sharing: defaultdict[str, list[Plan]] = defaultdict(list)
-        settled = [table for oid, table in self._carried.items() if oid not in changed] if changed else []
-        for table in (*settled, *(changed[oid] for oid in sorted(changed, key=is_newcomer))):
-            if table.plan.topic:
-                sharing[clash_name(table.plan.topic)].append(table.plan)
-        problems = {}
-        for group in sharing.values():
-            if not any(plan.table.oid in changed for plan in group) or not self._planner.check(group):
-                continue
-            accepted: list[Plan] = []
-            for plan in group:
-                if plan.table.oid in changed and (found := self._planner.check([*accepted, plan])):
-                    problems[plan.table.oid] = SetupError.of_all(found)
-                else:
-                    accepted.append(plan)
-        return problems

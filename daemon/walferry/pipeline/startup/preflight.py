@@ -183,7 +183,8 @@ class Preflight:
                 self.findings += check_look_ups(sql, list(tables.values()))
         origin = origin_of(self._servers) if self.checkpoint and "replication" in self._reached else None
         tables = HiddenColumns(settings, remembered_tables(self.checkpoint, origin)).all_today(sql, tables)
-        self.plans, problems = plan_tables(self._servers.planner, tables.values())
+        planned = plan_tables(self._servers.planner, [source.table for source in tables.values()])
+        self.plans, problems = planned.plans, planned.problems
         self._add_table_faults(problems)
         self.findings += unmatched_patterns(self._servers.planner, described, self.checkpoint)
         if not problems:
