@@ -7,6 +7,8 @@ import inspect
 import re
 from pathlib import Path
 
+from pydantic import ByteSize
+
 from walferry.settings import Settings
 from walferry.settings.environment import NAMES
 
@@ -30,6 +32,8 @@ def _default(name):
         return ""  # it depends on the machine
     if value in (None, "", ()):
         return ""
+    if isinstance(value, ByteSize):
+        return f"`{value.human_readable().replace('.0', '').removesuffix('B')}`"
     if isinstance(value, bool):
         return f"`{str(value).lower()}`"
     return f"`{','.join(value) if isinstance(value, tuple) else value}`"

@@ -4,7 +4,7 @@ Each subject has a class, and a program loads the class that has what it needs. 
 `python -m tests.support.settings_reference`, which writes the manual's tables and the chart's schema.
 """
 
-from walferry.settings.daemon import ServiceSettings, Settings
+from walferry.settings.daemon import ServiceSettings, Settings, VerifySettings
 from walferry.settings.environment import load
 from walferry.settings.kafka import ConsumerSettings, KafkaSettings, RegistrySettings
 from walferry.settings.source import SourceSettings
@@ -16,5 +16,6 @@ __all__ = [
     "ServiceSettings",
     "Settings",
     "SourceSettings",
+    "VerifySettings",
     "load",
 ]

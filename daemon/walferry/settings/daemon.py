@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ByteSize, Field
 
 from walferry.settings.base import PipelineSettings, SettingsGroup
 from walferry.settings.kafka import KafkaSettings
@@ -77,6 +77,12 @@ class RunningSettings(SettingsGroup):
         description="What to do when a fault belongs to one table, such as an oversized record. `pause` "
         "stops only that table, and `block` stops all tables.",
     )
+    pause_wal_limit: Size | None = Field(
+        None,
+        gt=0,
+        description="The WAL that a paused table may hold before its history is given up, such as `20Gi`. "
+        "By default it is as much as the slot can bear under `max_slot_wal_keep_size`.",
+    )
     check_seconds: Seconds = Field(
         2,
         description="How often walferry checks PostgreSQL's catalog and the topics for changes, and "
@@ -95,6 +101,21 @@ class RunningSettings(SettingsGroup):
     def idle_seconds(self) -> float:
         """How long a thread with nothing to do sleeps."""
         return min(0.5, self.check_seconds)
+
+
+class VerifySettings(SettingsGroup):
+    """How often the daemon compares topics with tables by itself, and a mirror its target with the topics."""
+
+    verify_every_seconds: Duration = Field(
+        86_400,
+        ge=0,
+        allow_inf_nan=False,
+        description="How often, at most, the daemon compares each table with its topic, and a mirror each "
+        "table of its target. 0 means never.",
+    )
+    verify_bytes_per_day: Size = Field(
+        ByteSize(1 << 30), gt=0, description="How much those comparisons may read in a day, on average."
+    )
 
 
 class ServiceSettings(SettingsGroup):
@@ -118,5 +139,13 @@ class ServiceSettings(SettingsGroup):
     )
 
 
-class Settings(ServiceSettings, RunningSettings, RecordSettings, KafkaSettings, CopySettings, SourceSettings):
+class Settings(
+    ServiceSettings,
+    RunningSettings,
+    RecordSettings,
+    KafkaSettings,
+    VerifySettings,
+    CopySettings,
+    SourceSettings,
+):
     """All of a pipeline's settings."""
