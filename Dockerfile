@@ -12,6 +12,7 @@ ARG PIP_CERT
 WORKDIR /source
 COPY pyproject.toml setup.py README.md ./
 COPY daemon daemon
+COPY docs/runbook.md docs/
 RUN python3 -m venv --without-pip /opt/walferry \
     && python3 -m venv /opt/installer \
     && /opt/installer/bin/pip --python /opt/walferry/bin/python install --no-cache-dir ".[msk]"

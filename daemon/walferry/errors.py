@@ -13,13 +13,16 @@ def escaped(text: str) -> str:
 
 def shown(text: str) -> str:
     """A key, or a server's answer, as an error may quote it."""
-    return escaped(text[:_LONGEST_SHOWN]) + "..." * (len(text) > _LONGEST_SHOWN)
+    if len(text) > _LONGEST_SHOWN:
+        return escaped(text[:_LONGEST_SHOWN]) + "..."
+    return escaped(text)
 
 
 class WalferryError(Exception):
-    """`reason` is a short fixed name for the kind of fault, which metrics and the runbook use.
+    """A fault, explained for an operator.
 
-    `table` names the table that the fault belongs to, if it belongs to one.
+    `reason` is a short fixed name for its kind, which the metrics and the runbook use. `table` names the
+    table that it belongs to, if any. A `fix` that has commands to type is a `walferry.fixes.Fix`.
     """
 
     exit_code: ClassVar[int] = 1

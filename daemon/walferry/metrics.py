@@ -1,175 +1,52 @@
-"""What the daemon tells the outside about itself: its state and its Prometheus metrics."""
+"""The daemon's Prometheus metrics: counters that the pipeline feeds, and gauges that show its health."""
 
 import math
-import time
 from collections import Counter as Counts
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from typing import Literal, get_args
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib.metadata import version
+from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Enum, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from walferry.errors import WalferryError
-from walferry.table_status import TABLE_STATES, TableStatus
+from walferry.health.facts import TABLE_STATES, Phase
+from walferry.health.result import Health
 
-State = Literal["starting", "standby", "snapshotting", "streaming", "retrying", "blocked", "stopping"]
-
-_WORKING = ("snapshotting", "streaming")
 _DELIVERY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300, 3600)
+_DAEMON_STATES = (*get_args(Phase), "stalled")
 
 
-class _RecordCounter(Collector):
-    """A counter for thousands of tables. Each series of the library's own would take over 500 bytes."""
+class Counters(Collector):
+    """What the pipeline has done since the process started. The loop counts, and any thread may read."""
 
     def __init__(self, *, table_label: bool) -> None:
-        self._table_label = table_label
-        self._series: defaultdict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
-        """The count and the time of its creation, by operation and then by table."""
-        [usual] = Counter("usual", "", registry=None).collect()
-        self._shows_creation = len(usual.samples) > 1  # PROMETHEUS_DISABLE_CREATED_SERIES turns that off
-
-    def add(self, counts: Mapping[tuple[str, str], int]) -> None:
-        now = time.time()
-        for (table, op), count in counts.items():
-            label = table if self._table_label else ""
-            earlier, created = self._series[op].get(label, (0, now))
-            self._series[op][label] = earlier + count, created
-
-    def forget(self, table: str) -> None:
-        for by_table in self._series.values():
-            by_table.pop(table, None)
-
-    def collect(self) -> Iterable[CounterMetricFamily]:
-        labels = ["table", "op"] if self._table_label else ["op"]
-        meaning = "Records committed to Kafka, tombstones aside."
-        family = CounterMetricFamily("walferry_records", meaning, labels=labels)
-        for op, by_table in self._series.copy().items():  # the loop goes on counting meanwhile
-            for table, (count, created) in by_table.copy().items():
-                values = [table, op] if self._table_label else [op]
-                family.add_metric(values, count, created if self._shows_creation else None)
-        return [family]
-
-
-class Metrics:
-    def __init__(self, *, table_label: bool) -> None:
-        self.state: State = "starting"
-        self.error: WalferryError | None = None
-        """What the state is due to. While only some tables have a fault, it is the first one's."""
-        self.tables: Mapping[int, TableStatus] = {}
-        """Never changed in place, so that any thread may read it."""
-        self.records_by_table: Counts[str] = Counts()
+        disable_created_metrics()  # type: ignore[no-untyped-call]  # they would double the series
+        self.table_label = table_label
         self.records_total = 0
-        self._phase: State = "starting"
-        self._phase_error: WalferryError | None = None
-        self._table_errors: Sequence[WalferryError] = ()
-        self._reasons: set[str] = set()
-        self._names: dict[int, str] = {}
-        self._namesakes: Counts[str] = Counts()
-        self.behind_since: float | None = None
-        """When the source committed the transaction that the stream is at, while it is in a backlog."""
-        self._unproven: State | None = None
-        self.stream_is_open = self._blocked_while_working = False
-        self._table_label = table_label
-
-        registry = self.registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self._state = Enum(
-            "walferry_state", "What the daemon is doing.", states=get_args(State), registry=registry
-        )
-        self._blocked = Gauge("walferry_blocked", "Why the daemon is blocked.", ["reason"], registry=registry)
+        self.records_by_table: Counts[str] = Counts()
         self.restarts = Counter(
-            "walferry_restarts", "Attempts that ended in an error.", ["reason"], registry=registry
+            "walferry_restarts", "Attempts that ended in an error.", ["reason"], registry=None
         )
-        self._records = _RecordCounter(table_label=table_label)
-        registry.register(self._records)
         self.delivery_seconds = Histogram(
             "walferry_delivery_seconds",
             "From PostgreSQL's commit to Kafka's.",
             buckets=_DELIVERY_BUCKETS,
-            registry=registry,
+            registry=None,
         )
-        self._copy_progress = Gauge(
-            "walferry_snapshot_progress_ratio",
-            "How much of a table is copied, while it is being copied.",
-            ["table"] if table_label else [],
-            registry=registry,
-        )
-        self._tables = Gauge("walferry_tables", "Tables in each state.", ["state"], registry=registry)
-        for state in TABLE_STATES:
-            self._tables.labels(state)
-        self.copies_pending = self.sweeps_pending = 0
-        self._gauge("snapshot_tables_pending", "Tables whose copy is unfinished.").set_function(
-            lambda: self.copies_pending
-        )
-        self._gauge("sweeps_pending", "Tables whose sweep is unfinished.").set_function(
-            lambda: self.sweeps_pending
-        )
-        self.lag_bytes = self._gauge("lag_bytes", "The server's WAL position minus the confirmed one.")
-        self.lag_seconds = self._gauge("lag_seconds", "How far the pipeline is behind.")
-        self.slot_retained_bytes = self._gauge("slot_retained_bytes", "WAL that the slot holds.")
-        self.paused_held_bytes = self._gauge("paused_held_bytes", "The most WAL that a paused table holds.")
-        self.slot_safe_bytes = self._gauge(
-            "slot_safe_bytes", "WAL that can be written before the slot is lost."
-        )
+        # The library's own counter would take over 500 bytes for each of thousands of series.
+        self._records_by_op: dict[str, Counts[str]] = {}
+        self._names: dict[int, str] = {}
+        self._namesakes: Counts[str] = Counts()
 
-    def _gauge(self, name: str, meaning: str) -> Gauge:
-        gauge = Gauge(f"walferry_{name}", meaning, registry=self.registry)
-        gauge.set(math.nan)
-        return gauge
-
-    @property
-    def blocker(self) -> WalferryError | None:
-        """What stops every table, until an attempt has got past it."""
-        return self._phase_error if self._phase == "blocked" else None
-
-    def enter(self, state: State, error: WalferryError | None = None) -> None:
-        if self._phase == "stopping":
-            return
-        if state in _WORKING and self._phase == "blocked" and self._blocked_while_working:
-            # What blocked us lies further on, and an alert must not flap with each new try.
-            self._unproven = state
-            return
-        if state not in _WORKING:
-            self._blocked_while_working, self.stream_is_open = self.stream_is_open, False
-        self._phase, self._phase_error, self._unproven = state, error, None
-        if state == "standby":  # what a former leader knew of its tables would keep alerts firing
-            self.copies_pending = self.sweeps_pending = 0
-            self.show_tables(dict.fromkeys(self.tables), ())
-        self._show()
-
-    def made_progress(self) -> None:
-        if self._unproven:
-            self._phase, self._phase_error, self._unproven = self._unproven, None, None
-            self._show()
-
-    def count(self, counts: Mapping[tuple[str, str], int]) -> None:
-        self._records.add(counts)
-        for (table, _), count in counts.items():
+    def count_records(self, counts: Mapping[tuple[str, str], int]) -> None:
+        """`counts` goes by table and operation."""
+        for (table, op), count in counts.items():
+            if op not in self._records_by_op:
+                self._records_by_op[op] = Counts()
+            self._records_by_op[op][table if self.table_label else ""] += count
             self.records_by_table[table] += count
             self.records_total += count
-
-    def show_tables(self, changed: Mapping[int, TableStatus | None], errors: Sequence[WalferryError]) -> None:
-        """None takes a table off the list. `errors` are the faults of all the tables."""
-        tables = dict(self.tables)
-        for oid, status in changed.items():
-            if before := tables.pop(oid, None):
-                self._tables.labels(before.state).dec()
-            if (
-                before
-                and before.progress
-                and not (status and status.progress and status.table == before.table)
-            ):
-                self._show_progress(before.table, None)
-            if status:
-                tables[oid] = status
-                self._tables.labels(status.state).inc()
-            if status and status.progress:
-                self._show_progress(status.table, status.progress)
-        self.tables, self._table_errors = tables, errors
-        self._show()
 
     def name_tables(self, changed: Mapping[int, str | None], counted: Iterable[str]) -> None:
         """None forgets a table. A name's series end when no table has it, even if it was just `counted`."""
@@ -179,26 +56,88 @@ class Metrics:
         self._namesakes.update(named.values())
         self._namesakes.subtract(former)
         for name in {name for name in (*former, *counted) if not self._namesakes[name]}:
-            del self._namesakes[name], self.records_by_table[name]
-            self._records.forget(name)
+            for by_table in (self._namesakes, self.records_by_table, *self._records_by_op.values()):
+                by_table.pop(name, None)
 
-    def _show(self) -> None:
-        errors = self._table_errors if self._phase in _WORKING else [self.blocker] if self.blocker else []
-        reasons = {error.reason for error in errors}
-        for reason in reasons - self._reasons:
-            self._blocked.labels(reason).set(1)
-        for reason in self._reasons - reasons:
-            self._blocked.remove(reason)
-        state: State = "blocked" if errors else self._phase
-        self._state.state(state)
-        self.error, self.state, self._reasons = errors[0] if errors else self._phase_error, state, reasons
+    def collect(self) -> Iterator[Metric]:
+        labels = ["table", "op"] if self.table_label else ["op"]
+        meaning = "Records committed to Kafka, tombstones aside."
+        records = CounterMetricFamily("walferry_records", meaning, labels=labels)
+        for op, by_table in dict(self._records_by_op).items():  # copies, as the loop goes on counting
+            for table, count in dict(by_table).items():
+                records.add_metric([table, op] if self.table_label else [op], count)
+        yield records
+        yield from self.restarts.collect()
+        yield from self.delivery_seconds.collect()
 
-    def _show_progress(self, table: str, ratio: float | None) -> None:
-        """None ends the table's series."""
-        if not self._table_label:
-            self._copy_progress.set(1 if ratio is None else ratio)
-        elif ratio is not None:
-            self._copy_progress.labels(table).set(ratio)
-        else:
-            with suppress(KeyError):
-                self._copy_progress.remove(table)
+
+class _HealthGauges(Collector):
+    """Shows the health as of each scrape. A figure that is unknown is NaN."""
+
+    def __init__(self, health: Callable[[], Health], *, table_label: bool) -> None:
+        self._health, self._table_label = health, table_label
+        self._version = version("walferry")
+
+    def collect(self) -> Iterator[Metric]:
+        health = self._health()
+        states = {state: state == health.state for state in _DAEMON_STATES}
+        table_states = dict.fromkeys(TABLE_STATES, 0) | Counts(table.state for table in health.tables)
+        reasons = dict.fromkeys(health.blocked_reasons, 1)
+        yield _labelled("build_info", "The daemon's version.", "version", {self._version: 1})
+        yield _labelled("state", "What the daemon is doing.", "walferry_state", states)
+        yield _labelled("blocked", "Why the daemon is blocked.", "reason", reasons)
+        yield _labelled("tables", "Tables in each state.", "state", table_states)
+        yield _findings(health)
+        yield self._copy_progress(health)
+        yield from _figures(health)
+
+    def _copy_progress(self, health: Health) -> Metric:
+        name, meaning = "snapshot_progress_ratio", "How much of a table is copied, while it is being copied."
+        ratios = {table.table: table.progress for table in health.tables if table.progress}
+        if self._table_label:
+            return _labelled(name, meaning, "table", ratios)
+        return _gauge(name, meaning, sum(ratios.values()) / len(ratios) if ratios else 1)
+
+
+def _findings(health: Health) -> Metric:
+    meaning = "What needs an operator's attention."
+    family = GaugeMetricFamily("walferry_finding", meaning, labels=["reason", "level"])
+    for labels in {(finding.reason, finding.level) for finding in health.findings if finding.reason}:
+        family.add_metric(labels, 1)
+    return family
+
+
+def _figures(health: Health) -> Iterator[Metric]:
+    facts, figures = health.facts, health.figures
+    longest_wait = max((wait.seconds or 0 for wait in facts.waits), default=0)
+    yield _gauge("snapshot_tables_pending", "Tables whose copy is unfinished.", facts.copies_pending)
+    yield _gauge("sweeps_pending", "Tables whose sweep is unfinished.", facts.sweeps_pending)
+    yield _gauge(
+        "oldest_sweep_seconds", "The age of the oldest unfinished sweep.", facts.oldest_sweep_seconds
+    )
+    yield _gauge("wait_seconds", "The longest present wait for a transaction or a lock.", longest_wait)
+    yield _gauge("slot_measured", "Whether the lag and the slot are known.", figures.wal_end is not None)
+    yield _gauge("lag_bytes", "The server's WAL position minus the confirmed one.", figures.lag_bytes)
+    yield _gauge("lag_seconds", "How far the pipeline is behind.", figures.lag_seconds)
+    yield _gauge("slot_retained_bytes", "WAL that the slot holds.", figures.retained_bytes)
+    yield _gauge("slot_safe_bytes", "WAL that can be written before the slot is lost.", figures.safe_bytes)
+    yield _gauge("paused_held_bytes", "The most WAL that a paused table holds.", health.paused_held_bytes)
+
+
+def _gauge(name: str, meaning: str, value: float | None) -> Metric:
+    return GaugeMetricFamily(f"walferry_{name}", meaning, math.nan if value is None else value)
+
+
+def _labelled(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"walferry_{name}", meaning, labels=[label])
+    for text, value in values.items():
+        family.add_metric([text], value)
+    return family
+
+
+def registry_of(counters: Counters, health: Callable[[], Health]) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(counters)
+    registry.register(_HealthGauges(health, table_label=counters.table_label))
+    return registry

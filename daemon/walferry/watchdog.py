@@ -1,15 +1,44 @@
-"""An attempt's sign of life, and the one way to end it from another thread."""
+"""An attempt's signs of life, what it is waiting for, and the one way to end it from another thread."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+from walferry.clock import Clock
 from walferry.errors import OutageError
+from walferry.health.facts import Silence, Wait
+
+_WAIT_EXPIRY_SECONDS = 3
 
 
 class Stopping(Exception):
     """The attempt ends because the daemon was told to stop."""
+
+
+class Waits:
+    """What the attempt's work is waiting for. A wait counts as over unless it is noted every few seconds."""
+
+    def __init__(self, clock: Clock = time) -> None:
+        self._clock = clock
+        self._noted: dict[tuple[str, str], tuple[Wait, float, float]] = {}
+        """Each wait, with the times at which it was first and last noted."""
+        self._lock = threading.Lock()
+
+    def note(self, wait: Wait) -> None:
+        key, now = (wait.activity, wait.table), self._clock.monotonic()
+        with self._lock:
+            _, first, last = self._noted.get(key, (wait, now, now))
+            self._noted[key] = (wait, first if now - last < _WAIT_EXPIRY_SECONDS else now, now)
+
+    def current(self) -> list[Wait]:
+        if not self._noted:  # as nearly always when the loop asks
+            return []
+        oldest = self._clock.monotonic() - _WAIT_EXPIRY_SECONDS
+        with self._lock:
+            self._noted = {key: noted for key, noted in self._noted.items() if noted[2] > oldest}
+            return [replace(wait, seconds=last - first) for wait, first, last in self._noted.values()]
 
 
 class Watchdog:
@@ -18,10 +47,13 @@ class Watchdog:
     The thread that makes the watchdog is always watched, and a worker while it is `watching`.
     """
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, patience: float, waits: Waits | None = None) -> None:
         self.patience = patience
+        self.waits = waits or Waits()
         self.failure: BaseException | None = None
-        self._beats = {threading.get_ident(): (time.monotonic(), "starting")}
+        self._owner = threading.get_ident()
+        self._beats = {self._owner: (time.monotonic(), "starting")}
+        self._answers: dict[int, tuple[float, str]] = {}
         self._aborted = threading.Event()
         self._lock = threading.Lock()
         self._interrupters: list[Callable[[], None]] = []
@@ -39,6 +71,23 @@ class Watchdog:
             yield
         finally:
             del self._beats[threading.get_ident()]
+
+    @contextmanager
+    def listening(self, complaint: str) -> Iterator[Callable[[], None]]:
+        """For a thread that keeps asking a server. It calls the function that it gets at each answer.
+
+        A silence is reported with the `complaint`. Ending the attempt for it is left to that thread.
+        """
+        thread = threading.get_ident()
+
+        def note_answer() -> None:
+            self._answers[thread] = (time.monotonic(), complaint)
+
+        note_answer()
+        try:
+            yield note_answer
+        finally:
+            del self._answers[thread]
 
     def check(self) -> None:
         """Raises what ended the attempt. Every loop that waits calls this."""
@@ -65,14 +114,26 @@ class Watchdog:
         for interrupt in self._interrupters.copy():
             interrupt()
 
-    def silence(self) -> tuple[float, str]:
-        """For how long the quietest thread has not beaten, and what it was doing."""
-        beat, activity = min(self._beats.copy().values())
-        return time.monotonic() - beat, activity
+    def silences(self) -> list[Silence]:
+        """One for each server that is listened to, and one for each watched thread."""
+        now = time.monotonic()
+        servers = [Silence(complaint, now - at) for at, complaint in self._answers.copy().values()]
+        return servers + self._threads_silences()
+
+    def longest_silence(self) -> Silence:
+        """That of the watched thread which has not beaten for the longest."""
+        return max(self._threads_silences(), key=lambda silence: silence.seconds)
+
+    def _threads_silences(self) -> list[Silence]:
+        now = time.monotonic()
+        return [
+            Silence(f"there is no progress while {activity}", now - at, thread == self._owner)
+            for thread, (at, activity) in self._beats.copy().items()
+        ]
 
     def abort_if_stalled(self) -> None:
-        seconds, activity = self.silence()
-        if seconds > self.patience:
+        at, activity = min(self._beats.copy().values())
+        if (seconds := time.monotonic() - at) > self.patience:
             self.abort(OutageError(f"no progress for {seconds:.0f} s while {activity}", reason="stall"))
 
     def spawn(self, work: Callable[[], None], name: str) -> threading.Thread:

@@ -6,17 +6,23 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 from walferry.errors import UnpublishableError
-from walferry.metrics import Metrics
-from walferry.service.http import Routes, serve
-from walferry.service.monitor import Monitor
-from walferry.settings import load
-from walferry.table_status import TableStatus
+from walferry.fixes import Fix, discard
+from walferry.health.assessment import assess
+from walferry.health.facts import SlotFacts, SourceSample, TableStatus
+from walferry.metrics import Counters
+from walferry.pipeline.observations import Observations
+from walferry.records.plans.oversize import oversize_fix
+from walferry.service.http import serve
+from walferry.service.measurements import History
+from walferry.service.routes import Routes
+from walferry.settings import ServiceSettings, load
 
 WAL_END = 90_000_000_000
 _OFFLINE = [
@@ -44,19 +50,27 @@ class StagedDaemon:
     """It starts as a healthy pipeline, with ten minutes behind it. It connects to no server."""
 
     def __init__(self) -> None:
-        self.port, self.is_stuck = free_port(), False
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        given = {"POSTGRES_URL": "dbname=unused", "KAFKA_BOOTSTRAP_SERVERS": "unused:9092"}
-        given |= {"HTTP_HOST": "127.0.0.1", "HTTP_PORT": str(self.port), "CHECK_SECONDS": "3600"}
-        settings = load({f"WALFERRY_{name}": value for name, value in given.items()})
-        self.metrics = Metrics(table_label=True)
-        self.monitor = monitor = Monitor(settings, self.metrics)
-        monitor.wal_end, monitor.confirmed_lsn, monitor.lag_bytes = WAL_END, WAL_END - 48_000, 48_000
-        monitor.slot_bytes = (310_000_000, 19_690_000_000)
-        self.metrics.enter("streaming")
+        settings = load(
+            {"WALFERRY_HTTP_HOST": "127.0.0.1", "WALFERRY_HTTP_PORT": str(self.port)}, ServiceSettings
+        )
+        self.observations = Observations(Counters(table_label=True))
+        self.facts = {}
+        """Those that a real daemon takes from its monitor and its watchdog."""
+        self.history = History()
+        self.set_slot(310_000_000, 19_690_000_000)
+        self.observations.enter("streaming")
         self.set_tables(table("customers"), table("orders"), table("payments"))
         self._live_through(600)
-        self._server = serve(settings, Routes("shop", self.metrics, monitor, lambda: self.is_stuck))
+        self._server = serve(settings, Routes("shop", self._health, self.observations.counters, self.history))
+
+    def _health(self):
+        return assess(replace(self.observations.facts(), **self.facts))
+
+    def set_slot(self, retained: int, safe: int, lag_bytes: int = 48_000) -> None:
+        slot = SlotFacts(WAL_END - lag_bytes, WAL_END - retained, safe)
+        self.facts["sample"] = SourceSample(WAL_END, slot, lag_seconds=0)
 
     def close(self) -> None:
         self._server.socket.shutdown(socket.SHUT_RDWR)  # which wakes its thread
@@ -64,24 +78,27 @@ class StagedDaemon:
         self._server.server_close()
 
     def set_tables(self, *tables: TableStatus) -> None:
-        self.metrics.show_tables(dict.fromkeys(self.metrics.tables) | dict(enumerate(tables)), [])
+        self.observations.note_tables(dict.fromkeys(self.observations.tables) | dict(enumerate(tables)), [])
 
     def pause_for_a_fault(self, name: str) -> None:
         error = UnpublishableError(
             f"a record of table public.{name} has 3145882 bytes, and the limit for its topic is 1048388",
             why="Skipping it would lose the change.",
-            fix="raise the topic's max.message.bytes to 3146906 or more. walferry then catches the table up."
-            f" To give up its history instead, run `walferry pause --discard public.{name}`",
+            fix=Fix(
+                oversize_fix(f"shop.public.{name}", 3145882),
+                ". walferry then catches the table up. To give up its history instead, run ",
+                discard(f"public.{name}"),
+            ),
             reason="oversize",
             table=f"public.{name}",
         )
         fault = {"detail": error.what, "reason": error.reason, "fix": error.fix}
         paused = table(name, "paused", paused_lsn=WAL_END - 2_400_000_000, **fault)
         self.set_tables(
-            *(each for each in self.metrics.tables.values() if each.table != paused.table), paused
+            *(each for each in self.observations.tables.values() if each.table != paused.table), paused
         )
-        self.monitor.slot_bytes = (2_700_000_000, 17_300_000_000)
-        self.metrics.show_tables({}, [error])
+        self.set_slot(2_700_000_000, 17_300_000_000)
+        self.observations.note_tables({}, [error])
 
     def _live_through(self, seconds: int) -> None:
         total = 0
@@ -90,7 +107,7 @@ class StagedDaemon:
             total += round(2400 + 500 * math.sin(age / 37) + 250 * math.sin(age / 5) + 6000 * burst)
             counts = {"public.orders": total * 6 // 10, "public.payments": total * 3 // 10}
             counts["public.customers"] = total // 10
-            self.monitor.history.add(time.monotonic() - age, 2.5 * burst, total, counts)
+            self.history.add(time.monotonic() - age, 2.5 * burst, total, counts)
 
 
 def await_text(page: Page, selector: str, text: str) -> None:

@@ -20,14 +20,14 @@ def test_it_follows_a_fault_from_its_cause_to_its_cure_and_shows_no_secret(pipel
     db.execute(f'ALTER PUBLICATION {pipeline.name} ADD TABLE "{MARKUP}"')
     daemon = pipeline.start(postgres_password=PASSWORD, hash_key=PASSWORD)
     page = visit(daemon.url)
-    await_text(page, "#concerns", "All 2 tables are streaming.")
+    await_text(page, "#findings", "All 2 tables are streaming.")
     expect(page.get_by_role("rowheader").first).to_contain_text(MARKUP)
     expect(page.locator("#slot")).to_contain_text("No limit")
 
     insert_large(pipeline, 100, 1.5)
 
-    await_text(page, "#concerns", "A fault has paused public.t, while 1 table goes on")
-    expect(page.locator("#concerns code").first).to_have_text("walferry pause --discard public.t")
+    await_text(page, "#findings", "A fault has paused public.t, while 1 table goes on")
+    expect(page.locator("#findings code").last).to_have_text("walferry pause --discard public.t")
     # The stream may have passed the large row's own WAL before its commit, so only later WAL surely counts.
     db.execute("CREATE TABLE unpublished AS SELECT generate_series(1, 50000)")
     wait_until(lambda: daemon.metric("walferry_paused_held_bytes") > 1_000_000, "the held WAL to be measured")
@@ -44,7 +44,7 @@ def test_it_follows_a_fault_from_its_cause_to_its_cure_and_shows_no_secret(pipel
         assert db.value("SELECT md5('1')") not in daemon.get(route).text
 
     set_limit(pipeline, 2_000_000)
-    await_text(page, "#concerns", "All 2 tables are streaming.")
+    await_text(page, "#findings", "All 2 tables are streaming.")
     assert daemon.metric("walferry_paused_held_bytes") == 0
 
     daemon.kill()

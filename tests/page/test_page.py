@@ -12,6 +12,8 @@ from playwright.sync_api import expect
 from tests.page.staging import StagedDaemon, await_text, table
 from tests.support.proxy import Proxy
 from walferry.errors import GapError
+from walferry.fixes import Command, Fix, table_command
+from walferry.health.facts import Silence
 
 pytestmark = pytest.mark.extended
 
@@ -53,7 +55,12 @@ def add_every_kind_of_table(daemon):
     daemon.set_tables(
         table("accounts"),
         table("big", "copying", progress=0.625, detail="a column was added, so it is being copied"),
-        table("logs", "stale", detail="a column was retyped", fix="run `walferry snapshot public.logs`"),
+        table(
+            "logs",
+            "stale",
+            detail="a column was retyped",
+            fix=Fix("run ", table_command("snapshot", "public.logs")),
+        ),
         table("a_very_long_name_" * 4),
     )
     daemon.pause_for_a_fault("orders")
@@ -62,7 +69,7 @@ def add_every_kind_of_table(daemon):
 def test_a_healthy_pipeline_shows_its_plots_its_slot_and_each_tables_topic_and_rate(daemon, visit):
     page = visit(daemon.url)
 
-    expect(page.locator("#concerns")).to_have_text("All is wellAll 3 tables are streaming.")
+    expect(page.locator("#findings")).to_have_text("All is wellAll 3 tables are streaming.")
     expect(page).to_have_title("All is well · shop")
     expect(page.get_by_role("img", name="Lag over the last 10 min, with a peak of 2.5 s")).to_be_visible()
     expect(page.get_by_role("img", name=re.compile("Rate over the last 10 min.* 4,1"))).to_be_visible()
@@ -74,15 +81,16 @@ def test_a_healthy_pipeline_shows_its_plots_its_slot_and_each_tables_topic_and_r
 
 def test_a_fault_appears_by_itself_with_its_cause_and_troubled_tables_come_first(daemon, visit):
     page = visit(daemon.url)
-    await_text(page, "#concerns", "All is well")
+    await_text(page, "#findings", "All is well")
 
     add_every_kind_of_table(daemon)
 
-    await_text(page, "#concerns", "A fault has paused public.orders, while 4 tables go on")
-    expect(page.locator("#concerns")).to_contain_text("has 3145882 bytes")
-    expect(page.locator("#concerns code")).to_have_text(
-        [DISCARD, "walferry doctor", "walferry snapshot public.logs"]
+    await_text(page, "#findings", "A fault has paused public.orders, while 4 tables go on")
+    expect(page.locator("#findings")).to_contain_text("has 3145882 bytes")
+    expect(page.locator("#findings code")).to_have_text(
+        [re.compile("^kafka-configs.sh"), DISCARD, "walferry snapshot public.logs"]
     )
+    expect(page.locator("#findings .command:has(.lossy) code")).to_have_text([DISCARD])
     assert names(page).all_inner_texts()[:3] == ["public.orders", "public.logs", "public.big"]
     expect(page.locator("tbody").first).to_contain_text("It holds 2.4 GB of WAL.")
     expect(page.locator("tbody").nth(2)).to_contain_text("62%")
@@ -91,10 +99,11 @@ def test_a_fault_appears_by_itself_with_its_cause_and_troubled_tables_come_first
 def test_the_keyboard_alone_copies_a_command_and_searches_and_a_refresh_keeps_the_focus(daemon, visit):
     add_every_kind_of_table(daemon)
     page = visit(daemon.url)
-    await_text(page, "#concerns", "paused")
+    await_text(page, "#findings", "paused")
 
     page.keyboard.press("Tab")
-    daemon.monitor.lag_bytes = 7_000_000
+    page.keyboard.press("Tab")
+    daemon.set_slot(2_700_000_000, 17_300_000_000, lag_bytes=7_000_000)
     await_text(page, "#lag", "7 MB")
     expect(page.locator(":focus")).to_have_accessible_name(f"Copy {DISCARD}")
     page.keyboard.press("Enter")
@@ -125,7 +134,7 @@ def test_five_thousand_tables_are_all_searched_though_few_are_drawn(daemon, visi
 
 
 def test_the_busiest_tables_can_be_put_first_after_the_troubled_ones(daemon, visit):
-    daemon.set_tables(*daemon.metrics.tables.values(), table("z", "stale"))
+    daemon.set_tables(*daemon.observations.tables.values(), table("z", "stale"))
     page = visit(daemon.url)
 
     page.get_by_role("button", name="Records/s").click()
@@ -136,7 +145,7 @@ def test_the_busiest_tables_can_be_put_first_after_the_troubled_ones(daemon, vis
 def test_it_says_when_the_daemon_hangs_or_is_gone_and_recovers_by_itself(daemon, visit, cleanup):
     proxy = cleanup.enter_context(Proxy(daemon.port))
     page = visit(f"http://127.0.0.1:{proxy.port}")
-    await_text(page, "#concerns", "All is well")
+    await_text(page, "#findings", "All is well")
 
     proxy.stall()
     await_text(page, "[role=alert]", "no answer in time")
@@ -145,22 +154,35 @@ def test_it_says_when_the_daemon_hangs_or_is_gone_and_recovers_by_itself(daemon,
     expect(names(page)).to_have_count(3)
 
     proxy.resume()
-    await_text(page, "#concerns", "All is well")
+    await_text(page, "#findings", "All is well")
     expect(page.get_by_role("alert")).to_be_hidden()
 
     page.context.set_offline(True)
     await_text(page, "[role=alert]", "no connection")
 
 
+def test_a_stall_shows_no_green_table_and_no_old_figure_and_links_to_its_entry(daemon, visit):
+    page = visit(daemon.url)
+    await_text(page, "#findings", "All is well")
+
+    daemon.facts = {"silences": [Silence("Kafka does not answer", 9)], "unsampled_seconds": 9}
+
+    await_text(page, "#findings", "Kafka does not answer")
+    expect(page.locator("tbody .badge")).to_have_text(["waiting"] * 3)
+    expect(page.locator("#lag .value, #slot .value")).to_have_text(["Unknown", "Unknown"])
+    page.get_by_role("link", name="stall", exact=True).click()
+    expect(page.locator("tr:target")).to_contain_text("A server has been silent")
+
+
 def test_markup_in_a_name_or_an_error_stays_text(daemon, visit):
-    texts = {"detail": MARKUP, "reason": MARKUP, "fix": f"{MARKUP} `{MARKUP}`"}
+    texts = {"detail": MARKUP, "reason": MARKUP, "fix": Fix(MARKUP, Command(MARKUP))}
     daemon.set_tables(table(MARKUP, "paused", **texts), table(f"</script>{MARKUP}"))
-    daemon.metrics.enter("blocked", GapError(MARKUP, why=MARKUP, fix=texts["fix"]))
+    daemon.observations.enter("blocked", GapError(MARKUP, why=MARKUP, fix=texts["fix"]))
 
     page = visit(daemon.url)
 
     expect(names(page)).to_have_text([f"public.{MARKUP}", f"public.</script>{MARKUP}"])
-    expect(page.locator("#concerns code").first).to_have_text(MARKUP)
+    expect(page.locator("#findings code").first).to_have_text(MARKUP)
     expect(page.locator("img")).to_have_count(0)
 
 
@@ -201,3 +223,7 @@ def test_on_a_small_phone_nothing_overflows_and_all_text_is_legible(daemon, visi
     contrast, background = page.evaluate(LOWEST_CONTRAST)
     assert contrast >= 4.5
     assert (background > 0.5) == (scheme == "light")
+    expect(page.get_by_role("button", name="Find a table")).to_be_in_viewport()
+    page.get_by_role("button", name="Find a table").click()
+    expect(page.get_by_role("searchbox")).to_be_in_viewport()
+    expect(page.get_by_role("searchbox")).to_be_focused()

@@ -20,11 +20,12 @@ def as_json(pipeline, command):
 
 
 def series(metrics):
-    """The name, type and labels of each sample in the answer of /metrics."""
+    """The name, type and labels of each sample in the answer of /metrics, but for times of creation."""
     return {
         (sample.name, family.type, *sorted(f"{name}={value}" for name, value in sample.labels.items()))
         for family in text_string_to_metric_families(metrics)
         for sample in family.samples
+        if not sample.name.endswith("_created")
     }
 
 

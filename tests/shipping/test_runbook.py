@@ -9,7 +9,11 @@ from prometheus_client import generate_latest
 
 from tests.support.tools import ROOT
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError
-from walferry.metrics import Metrics
+from walferry.health.assessment import assess
+from walferry.health.facts import Facts
+from walferry.health.result import STATES_NEEDING_ATTENTION
+from walferry.metrics import Counters, registry_of
+from walferry.service.page import runbook
 from walferry.settings.environment import NAMES
 
 RUNBOOK = (ROOT / "docs" / "runbook.md").read_text()
@@ -48,9 +52,18 @@ def test_every_other_reason_has_an_entry_too():
     with_own_manual = (package / "consumer", package / "mirror")
     paths = [path for path in package.rglob("*.py") if not any(map(path.is_relative_to, with_own_manual))]
     named = {slug for path in paths for slug in re.findall(r'\breason="(\w+)"', path.read_text())}
-    others = (named | {OutageError.default_reason}) - {reason for reason, _ in raised_reasons()}
+    others = (named | {OutageError.default_reason, *STATES_NEEDING_ATTENTION}) - {
+        reason for reason, _ in raised_reasons()
+    }
     section = RUNBOOK.partition("## Other reasons")[2]
     assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == others
+
+
+def test_the_daemons_own_copy_has_an_anchor_for_each_reason_and_no_dead_link():
+    served = runbook().decode()
+    anchors = set(re.findall(r' id="([^"]+)"', served))
+    assert {f"reason-{reason}" for reason in re.findall(r"^\| `(\w+)` \|", RUNBOOK, re.MULTILINE)} <= anchors
+    assert set(re.findall(r' href="(?!data:)#?([^"]+)"', served)) <= anchors
 
 
 def test_each_alert_links_to_an_entry_of_its_own():
@@ -66,6 +79,7 @@ def test_the_settings_that_it_names_exist():
 
 
 def test_the_operations_page_lists_every_metric():
-    served = generate_latest(Metrics(table_label=True).registry).decode()
-    families = set(re.findall(r"^# TYPE (walferry_\w+)(?<!_created) ", served, re.MULTILINE))
+    registry = registry_of(Counters(table_label=True), lambda: assess(Facts(phase="starting")))
+    served = generate_latest(registry).decode()
+    families = set(re.findall(r"^# TYPE (walferry_\w+) ", served, re.MULTILINE))
     assert set(re.findall(r"^\| `(walferry_\w+)` \|", OPERATIONS, re.MULTILINE)) == families

@@ -63,9 +63,14 @@ def assert_blocked(pipeline, reason, *phrases):
             status.get("state") == "blocked" and all(each in status["detail"] for each in phrases) and status
         )
 
-    assert daemon.wait_until(shown, f"a block that says {phrases}")["reason"] == reason
+    status = daemon.wait_until(shown, f"a block that says {phrases}")
+    assert status["reason"] == reason
+    for finding in status["findings"]:  # no safe command follows a lossy one
+        marks = [command["is_lossy"] for command in finding["commands"]]
+        assert marks == sorted(marks)
     ready, logged = daemon.get("/readyz"), daemon.logs("blocked")[-1]
-    assert (ready.status_code, daemon.get("/healthz").status_code) == (503, 200)
+    is_flowing = bool(status["tables_by_state"].keys() & {"streaming", "copying", "sweeping"})
+    assert (ready.status_code, daemon.get("/healthz").status_code) == (200 if is_flowing else 503, 200)
     assert (logged["level"], logged["reason"]) == ("error", reason)
     for phrase in phrases:
         assert phrase in ready.text

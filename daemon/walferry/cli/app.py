@@ -11,7 +11,7 @@ import typer
 from walferry.cli import commands, copies, doctor, mirror, pausing, setup, status, verify
 from walferry.cli.debezium import import_debezium
 from walferry.cli.terminal import show_error
-from walferry.service import triage
+from walferry.service import error_policy
 from walferry.settings.env_file import added_variables
 
 app = typer.Typer(
@@ -63,7 +63,7 @@ def _options(
 def run_command() -> None:
     try:
         app(prog_name="walferry")
-    except triage.EXPECTED as failure:
-        error = triage.explain(failure)
+    except error_policy.EXPECTED as failure:
+        error = error_policy.explain(failure)
         show_error(error)
         sys.exit(error.exit_code)

@@ -36,7 +36,7 @@ def reset(
     A blocked daemon may keep running, and carries on afterwards. A healthy one must be stopped.
     """
     why = "It drops the slot with any unpublished changes. An outbox's events among them are lost for good."
-    _require(yes, "reset", f"{why} For one table's trouble, `walferry pause --discard` is enough.")
+    _require(yes, "reset", f"{why} For one table's fault, `walferry pause --discard` is enough.")
     with open_servers() as servers:
         for sentence in maintenance.losses(servers):
             say(sentence)
@@ -62,14 +62,24 @@ def drop(
     keep_slot: Annotated[
         bool, typer.Option("--keep-slot", help="Leave the slot, for another program.")
     ] = False,
+    slot_only: Annotated[
+        bool, typer.Option("--slot-only", help="Remove only the slot, which frees its WAL. Needs no Kafka.")
+    ] = False,
 ) -> None:
     """Retire a stopped pipeline: remove its slot and its state. Data topics stay."""
     _require(yes, "drop", "The pipeline cannot go on from its position afterwards.")
+    if keep_slot and slot_only:
+        raise SetupError("--keep-slot and --slot-only leave nothing to remove", fix="choose one of them")
     with open_servers() as servers:
-        removed = maintenance.drop(servers, keep_slot=keep_slot)
+        if slot_only:
+            removed = maintenance.drop_slot_only(servers)
+        else:
+            removed = maintenance.drop(servers, keep_slot=keep_slot)
         say(f"Removed {', '.join(removed)}." if removed else "There was nothing to remove.")
         if keep_slot:
             say(f"Slot {servers.settings.slot} stays, and holds WAL until something reads or drops it.")
+        if slot_only:
+            say("The state topic stays. Once Kafka answers, `walferry drop --yes` removes it.")
 
 
 def peek(

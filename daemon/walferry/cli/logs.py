@@ -2,6 +2,8 @@
 
 import logging
 import sys
+import time
+from collections import Counter
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -9,6 +11,9 @@ import structlog
 
 from walferry.cli.terminal import printable
 from walferry.settings import ServiceSettings
+
+_MOST_ALIKE_LINES = 100
+_ALIKE_SECONDS = 60
 
 
 def configure(settings: ServiceSettings, *, is_daemon: bool) -> None:
@@ -22,8 +27,14 @@ def configure(settings: ServiceSettings, *, is_daemon: bool) -> None:
             _make_printable,
             structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), sort_keys=False),
         ]
+    limits: list[Any] = [] if level == "debug" else [TableLineLimit()]
     structlog.configure(
-        processors=[structlog.processors.add_log_level, structlog.processors.TimeStamper("iso"), *renderers],
+        processors=[
+            *limits,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso"),
+            *renderers,
+        ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
         cache_logger_on_first_use=True,
@@ -34,7 +45,32 @@ def configure(settings: ServiceSettings, *, is_daemon: bool) -> None:
     )
 
 
+class TableLineLimit:
+    """Keeps thousands of tables from drowning the log in routine lines. It drops no warning and no error."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._counted_from = time.monotonic()
+
+    def __call__(
+        self, _logger: object, level: str, line: MutableMapping[str, Any]
+    ) -> MutableMapping[str, Any]:
+        if level != "info" or "table" not in line:
+            return line
+        if time.monotonic() - self._counted_from > _ALIKE_SECONDS:
+            self._counts, self._counted_from = Counter(), time.monotonic()
+        self._counts[line["event"]] += 1
+        count = self._counts[line["event"]]
+        if count > _MOST_ALIKE_LINES:
+            raise structlog.DropEvent
+        if count == _MOST_ALIKE_LINES:
+            line["note"] = "more lines like this are left out for up to a minute, except at the level debug"
+        return line
+
+
 class _Relay(logging.Handler):
+    """Passes the Kafka client's own log on to ours."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.name == "librdkafka":  # the HTTP and AWS libraries would log their credentials
             structlog.get_logger().debug(record.getMessage(), source=record.name)

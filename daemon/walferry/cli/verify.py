@@ -46,13 +46,15 @@ def verify(
         if repaired:
             say("\nAfter the repair:")
             _show(repaired)
-        verdict = (
-            "Differences found" if differs else "Not judged" if is_unanswered else "No differences found"
-        )
-        where = " in the tables that were judged" * (
-            not differs and not is_unanswered and judged < len(reports)
-        )
-        say(f"\n{verdict}{where}. Tables judged: {judged} of {len(reports)}.")
+        if differs:
+            verdict = "Differences found"
+        elif is_unanswered:
+            verdict = "Not judged"
+        elif judged < len(reports):
+            verdict = "No differences found in the tables that were judged"
+        else:
+            verdict = "No differences found"
+        say(f"\n{verdict}. Tables judged: {judged} of {len(reports)}.")
     if differs or is_unanswered:
         raise typer.Exit(1 if differs else SetupError.exit_code)
 

@@ -15,6 +15,7 @@ from typing import Literal, Self, TypeVar
 import structlog
 
 from walferry.compare.differences import Differences
+from walferry.health.facts import Wait
 from walferry.kafka.clients import Clients
 from walferry.kafka.reading import Message, TopicReader
 from walferry.kafka.registry import Registry
@@ -258,13 +259,13 @@ class Comparison:
         sql, table = self._connection, self._plan.table
         leaves = [leaf.oid for leaf in self._source.published.leaves]
         writers = open_writers(sql, {table.oid: leaves})[table.oid]
-        started, named = time.monotonic(), False
+        started = time.monotonic()
         while running := current_snapshot(sql).unseen(writers):
             waited = time.monotonic() - started
-            if waited > 1 and not named:
-                named = True
-                names = sorted({writers[xid] for xid in running})
-                log.warning("comparing waits for open transactions", table=str(table), transactions=names)
+            transactions = tuple(writers[xid] for xid in sorted(running))
+            wait = Wait("comparing", table=str(table), transactions=transactions)
+            self._watchdog.waits.note(wait)
+            self._progress(f"waiting for {', '.join(map(str, transactions))}", 0)
             if seconds is not None and waited > seconds:
                 return
             self._watchdog.sleep(0.02)

@@ -6,9 +6,10 @@ from confluent_kafka import KafkaError, TopicCollection
 from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[attr-defined]
 
 from walferry.errors import Advice, SetupError
+from walferry.fixes import Fix, alter_topic
 from walferry.kafka.clients import Clients
 from walferry.kafka.failures import ACL_FIX
-from walferry.kafka.tools import TOPIC_RIGHTS, alter_command
+from walferry.kafka.tools import TOPIC_RIGHTS
 from walferry.kafka.topics import Purpose, Topic, Topics
 
 _TRANSACTION_LOG = "__transaction_state"
@@ -61,13 +62,13 @@ def check_topic(name: str, topic: Topic, purpose: Purpose) -> Iterator[SetupErro
         yield SetupError(
             f"topic {name} is compacted, but gets {purpose.value}",
             why="Kafka takes no null key there, and keeps only the last record of each key.",
-            fix=f"run: {alter_command(name, 'cleanup.policy=delete')}",
+            fix=Fix("run ", alter_topic(name, "cleanup.policy=delete")),
             reason="topic",
         )
     if purpose in (Purpose.STATE, Purpose.SCHEMA) and topic.expires:
         yield SetupError(
             f"topic {name} deletes old records, but holds {purpose.value}",
-            fix=f"run: {alter_command(name, 'cleanup.policy=compact')}",
+            fix=Fix("run ", alter_topic(name, "cleanup.policy=compact")),
             reason="topic",
         )
     if purpose in (Purpose.STATE, Purpose.REQUESTS) and topic.layout.partitions != 1:
@@ -98,12 +99,12 @@ def _risks(topic: Topic, purpose: Purpose) -> Iterator[tuple[str, str]]:
     elif topic.config.get("min.insync.replicas") == "1":
         yield (
             "counts a record as stored on one replica",
-            f"run: {alter_command('TOPIC_NAME', 'min.insync.replicas=2')}",
+            f"run: {alter_topic('TOPIC_NAME', 'min.insync.replicas=2').line}",
         )
     if topic.config.get("unclean.leader.election.enable") == "true":
         yield (
             "can lose committed records in an unclean election",
-            f"run: {alter_command('TOPIC_NAME', 'unclean.leader.election.enable=false')}",
+            f"run: {alter_topic('TOPIC_NAME', 'unclean.leader.election.enable=false').line}",
         )
     if purpose is Purpose.TRANSACTIONS and topic.layout.partitions > 1:
         yield (
@@ -113,5 +114,5 @@ def _risks(topic: Topic, purpose: Purpose) -> Iterator[tuple[str, str]]:
     if purpose is Purpose.TABLE and topic.expires:
         yield (
             "deletes old records, so a new consumer cannot rebuild the table",
-            f"run: {alter_command('TOPIC_NAME', 'cleanup.policy=compact')}",
+            f"run: {alter_topic('TOPIC_NAME', 'cleanup.policy=compact').line}",
         )

@@ -38,6 +38,12 @@ _BAD_RECORD = (
     KafkaError.INVALID_RECORD,
     KafkaError.INVALID_TIMESTAMP,
 )
+_OUT_OF_REACH = (
+    KafkaError._TRANSPORT,
+    KafkaError._ALL_BROKERS_DOWN,
+    KafkaError._RESOLVE,
+    KafkaError._TIMED_OUT,
+)
 _NO_TRANSACTIONS = (KafkaError._UNSUPPORTED_FEATURE, KafkaError.INVALID_TRANSACTION_TIMEOUT)
 
 
@@ -81,4 +87,10 @@ def explain(error: KafkaError, action: str) -> WalferryError:
         return OutageError(
             what, why="Another replica has taken over, or a commit timed out.", reason="fenced"
         )
-    return OutageError(what, reason="kafka")
+    if code in _OUT_OF_REACH:
+        return OutageError(
+            f"Kafka does not answer, so walferry cannot {action}: {error.str()}",
+            fix="check that the brokers are running, and can be reached at WALFERRY_KAFKA_BOOTSTRAP_SERVERS",
+            reason="kafka",
+        )
+    return OutageError(f"Kafka failed when walferry tried to {action}: {error.str()}", reason="kafka")

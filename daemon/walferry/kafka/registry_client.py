@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from walferry.errors import OutageError, SetupError, UnpublishableError, shown
+from walferry.fixes import Command, Fix
 from walferry.records.formats.store import SchemaType, SubjectSchema
 from walferry.settings import RegistrySettings
 
@@ -74,14 +75,16 @@ class RegistryClient:
         if response.status_code == HTTPStatus.CONFLICT:
             why = f"Consumers of subject {schema.subject} might be unable to read its records."
             allow = self._curl(f"config/{subject}", '{"compatibility":"NONE"}')
-            fix = f"once they are ready for the new schema, allow it with `{allow}`"
+            fix = Fix("once they are ready for the new schema, allow it with ", Command(allow))
         elif isinstance(answer, dict) and answer.get("error_code") == _OPERATION_NOT_PERMITTED:
             why = f"Subject {schema.subject}, or the whole registry, is in a mode that takes no new schemas."
             allow = self._curl(f"mode/{subject}", '{"mode":"READWRITE"}')
-            fix = f"let the subject take them, with `{allow}`"
+            fix = Fix("let the subject take them, with ", Command(allow))
         else:
             why = f"It does not take this {schema.type.title()} schema under any compatibility rule."
-            fix = "leave out a column that it objects to with WALFERRY_EXCLUDE_COLUMNS, or use another format"
+            fix = Fix(
+                "leave out a column that it objects to with WALFERRY_EXCLUDE_COLUMNS, or use another format"
+            )
         return UnpublishableError(
             f"the schema registry refuses the schema of {schema.owner}: {_reason(response)}",
             why=why,

@@ -9,10 +9,6 @@ from walferry.settings import Settings
 TOPIC_RIGHTS = ("Read", "Write", "Describe", "DescribeConfigs")
 
 
-def alter_command(name: str, config: str) -> str:
-    return f"kafka-configs.sh --bootstrap-server $BROKERS --alter --topic {name} --add-config {config}"
-
-
 def abort_command(name: str, partition: int, offset: int) -> str:
     where = f"--topic {name} --partition {partition} --start-offset {offset}"
     return f"kafka-transactions.sh --bootstrap-server $BROKERS abort {where}"

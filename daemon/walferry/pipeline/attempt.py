@@ -12,7 +12,6 @@ from walferry.errors import OutageError
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout
-from walferry.metrics import Metrics
 from walferry.pipeline import watchers
 from walferry.pipeline.backfill.barriers import ActivityReads
 from walferry.pipeline.backfill.first_copy import FirstCopy
@@ -21,6 +20,7 @@ from walferry.pipeline.backfill.sweep_reads import SweepReads
 from walferry.pipeline.continuity import slot_position
 from walferry.pipeline.faults import Retries
 from walferry.pipeline.loop import Loop
+from walferry.pipeline.observations import Observations
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.request_queue import RequestQueue
 from walferry.pipeline.restart import Restart
@@ -53,7 +53,12 @@ class Attempt:
     """One run of the pipeline: the checks, taking the lead, the start, and then the loop."""
 
     def __init__(
-        self, settings: Settings, metrics: Metrics, patience: float, retries: Retries, restart: Restart
+        self,
+        settings: Settings,
+        observations: Observations,
+        patience: float,
+        retries: Retries,
+        restart: Restart,
     ) -> None:
         """`restart` says what the previous attempt wants done differently."""
         self.watchdog = Watchdog(patience)
@@ -61,7 +66,12 @@ class Attempt:
         """It got as far as standing by or streaming, so its settings were right."""
         self.can_drain = False
         """It will notice that it is to stop by itself, and has something to finish."""
-        self._settings, self._metrics, self._retries, self._restart = settings, metrics, retries, restart
+        self._settings, self._observations, self._retries, self._restart = (
+            settings,
+            observations,
+            retries,
+            restart,
+        )
         self._servers = Servers(settings, self.watchdog)
         self._cleanup = ExitStack()
         self._wake = threading.Event()
@@ -102,7 +112,7 @@ class Attempt:
         self._cleanup.callback(publisher.close)
         leadership.fence(servers, publisher)
         startup, first_copy = self._open(publisher)
-        self._metrics.stream_is_open = True
+        self._observations.stream_is_open = True
         loop, slot_connections = self._build(startup, first_copy)
         self._loop, self.has_started, self.can_drain = loop, True, True
         loop.run(stop, self._wake)
@@ -121,13 +131,15 @@ class Attempt:
     def _await_lead(self) -> None:
         while rival := leadership.rival(self._servers):
             if not self.has_started:
-                log.info("standing by", why=rival)
-                self.has_started, self._metrics.behind_since = True, None
-                self._metrics.enter("standby")
+                log.info("standing by", why=str(rival))
+                self.has_started = True
+            self._observations.stand_by(rival)
             if self._succeeds_debezium:
                 self._watch_predecessor()
             self.watchdog.beat("standing by")
             self.watchdog.sleep(_STANDBY_SECONDS)
+        if self._observations.phase == "standby":
+            self._observations.enter("starting")
         if server.database(self._servers.sql) != self._servers.database:
             raise OutageError("the server was promoted while we stood by", reason="postgres")
 
@@ -189,7 +201,9 @@ class Attempt:
             postpones_publications=settings is not self._settings,
         )
         self._opened_at = head.position
-        loop = assemble(startup.context, servers.planner, startup.follower, source, self._metrics, watchdog)
+        loop = assemble(
+            startup.context, servers.planner, startup.follower, source, self._observations, watchdog
+        )
         self._cleanup.callback(loop.work.close)
         self._watch(startup.checkpoint, own, loop.requests)
         return loop, slot_connections

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from walferry.errors import GapError, OutageError
+from walferry.fixes import RESET, Fix
 from walferry.kafka.topics import Layout, Topics
 from walferry.pipeline.servers import Servers
 from walferry.postgres.catalog import publication_oids
-from walferry.postgres.failures import RESET
 from walferry.protocol import LSN
 from walferry.replication import Slot, SystemIdentity
 from walferry.state.checkpoint import Checkpoint, Head, SourceIdentity
@@ -72,8 +72,11 @@ def check_origin(stored: SourceIdentity, found: SourceIdentity, name: str) -> No
         raise GapError(
             f"pipeline {name} belongs to another database or slot",
             why=f"Its checkpoint is for {described(stored)}, and this is {described(found)}.",
-            fix=f"for a second pipeline, choose another WALFERRY_NAME."
-            f" If the database was moved or upgraded, {RESET}",
+            fix=Fix(
+                "for a second pipeline, choose another WALFERRY_NAME."
+                " If the database was moved or upgraded, ",
+                RESET,
+            ),
             reason="other_database",
         )
 
@@ -93,7 +96,7 @@ def slot_position(slot: Slot | None, name: str) -> LSN:
         raise GapError(
             f"slot {name} was invalidated ({slot.invalidation_reason})",
             why=_LOST,
-            fix=hint + RESET,
+            fix=Fix(hint, RESET),
             reason="slot_invalidated",
         )
     return slot.confirmed_flush_lsn or LSN(0)
@@ -112,7 +115,7 @@ def _follow_timeline(servers: Servers, checkpoint: Checkpoint, timeline: int) ->
         raise GapError(
             f"the server is on timeline {timeline}, and our timeline {head.origin.timeline} {where}",
             why="The topics hold changes that this server never had.",
-            fix=f"connect to the server that has them, or {RESET}",
+            fix=Fix("connect to the server that has them, or ", RESET),
             reason="history_differs",
         )
     # Nothing was published beyond the fork, but the new timeline has its own commits there.
@@ -144,7 +147,7 @@ def check_publications(known: Mapping[str, int], existing: Mapping[str, int], na
             raise GapError(
                 f"publication {name} was dropped" + ", and created again" * (name in existing),
                 why="PostgreSQL sends no changes from the time without it.",
-                fix=RESET if name in existing else f"create it again, and {RESET}",
+                fix=RESET if name in existing else Fix("create it again, and ", RESET),
                 reason="publication_gone",
             )
 

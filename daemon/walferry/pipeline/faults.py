@@ -96,8 +96,6 @@ class TableFaults:
         self._obstacle: WalferryError | None = None
         self._of_catalog: dict[int, WalferryError] = {}
         self._retries = retries
-        for oid in store.faulty:
-            self._log(oid)
 
     def obstacle(self) -> WalferryError | None:
         """The fault that is to stop every table, if the settings ask for that."""
@@ -122,9 +120,7 @@ class TableFaults:
         before = self._store.states[oid]
         self._store.apply(oid, transitions.paused, cause, position, self._head.floor, fault)
         after = self._store.states[oid]
-        if after.fault and after.fault != before.fault:
-            self._log(oid)
-        elif cause in ("lock", "topic") and not before.pause:
+        if cause in ("lock", "topic") and not before.pause:
             log.warning("paused a table", table=after.name, why=status_of(after).detail)
         if cause in ("fault", "lock") and not before.pause and after.definition.is_planned:
             for other in tables_writing_to(self._store, after.definition.topics):
@@ -167,8 +163,6 @@ class TableFaults:
             return
         self._note_failure(oid, error, seconds)
         self._store.apply(oid, transitions.work_failed, Fault.of(error))
-        if self._store.states[oid].fault != before.fault:
-            self._log(oid)
 
     def topic_lost(self, oid: int, error: GapError, position: Position) -> None:
         self.pause(oid, "fault", position, Fault.of(error))
@@ -228,7 +222,3 @@ class TableFaults:
         checks = min(2**failures, _LONGEST_REST_CHECKS)
         rest = max(seconds * _REST_FOR_EACH_SECOND, checks * self._settings.check_seconds)
         self._retries[oid] = _Retry(failures + 1, self._clock.monotonic() + rest)
-
-    def _log(self, oid: int) -> None:
-        if error := error_of(self._store.states[oid]):
-            log.error("blocked", reason=error.reason, table=error.table, what=error.what, **error.details)

@@ -123,6 +123,7 @@ class Loop:
             self._publisher.poll()
         streams.confirm()
         self._head_has_changed |= self._reporter.note_progress(has_caught_up=streams.has_caught_up)
+        self._head_has_changed |= self._reporter.note_waits()
         return self.work.order() or progressed
 
     def _take_news(self) -> bool:

@@ -14,6 +14,7 @@ from walferry.pipeline.restart import Restart
 from walferry.pipeline.servers import Servers
 from walferry.postgres.checks import check_not_synchronous
 from walferry.postgres.connections import Connections
+from walferry.settings import Settings
 from walferry.watchdog import Watchdog
 
 log = structlog.get_logger()
@@ -21,6 +22,7 @@ log = structlog.get_logger()
 _REST_FOR_EACH_SECOND = 30  # with thousands of topics a look takes long, so looks grow rarer
 _LONGEST_REST_SECONDS = 30
 _MANY_TOPICS = 100
+_PING_SECONDS = 2  # between rarer looks, one small request shows that Kafka still answers
 
 
 def watch_source(connections: Connections, seconds: float, watchdog: Watchdog) -> None:
@@ -43,21 +45,35 @@ def watch_kafka(
     clients, settings, topic = servers.clients, servers.settings, servers.settings.requests_topic
     answered_at = time.monotonic()
     due = answered_at + settings.check_seconds
-    with TopicReader(clients, topic, own[topic], next_request, wait_ms=1000) as reader:
+    with (
+        TopicReader(clients, topic, own[topic], next_request, wait_ms=1000) as reader,
+        servers.watchdog.listening("Kafka does not answer") as note_answer,
+    ):
         while True:
             for message in reader.poll(settings.idle_seconds):
                 deliver(message.offset() or 0, message.value() or b"")
-            if (started := time.monotonic()) < due:
+            started = time.monotonic()
+            if started < min(due, answered_at + _PING_SECONDS):
                 continue
             try:
-                _check_topics(clients, own, expected)
+                if started >= due:
+                    _check_topics(clients, own, expected)
+                    due = time.monotonic() + _rest(settings, time.monotonic() - started, len(expected()))
+                else:
+                    Topics(clients).layouts([topic])
                 answered_at = time.monotonic()
+                note_answer()
             except OutageError as outage:
                 if time.monotonic() - answered_at > settings.stall_seconds:
                     raise
                 log.warning("the topics could not be checked", why=outage.what)
-            earned = min((time.monotonic() - started) * _REST_FOR_EACH_SECOND, _LONGEST_REST_SECONDS)
-            due = time.monotonic() + max(settings.check_seconds, earned * (len(expected()) > _MANY_TOPICS))
+                servers.watchdog.sleep(min(settings.check_seconds, _PING_SECONDS))
+
+
+def _rest(settings: Settings, look_seconds: float, topic_count: int) -> float:
+    if topic_count <= _MANY_TOPICS:
+        return settings.check_seconds
+    return max(settings.check_seconds, min(look_seconds * _REST_FOR_EACH_SECOND, _LONGEST_REST_SECONDS))
 
 
 def _check_topics(

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from walferry.metrics import Metrics
 from walferry.pipeline.backfill.barriers import ActivityReads, Barriers
 from walferry.pipeline.backfill.copies import Copies
 from walferry.pipeline.backfill.first_copy import FirstCopy
@@ -13,6 +12,7 @@ from walferry.pipeline.backfill.sweeps import Sweeps
 from walferry.pipeline.backfill.work import TopicWork
 from walferry.pipeline.context import Context
 from walferry.pipeline.loop import Loop
+from walferry.pipeline.observations import Observations
 from walferry.pipeline.reporting import Reporter
 from walferry.pipeline.request_queue import RequestQueue
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
@@ -55,7 +55,7 @@ def assemble(
     planner: Planner,
     follower: CatalogFollower,
     source: SourceReads,
-    metrics: Metrics,
+    observations: Observations,
     watchdog: Watchdog,
 ) -> Loop:
     """Builds the loop, once `follower` has taken the attempt's first look at the catalog."""
@@ -71,7 +71,7 @@ def assemble(
 
     copies = Copies(context, main, catalog, source.tables, source.first_copy, has_ranges=source.has_ranges)
     sweeps = Sweeps(context, main, copies, source.sweeps)
-    barriers = Barriers(context, source.activity, follower.has_settled)
+    barriers = Barriers(context, source.activity, follower.has_settled, watchdog.waits)
     work = TopicWork(context.store, main.cursor, barriers, copies, sweeps)
 
     catch_up = CatchUp(context, main, source.lookups, source.slots, open_second_stream, copies.keeps_paused)
@@ -84,5 +84,5 @@ def assemble(
         postpones_publications=source.postpones_publications,
     )
     requests = RequestQueue(context, catalog, source.requests_topic_id)
-    reporter = Reporter(metrics, context.head, context.store, context.faults, main)
+    reporter = Reporter(context, observations, main, watchdog.waits)
     return Loop(context, streams, work, catalog, requests, reporter, watchdog)

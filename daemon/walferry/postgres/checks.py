@@ -10,6 +10,7 @@ from typing import NamedTuple
 from psycopg import errors, sql
 
 from walferry.errors import Advice, SetupError
+from walferry.fixes import Command, Fix, alter_system
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection, Connections
@@ -41,6 +42,8 @@ _UPDATING_PUBLICATIONS = """
     WHERE pubname = ANY(%s) AND (pubupdate OR pubdelete)
 """
 
+_SET_WAL_LEVEL = Command("ALTER SYSTEM SET wal_level = logical;", "sql")
+
 
 def setting(connection: Connection, name: str) -> str | None:
     [(value,)] = connection.execute("SELECT current_setting(%s, true)", [name])
@@ -61,9 +64,13 @@ def check_server(connection: Connection, settings: Settings) -> Iterator[Finding
         yield SetupError(
             f"wal_level is {level}",
             why="Only a logical WAL holds the changes of rows.",
-            fix="run: ALTER SYSTEM SET wal_level = logical; and restart PostgreSQL"
-            " (on RDS set rds.logical_replication = 1, on Cloud SQL cloudsql.logical_decoding = on, on Azure"
-            " the server parameter wal_level; on Neon, enable logical replication for the project)",
+            fix=Fix(
+                "run: ",
+                _SET_WAL_LEVEL,
+                " and restart PostgreSQL"
+                " (on RDS set rds.logical_replication = 1, on Cloud SQL cloudsql.logical_decoding = on, on"
+                " Azure the server parameter wal_level; on Neon, enable logical replication for the project)",
+            ),
             reason="server",
         )
     yield from check_not_synchronous(connection)
@@ -73,15 +80,18 @@ def check_server(connection: Connection, settings: Settings) -> Iterator[Finding
         yield Advice(
             f"idle_replication_slot_timeout is {idle}",
             why="If walferry is down or blocked for that long, its slot is lost and a reset follows.",
-            fix="unless that is longer than any outage, run: "
-            "ALTER SYSTEM SET idle_replication_slot_timeout = 0; SELECT pg_reload_conf();",
+            fix=Fix(
+                "unless that is longer than any outage, run: ",
+                alter_system("idle_replication_slot_timeout", "0"),
+            ),
         )
     if setting(connection, "max_slot_wal_keep_size") == "-1":
         yield Advice(
             "max_slot_wal_keep_size is unlimited",
             why="While walferry is down or blocked, its slot can fill the server's disk.",
-            fix="run, with a size that the disk can spare: "
-            "ALTER SYSTEM SET max_slot_wal_keep_size = '50GB'; SELECT pg_reload_conf();",
+            fix=Fix(
+                "run, with a size that the disk can spare: ", alter_system("max_slot_wal_keep_size", "'50GB'")
+            ),
         )
 
 
@@ -151,8 +161,11 @@ def _check_slot(connection: Connection, settings: Settings) -> Iterator[Finding]
     if slot is None and slots >= int(setting(connection, "max_replication_slots") or 0):
         yield SetupError(
             f"all {slots} replication slots are in use",
-            fix=f"drop an unused one with pg_drop_replication_slot, or run: "
-            f"ALTER SYSTEM SET max_replication_slots = {slots + 5}; and restart PostgreSQL",
+            fix=Fix(
+                "drop an unused one with pg_drop_replication_slot, or run: ",
+                Command(f"ALTER SYSTEM SET max_replication_slots = {slots + 5};", "sql"),
+                " and restart PostgreSQL",
+            ),
             reason="server",
         )
     if slot and (slot.plugin, slot.database) != ("pgoutput", database.name):
@@ -202,14 +215,14 @@ def _check_standby(connection: Connection) -> Iterator[Finding]:
         yield SetupError(
             "this server is a standby, and its primary does not write a logical WAL",
             why="Only a slot on the primary raises effective_wal_level by itself.",
-            fix="run, on the primary: ALTER SYSTEM SET wal_level = logical; and restart it",
+            fix=Fix("run, on the primary: ", _SET_WAL_LEVEL, " and restart it"),
             reason="server",
         )
     elif setting(connection, "hot_standby_feedback") == "off":
         yield Advice(
             "hot_standby_feedback is off on this standby",
             why="A vacuum on the primary can invalidate the slot.",
-            fix="run: ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf();",
+            fix=Fix("run: ", alter_system("hot_standby_feedback", "on")),
         )
 
 
@@ -241,7 +254,11 @@ def check_readable(connection: Connection, tables: Sequence[SourceTable]) -> Ite
             grants += f" GRANT SELECT ON ALL TABLES IN SCHEMA {schemas} TO {role};"
         yield SetupError(
             f"role {role} may not read {len(denied)} tables, such as {denied[0].table}",
-            fix=f"run: {grants} or, for the published tables alone, the script of `walferry setup`",
+            fix=Fix(
+                "run: ",
+                Command(grants, "sql"),
+                " or, for the published tables alone, the script of `walferry setup`",
+            ),
             reason="rights",
         )
     else:
@@ -277,14 +294,14 @@ def _missing_grant(access: _Access) -> SetupError:
     if not access.may_select:
         grants.append(f"GRANT SELECT ON {access.table} TO {access.role};")
     what = f"role {access.role} may not read {access.table}"
-    return SetupError(what, fix=f"run: {' '.join(grants)}", reason="rights")
+    return SetupError(what, fix=Fix("run: ", Command(" ".join(grants), "sql")), reason="rights")
 
 
 def _hidden_rows(access: _Access) -> SetupError:
     return SetupError(
         f"row security hides rows of {access.table} from role {access.role}",
         why="The stream sends every row, and a copy would silently lack some.",
-        fix=f"run: ALTER ROLE {access.role} BYPASSRLS;",
+        fix=Fix("run: ", Command(f"ALTER ROLE {access.role} BYPASSRLS;", "sql")),
         reason="rights",
     )
 

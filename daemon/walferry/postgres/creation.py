@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from psycopg import errors, sql
 
 from walferry.errors import SetupError
+from walferry.fixes import Command, Fix
 from walferry.postgres.connections import Connection
 from walferry.postgres.publishable import families, identity_findings, publishable_tables
 from walferry.replication.publications import Leaf, PlannedTable
@@ -79,6 +80,9 @@ class NewPublication:
     def _refusal(self, why: str) -> SetupError:
         return SetupError(
             f"publication {self._name} cannot be created: {why}",
-            fix=f"as an administrator, on the primary, run: {self._statement().as_string(self._connection)};",
+            fix=Fix(
+                "as an administrator, on the primary, run: ",
+                Command(f"{self._statement().as_string(self._connection)};", "sql"),
+            ),
             reason="publication",
         )

@@ -9,8 +9,9 @@ import psycopg
 from psycopg import errors, sql
 
 from walferry.errors import UnpublishableError
+from walferry.fixes import RESET, Command, Fix
 from walferry.postgres.connections import Connection, Connections
-from walferry.postgres.failures import NOT_UTF8, RESET
+from walferry.postgres.failures import NOT_UTF8
 from walferry.replication import SqlSlots, pgoutput_options
 from walferry.settings import Settings
 
@@ -48,7 +49,7 @@ def located(failure: Exception, settings: Settings) -> Exception:
             table = _table_at(connections.sql(), settings, lsn[0])
     except psycopg.Error:  # with no free slot, say, the general explanation has to do
         return failure
-    way_out = f"PostgreSQL cannot stream past the old value, so then {RESET}"
+    way_out = Fix("PostgreSQL cannot stream past the old value, so then ", RESET)
     return _fault(failure, table[0], table[1], way_out) if table else failure
 
 
@@ -76,6 +77,6 @@ def _fault(error: psycopg.Error, schema: str, name: str, then: str) -> Unpublish
     return UnpublishableError(
         f"table {schema}.{name} has a value that cannot be converted to UTF8",
         why=NOT_UTF8,
-        fix=f"correct it, in the rows that this finds: {rows.as_string()} {then}",
+        fix=Fix("correct it, in the rows that this finds: ", Command(rows.as_string(), "sql"), " ", then),
         reason="encoding",
     )

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import psycopg
 
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError, WalferryError
+from walferry.fixes import RESET, Fix
 
-RESET = "run `walferry reset --yes`, which makes a new slot, and copies and sweeps every table"
 POOLER_FIX = "point WALFERRY_POSTGRES_URL at PostgreSQL's own host and port, and not at a pooler"
 NOT_UTF8 = (
     "Records are UTF-8, and the database's encoding lets in bytes that stand for no character:"
@@ -77,22 +77,27 @@ _RULES = (
         r"^42704 publication",
         GapError,
         "publication_gone",
-        "if it is new in WALFERRY_PUBLICATIONS, take it out, let walferry catch up, and put it back;"
-        f" otherwise {RESET}",
+        Fix(
+            "if it is new in WALFERRY_PUBLICATIONS, take it out, let walferry catch up, and put it back;"
+            " otherwise ",
+            RESET,
+        ),
         "The slot holds changes from a time when the publication did not exist, and cannot get past them.",
     ),
     _Rule(
         r"^0A000 cannot use different",
         GapError,
         "publication_gone",
-        f"give the table the same columns in each publication, and {RESET}",
+        Fix("give the table the same columns in each publication, and ", RESET),
         "The slot holds changes from a time when the publications disagreed, and cannot get past them.",
     ),
     _Rule(
         r"^22021|^22P05",
         UnpublishableError,
         "encoding",
-        f"correct the value, or move the database to UTF8; if the slot still holds the old value, {RESET}",
+        Fix(
+            "correct the value, or move the database to UTF8; if the slot still holds the old value, ", RESET
+        ),
         NOT_UTF8,
     ),
 )

@@ -9,6 +9,7 @@ from psycopg import errors, sql
 from psycopg.pq.abc import PGresult
 
 from walferry.errors import SetupError
+from walferry.fixes import Command, Fix
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
 from walferry.postgres.encoding import naming_table
@@ -103,7 +104,7 @@ def _missing_usage(connection: Connection, source: SourceTable, key: Sequence[st
     return SetupError(
         f"role {role} may not use schema {schemas}, which has the type of the key of {source.table}",
         why="A large value that an update left alone is read from the table, by that key.",
-        fix=f"run: GRANT USAGE ON SCHEMA {schemas} TO {role};",
+        fix=Fix("run: ", Command(f"GRANT USAGE ON SCHEMA {schemas} TO {role};", "sql")),
         reason="rights",
     )
 

@@ -13,13 +13,14 @@ from dataclasses import dataclass, replace
 from psycopg import errors, sql
 from psycopg.pq import TransactionStatus
 
+from walferry.health.facts import OpenTransaction, Wait
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.conditions import select_matching
 from walferry.postgres.connections import Connection
 from walferry.postgres.encoding import naming_table
 from walferry.postgres.ranges import LINE_OVERHEAD, ChunkLimits
 from walferry.postgres.server import flush_at_commit
-from walferry.postgres.visibility import XidSnapshot, current_snapshot
+from walferry.postgres.visibility import XidSnapshot, current_snapshot, lockers_of
 from walferry.replication import copy_data
 from walferry.replication.copying import TIDS_IN_A_PAGE, copy_lines, select_rows
 from walferry.replication.publications import Leaf
@@ -63,14 +64,11 @@ def reading_table() -> Iterator[None]:
 
 def is_locked(connection: Connection, source: SourceTable) -> bool:
     """Whether a lock that shuts readers out is held or awaited, on the table or on one of its partitions."""
-    query = """
-        SELECT EXISTS (SELECT FROM pg_locks WHERE relation = ANY(%s::oid[]) AND mode = 'AccessExclusiveLock'
-                       AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))
-    """
-    [(locked,)] = connection.execute(
-        query, [[source.table.oid, *(leaf.oid for leaf in source.published.leaves)]]
-    )
-    return bool(locked)
+    return bool(_lockers(connection, source))
+
+
+def _lockers(connection: Connection, source: SourceTable) -> tuple[OpenTransaction, ...]:
+    return lockers_of(connection, [source.table.oid, *(leaf.oid for leaf in source.published.leaves)])
 
 
 @dataclass(frozen=True)
@@ -189,7 +187,13 @@ class Scanner:
             columns=list(published.columns),
         )
         with reading_table():
-            cursor = self.connection.execute(probe)
+            try:
+                cursor = self.connection.execute(probe)
+            except errors.LockNotAvailable:
+                self.end()
+                lockers = _lockers(self.connection, source)
+                self._watchdog.waits.note(Wait("reading", "a lock", str(source.table), lockers))
+                raise
         cursor.nextset()
         result = cursor.pgresult
         found = [(result.ftype(n), result.ftablecol(n)) for n in range(result.nfields)] if result else []

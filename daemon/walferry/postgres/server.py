@@ -46,8 +46,23 @@ def try_lock(replication: ReplicationConnection, slot_name: str, idle_seconds: f
         " SELECT count(set_config(name, {}, false)) FROM pg_settings"
         " WHERE name IN ('idle_session_timeout', 'idle_in_transaction_session_timeout')) END"
     )
-    [(taken,)] = replication.connection.execute(query.format(f"walferry {slot_name}", f"{idle_seconds:.0f}s"))
+    [(taken,)] = replication.connection.execute(query.format(_lock_name(slot_name), f"{idle_seconds:.0f}s"))
     return taken is not None
+
+
+def lock_holder(connection: Connection, slot_name: str) -> int | None:
+    """The pid of the server process that has the leader's lock."""
+    query = """
+        SELECT min(pid) FROM pg_locks
+        WHERE locktype = 'advisory' AND granted AND objsubid = 1
+          AND (classid::bigint << 32) | objid::bigint = hashtextextended(%s, 0)
+    """
+    [(pid,)] = connection.execute(query, [_lock_name(slot_name)])
+    return None if pid is None else int(pid)
+
+
+def _lock_name(slot_name: str) -> str:
+    return f"walferry {slot_name}"
 
 
 def wal_end(connection: Connection) -> int:

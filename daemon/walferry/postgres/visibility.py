@@ -9,13 +9,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from walferry.health.facts import OpenTransaction, Wait
 from walferry.postgres.connections import Connection
 from walferry.watchdog import Watchdog
 
 _XIDS = 1 << 32
 
-Writers = dict[int, str]
-"""Unfinished transactions: a name for the log, by id."""
+Writers = dict[int, OpenTransaction]
+"""Unfinished transactions, by id."""
+
+INVISIBLE_COMMIT = Wait(
+    "reading",
+    "a commit to become visible",
+    fix="restore the synchronous standby that the commit is waiting for",
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,7 @@ def await_visible(connection: Connection, xids: Iterable[int], watchdog: Watchdo
     delay = 0.001
     while xids := current_snapshot(connection).unseen(xids):
         watchdog.beat("waiting for a commit to become visible")
+        watchdog.waits.note(INVISIBLE_COMMIT)
         watchdog.sleep(delay := min(delay * 2, 0.1))
 
 
@@ -60,8 +68,7 @@ def open_writers(connection: Connection, leaves: Mapping[int, Iterable[int]]) ->
     """The transactions that may have written to each table, given its leaves. A standby has none."""
     query = """
         WITH locks AS (SELECT * FROM pg_locks WHERE granted AND NOT pg_is_in_recovery())
-        SELECT held.relation, own.transactionid::text::bigint,
-               coalesce('pid ' || own.pid, 'prepared transaction ' || prepared.gid, 'a prepared transaction')
+        SELECT held.relation, own.transactionid::text::bigint, own.pid, prepared.gid
         FROM locks held
         JOIN locks own USING (virtualtransaction)
         LEFT JOIN pg_prepared_xacts prepared ON prepared.transaction = own.transactionid
@@ -71,9 +78,9 @@ def open_writers(connection: Connection, leaves: Mapping[int, Iterable[int]]) ->
     """
     table_of = {leaf: table for table, oids in leaves.items() for leaf in oids}
     writers: dict[int, Writers] = {table: {} for table in leaves}
-    for relation, xid, name in connection.execute(query, [["RowExclusiveLock", "AccessExclusiveLock"]]):
+    for relation, xid, pid, gid in connection.execute(query, [["RowExclusiveLock", "AccessExclusiveLock"]]):
         if relation in table_of:
-            writers[table_of[relation]][xid] = name
+            writers[table_of[relation]][xid] = OpenTransaction(pid, gid)
     return writers
 
 
@@ -90,6 +97,29 @@ def oldest_running_xid(connection: Connection) -> int:
     return int(xid)
 
 
-def slot_blockers(connection: Connection, pid: int) -> list[int]:
-    [(pids,)] = connection.execute("SELECT pg_blocking_pids(%s)", [pid])
-    return list(pids)
+def blockers_of(connection: Connection, pid: int) -> tuple[OpenTransaction, ...]:
+    """The transactions whose end this server process is waiting for, as one that creates a slot does."""
+    query = """
+        WITH locks AS (SELECT * FROM pg_locks WHERE locktype = 'transactionid')
+        SELECT held.pid, prepared.gid
+        FROM locks wanted
+        JOIN locks held USING (transactionid)
+        LEFT JOIN pg_prepared_xacts prepared ON prepared.transaction = transactionid
+        WHERE wanted.pid = %s AND NOT wanted.granted AND held.granted AND held.mode = 'ExclusiveLock'
+    """
+    return tuple(OpenTransaction(*row) for row in connection.execute(query, [pid]))
+
+
+def lockers_of(connection: Connection, relations: Iterable[int]) -> tuple[OpenTransaction, ...]:
+    """The transactions that hold, or wait for, a lock which shuts out the readers of these relations."""
+    query = """
+        WITH locks AS (SELECT * FROM pg_locks)
+        SELECT held.pid, max(prepared.gid)
+        FROM locks held
+        LEFT JOIN locks own ON own.virtualtransaction = held.virtualtransaction AND own.granted
+        LEFT JOIN pg_prepared_xacts prepared ON prepared.transaction = own.transactionid
+        WHERE held.relation = ANY(%s::oid[]) AND held.mode = 'AccessExclusiveLock'
+          AND held.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        GROUP BY held.pid, held.virtualtransaction ORDER BY 1, 2
+    """
+    return tuple(OpenTransaction(*row) for row in connection.execute(query, [list(relations)]))

@@ -1,1 +1,1 @@
-"""The long-running process around the attempts: retries, signals, HTTP and the lag monitor."""
+"""The long-running process around the attempts: retries, signals, the lag monitor, HTTP and the page."""

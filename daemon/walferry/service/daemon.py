@@ -11,18 +11,25 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from importlib.metadata import version
 
 import structlog
 
 from walferry.errors import OutageError, WalferryError
-from walferry.metrics import Metrics
+from walferry.health.assessment import assess
+from walferry.health.result import Health
+from walferry.metrics import Counters
 from walferry.pipeline.attempt import Attempt
 from walferry.pipeline.faults import Retries
+from walferry.pipeline.observations import Observations
 from walferry.pipeline.restart import Restart
 from walferry.postgres.encoding import located
-from walferry.service import triage
-from walferry.service.http import Routes, serve
+from walferry.service import error_policy
+from walferry.service.health_log import HealthLog
+from walferry.service.http import serve
+from walferry.service.measurements import History
 from walferry.service.monitor import Monitor
+from walferry.service.routes import Routes
 from walferry.settings import Settings
 from walferry.state.table_state import Position
 from walferry.watchdog import Stopping
@@ -30,6 +37,7 @@ from walferry.watchdog import Stopping
 log = structlog.get_logger()
 
 _WATCH_SECONDS = 0.2
+_ASSESS_SECONDS = 1
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 3
 _LONGEST_BLOCKED_CHECKS = 15
 _MOST_PATIENCE = 16
@@ -38,9 +46,17 @@ _FAILURES_AT_ONE_POSITION = 5
 
 
 class Daemon:
+    """The process of `walferry run`."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._metrics = Metrics(table_label=settings.metrics_table_label)
+        self._counters = Counters(table_label=settings.metrics_table_label)
+        self._observations = Observations(self._counters)
+        self._monitor = Monitor(settings)
+        self._history = History()
+        self._health_log = HealthLog()
+        self._assessing = threading.Lock()
+        self._assessed_at = 0.0
         self._stop = threading.Event()
         self._signalled_at: float | None = None
         self._attempt: Attempt | None = None
@@ -55,12 +71,16 @@ class Daemon:
         """Returns after SIGTERM. Raises the error that the process should exit with."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
-        monitor = Monitor(self._settings, self._metrics)
-        server = serve(self._settings, Routes(self._settings.name, self._metrics, monitor, self._is_stuck))
+        settings = self._settings
+        server = serve(settings, Routes(settings.name, self._assess, self._counters, self._history))
         log.info(
-            "starting", name=self._settings.name, delivery=self._settings.delivery, port=server.server_port
+            "starting",
+            name=settings.name,
+            version=version("walferry"),
+            delivery=settings.delivery,
+            port=server.server_port,
         )
-        threading.Thread(target=monitor.run, args=(self._stop,), name="monitor", daemon=True).start()
+        threading.Thread(target=self._monitor.run, args=(self._stop,), name="monitor", daemon=True).start()
         with ThreadPoolExecutor(1, "pipeline") as executor:
             attempts = executor.submit(self._keep_trying)
             self._watch(attempts)
@@ -75,23 +95,41 @@ class Daemon:
         while not wait([attempts], _WATCH_SECONDS).done:
             if self._signalled_at is not None and not self._stop.is_set():
                 log.info("stopping")
-                self._metrics.enter("stopping")
+                self._observations.enter("stopping")
                 self._stop.set()
             if attempt := self._attempt:
                 attempt.watchdog.abort_if_stalled()
                 if self._signalled_at is not None and not self._may_drain(attempt, self._signalled_at):
                     attempt.watchdog.abort(Stopping())
+            if time.monotonic() - self._assessed_at >= _ASSESS_SECONDS:
+                self._assess()
+
+    def _assess(self) -> Health:
+        """Any thread may ask. The log and the plots follow each answer, so none of them can differ."""
+        with self._assessing:
+            observations, counters = self._observations, self._counters
+            facts = self._monitor.add_to(observations.facts(), observations.behind_since)
+            if attempt := self._attempt:
+                watchdog = attempt.watchdog
+                facts = replace(
+                    facts,
+                    silences=watchdog.silences(),
+                    waits=watchdog.waits.current(),
+                    is_stuck=watchdog.longest_silence().seconds > self._patience + _TEARDOWN_SECONDS,
+                )
+            health = assess(facts)
+            self._health_log.show(health)
+            now = self._assessed_at = time.monotonic()
+            if self._history.is_due(now):
+                lag = health.figures.lag_seconds
+                self._history.add(now, lag, counters.records_total, counters.records_by_table)
+            return health
 
     def _may_drain(self, attempt: Attempt, since: float) -> bool:
         if attempt.can_drain and time.monotonic() - since > self._settings.drain_seconds:
             log.warning("stopping without the last commit; the next start repeats its work")
             attempt.can_drain = False
         return attempt.can_drain
-
-    def _is_stuck(self) -> bool:
-        """Whether the watchdog has ended the attempt, and the attempt's thread has still not reacted."""
-        attempt = self._attempt
-        return attempt is not None and attempt.watchdog.silence()[0] > self._patience + _TEARDOWN_SECONDS
 
     def _keep_trying(self) -> None:
         while not self._stop.is_set():
@@ -100,18 +138,18 @@ class Daemon:
             gc.collect()  # a Kafka client closes only with its last reference
 
     def _try_once(self) -> WalferryError | None:
-        attempt = Attempt(self._settings, self._metrics, self._patience, self._retries, self._restart)
+        attempt = Attempt(self._settings, self._observations, self._patience, self._retries, self._restart)
         next_restart = Restart(self._restart.batch_bytes)
         self._attempt, error = attempt, None
         try:
-            attempt.run(self._stop, advise=not self._has_started and self._metrics.state != "blocked")
+            attempt.run(self._stop, advise=not self._has_started and not self._observations.blocker)
         except Stopping:
             pass
         except Restart as restart:
             log.info("starting a new attempt")
             next_restart = replace(restart, batch_bytes=min(restart.batch_bytes, next_restart.batch_bytes))
-        except triage.EXPECTED as failure:
-            error = triage.explain(located(failure, self._settings))
+        except error_policy.EXPECTED as failure:
+            error = error_policy.explain(located(failure, self._settings))
         self._attempt, self._restart = None, next_restart
         self._has_started |= attempt.has_started
         if attempt.has_advanced:
@@ -126,25 +164,20 @@ class Daemon:
         position = attempt.stuck_at if isinstance(error, OutageError) else None
         self._stuck = (position, self._stuck[1] + 1 if position == self._stuck[0] else 1)
         if error and position and self._stuck[1] >= _FAILURES_AT_ONE_POSITION:
-            return triage.recurring(error, position.lsn, _FAILURES_AT_ONE_POSITION)
+            return error_policy.recurring(error, position.lsn, _FAILURES_AT_ONE_POSITION)
         return error
 
     def _after(self, error: WalferryError) -> float:
         """Reports the error, and returns how long to wait. Raises it if the process should exit."""
-        settings, metrics = self._settings, self._metrics
-        action = triage.action_for(error, has_started=self._has_started)
+        settings = self._settings
+        action = error_policy.action_for(error, has_started=self._has_started)
         if action == "exit" or (action == "block" and settings.on_blocked == "exit"):
             raise error
         growth = 2 ** min(self._failures, 10)
         self._failures += 1
-        metrics.restarts.labels(error.reason).inc()
-        details = {"reason": error.reason, "what": error.what, **error.details}
-        details |= {"table": error.table} if error.table else {}
+        self._counters.restarts.labels(error.reason).inc()
+        self._observations.enter("retrying" if action == "retry" else "blocked", error)
+        self._assess()
         if action == "retry":
-            log.warning("retrying", **details)
-            metrics.enter("retrying", error)
             return min(_FIRST_RETRY_SECONDS * growth, _LONGEST_RETRY_SECONDS) * random.uniform(0.5, 1)
-        if str(metrics.blocker) != str(error):
-            log.error("blocked", **details)
-        metrics.enter("blocked", error)
         return settings.check_seconds * min(growth, _LONGEST_BLOCKED_CHECKS) * random.uniform(0.5, 1)

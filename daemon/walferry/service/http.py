@@ -1,72 +1,44 @@
-"""The read-only HTTP routes. None of them asks a server anything."""
+"""The HTTP server that the daemon and the mirror put their routes on."""
 
 import gzip
-import json
 import socket
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Protocol
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-
 from walferry.errors import SetupError
-from walferry.metrics import Metrics
-from walferry.service.monitor import Monitor
 from walferry.service.page import status_page
-from walferry.service.reports import Json, Reports
 from walferry.settings import ServiceSettings
 
 Response = tuple[int, str, bytes]
+"""The status, the content type and the body."""
 
-_READY = ("snapshotting", "streaming", "standby")
 _COMPRESSED_FROM_BYTES = 64 * 1024  # a list of 5,000 tables shrinks to a tenth
 
 
 class Router(Protocol):
+    """Whatever answers the paths."""
+
     def get(self, path: str) -> Response: ...
-
-
-class Routes:
-    def __init__(self, name: str, metrics: Metrics, monitor: Monitor, is_stuck: Callable[[], bool]) -> None:
-        self._metrics, self._is_stuck = metrics, is_stuck
-        self._reports = Reports(name, metrics, monitor, is_stuck)
-
-    def get(self, path: str) -> Response:
-        metrics = self._metrics
-        match path.partition("?")[0]:
-            case "/metrics":
-                return 200, CONTENT_TYPE_LATEST, generate_latest(metrics.registry)
-            case "/healthz":
-                return _text(503, "stuck") if self._is_stuck() else _text(200, "ok")
-            case "/readyz":
-                state, error = metrics.state, metrics.error
-                return _text(200 if state in _READY else 503, f"{state}: {error}" if error else state)
-            case "/status":
-                return _json(self._reports.status())
-            case "/":
-                return 200, "text/html; charset=utf-8", status_page().html
-            case "/page/overview":
-                return _json(self._reports.overview())
-            case "/page/tables":
-                return _json(self._reports.tables())
-        return _text(404, "there are /, /metrics, /healthz, /readyz and /status")
-
-
-def _json(report: Json) -> Response:
-    return 200, "application/json", json.dumps(report).encode()
-
-
-def _text(status: int, text: str) -> Response:
-    return status, "text/plain; charset=utf-8", f"{text}\n".encode()
 
 
 def serve(settings: ServiceSettings, routes: Router) -> ThreadingHTTPServer:
     class Handler(BaseHTTPRequestHandler):
+        """Answers GET and HEAD."""
+
         timeout = 10
 
         def do_GET(self) -> None:
+            body = self._send_headers()
+            with suppress(ConnectionError):  # a probe that gave up
+                self.wfile.write(body)
+
+        def do_HEAD(self) -> None:
+            self._send_headers()
+
+        def _send_headers(self) -> bytes:
+            """Returns the body that they describe."""
             status, content_type, body = routes.get(self.path)
             self.send_response(status)
             self.send_header("Content-Type", content_type)
@@ -78,13 +50,14 @@ def serve(settings: ServiceSettings, routes: Router) -> ThreadingHTTPServer:
             self.send_header("Cache-Control", "no-store")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            with suppress(ConnectionError):  # a probe that gave up
-                self.wfile.write(body)
+            return body
 
         def log_message(self, format: str, *args: Any) -> None:
             """Probes and scrapes would drown the log."""
 
     class Server(ThreadingHTTPServer):
+        """Listens on IPv6 if the host is such an address."""
+
         address_family = socket.AF_INET6 if ":" in settings.http_host else socket.AF_INET
 
     try:

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pydantic import BaseModel, TypeAdapter
 
 from walferry.errors import SetupError
+from walferry.health.facts import Wait
 from walferry.kafka.topics import Layout
 from walferry.records import Record
 from walferry.state import upgrade
@@ -70,6 +71,8 @@ class Head(BaseModel):
     blocked: Fault | None = None
     """What stops every table."""
     blocked_table: str = ""
+    waits: tuple[Wait, ...] = ()
+    """What the daemon's copies and sweeps were waiting for. It holds only while that daemon streams."""
     schema_topic: str | None = None
     """Set while CONSUMER_METADATA is."""
     headers_from: int = 0

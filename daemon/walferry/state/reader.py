@@ -3,6 +3,7 @@
 from typing import Self
 
 from walferry.errors import SetupError
+from walferry.fixes import RESET_COMMAND, Fix
 from walferry.kafka.clients import Clients
 from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Topics
@@ -45,8 +46,10 @@ class CheckpointReader:
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UnreadableState(
                 f"topic {self._topic} holds something other than walferry's checkpoint",
-                fix="if another program owns that topic, choose another WALFERRY_NAME;"
-                " otherwise run `walferry reset --yes`",
+                fix=Fix(
+                    "if another program owns that topic, choose another WALFERRY_NAME; otherwise run ",
+                    RESET_COMMAND,
+                ),
                 reason="state",
             ) from error
         self._parsed = dict(checkpoint.tables) if checkpoint else {}

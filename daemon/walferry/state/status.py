@@ -1,11 +1,10 @@
 """A table's state in an operator's words. `status`, `doctor`, the page and the log all use these."""
 
-import shlex
-
 from walferry.errors import WalferryError
+from walferry.fixes import Fix, discard, table_command
+from walferry.health.facts import TableStatus
 from walferry.state.table_state import Pause, TableState
 from walferry.state.transitions import awaits_its_topic, has_lost_its_topic
-from walferry.table_status import TableStatus
 
 _PAUSES = {
     "request": "it was paused on request",
@@ -18,7 +17,8 @@ _PAUSES = {
 
 
 def command(words: str, table: str) -> str:
-    return f"walferry {words} {shlex.quote(table)}"
+    """The command line, for a message that only mentions it."""
+    return table_command(words, table).line
 
 
 def is_shown(state: TableState) -> bool:
@@ -33,14 +33,16 @@ def error_of(state: TableState) -> WalferryError | None:
     if awaits_its_topic(state):
         return error
     if state.pause and state.pause.cause == "fault" and not has_lost_its_topic(state):
-        discard = command("pause --discard", state.name)
-        sequel = f"walferry then catches the table up. To give up its history instead, run `{discard}`"
-        error.fix = f"{error.fix.rstrip('.')}{' ' if error.fix.endswith(';') else '. '}{sequel}".lstrip(". ")
+        sequel = Fix(
+            "walferry then catches the table up. To give up its history instead, run ", discard(state.name)
+        )
+        separator = " " if error.fix.endswith((";", ".")) else ". "
+        error.fix = Fix(error.fix, separator, sequel) if error.fix else sequel
     return error
 
 
 def status_of(state: TableState) -> TableStatus:
-    name, topic, pause = state.name, state.definition.topic, state.pause
+    name, pause = state.name, state.pause
     error = error_of(state)
     detail, reason, fix = (error.what, error.reason, error.fix) if error else (None, None, None)
     held = pause.position.lsn if pause and not pause.discarded else None
@@ -51,19 +53,20 @@ def status_of(state: TableState) -> TableStatus:
         phase, detail = "copying", detail or _why_busy(state, "copied")
         progress = round(state.copying.ratio, 4) if state.copying else 1
     elif state.has_work:
-        phase, detail = (
-            "sweeping",
-            detail or _why_busy(state, "compared" if state.sweep == "values" else "swept"),
-        )
+        verb = "compared" if state.sweep == "values" else "swept"
+        phase, detail = "sweeping", detail or _why_busy(state, verb)
     elif state.incomplete or state.stale:
         phase, detail = ("incomplete", state.incomplete) if state.incomplete else ("stale", state.stale)
-        fix = f"run `{command('snapshot', name)}`"
+        fix = Fix("run ", table_command("snapshot", name))
     else:
         phase = "streaming"
         if state.former_topic:
             detail = f"its records went to topic {state.former_topic} before"
             fix = f"to keep that topic, set WALFERRY_TOPIC_ROUTES={name}={state.former_topic}"
-    return TableStatus(name, topic, phase, progress, detail, reason, fix, held)
+    definition = state.definition
+    return TableStatus(
+        name, definition.topic, phase, progress, detail, reason, fix, held, definition.is_outbox
+    )
 
 
 def _why_paused(pause: Pause) -> str:
@@ -75,10 +78,12 @@ def _why_busy(state: TableState, verb: str) -> str | None:
 
 
 def _way_out(name: str, pause: Pause) -> str | None:
-    resume, discard = (f"`{command(words, name)}`" for words in ("resume", "pause --discard"))
+    resume = table_command("resume", name)
     ways = {
-        "request": f"run {resume}; or give up its history, and the WAL that it holds, with {discard}",
-        "discard": f"run {resume}, which copies it again",
-        "lock": f"end the transaction that locks it; or give up its history with {discard}",
+        "request": Fix(
+            "run ", resume, "; or give up its history, and the WAL that it holds, with ", discard(name)
+        ),
+        "discard": Fix("run ", resume, ", which copies it again"),
+        "lock": Fix("end the transaction that locks it; or give up its history with ", discard(name)),
     }
     return None if pause.catching_up else ways.get(pause.cause)

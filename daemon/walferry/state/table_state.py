@@ -9,6 +9,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, TypeAdapter
 
 from walferry.errors import GapError, SetupError, UnpublishableError, WalferryError
+from walferry.fixes import Command, Fix, commands_of, parts_of
 from walferry.replication.copying import TIDS_IN_A_PAGE
 from walferry.state.table_definition import TableDefinition
 
@@ -80,16 +81,26 @@ class Fault(BaseModel, frozen=True):
     what: str
     why: str = ""
     fix: str = ""
+    fix_parts: tuple[str | Command, ...] = ()
+    """The same fix, with its commands set apart. Release 0.2.0 stored only the text."""
     reason: str
     exit_code: int
 
     @classmethod
     def of(cls, error: WalferryError) -> Self:
-        return cls(what=error.what, reason=error.reason, exit_code=error.exit_code, **error.details)
+        return cls(
+            what=error.what,
+            why=error.why,
+            fix=error.fix,
+            fix_parts=parts_of(error.fix) if commands_of(error.fix) else (),
+            reason=error.reason,
+            exit_code=error.exit_code,
+        )
 
     def error(self, table: str = "") -> WalferryError:
         kind = _KINDS[self.exit_code]
-        return kind(self.what, why=self.why, fix=self.fix, reason=self.reason, table=table)
+        fix = Fix(*self.fix_parts) if self.fix_parts else self.fix
+        return kind(self.what, why=self.why, fix=fix, reason=self.reason, table=table)
 
 
 Cause = Literal["request", "discard", "resumed", "fault", "lock", "copy", "topic"]

@@ -15,7 +15,7 @@ from walferry.pipeline.stream.slots import SlotReader
 from walferry.pipeline.wiring import SourceReads, assemble
 from walferry.state.checkpoint import Checkpoint, Head, SourceIdentity
 from walferry.state.table_state import Position
-from walferry.watchdog import Watchdog
+from walferry.watchdog import Waits, Watchdog
 
 _ORIGIN = SourceIdentity(system_id=1, database_oid=1, database="db", timeline=1, slot="slot")
 
@@ -59,7 +59,9 @@ class Daemon:
             wal_end=postgres.flushed,
             requests_topic_id="requests",
         )
-        self.loop = assemble(context, world.planner, follower, source, world.metrics, Watchdog(60))
+        self.loop = assemble(
+            context, world.planner, follower, source, world.observations, Watchdog(60, Waits(world.clock))
+        )
         self._kafka, self._delivered = world.kafka, head.next_request("requests")
 
     def turn(self):

@@ -6,6 +6,7 @@ Every row is (id, n, big). No two versions share an `n`, and `big` is the value 
 import itertools
 from dataclasses import dataclass, field
 
+from walferry.health.facts import OpenTransaction
 from walferry.postgres.visibility import XidSnapshot
 from walferry.replication.copying import TIDS_IN_A_PAGE
 
@@ -115,7 +116,11 @@ class Postgres:
         return any(heap in each.excludes for each in self.running)
 
     def writers(self, heap):
-        return {each.xid: "a writer" for each in self.running if heap in each.writes and not self.is_standby}
+        return {
+            each.xid: OpenTransaction()
+            for each in self.running
+            if heap in each.writes and not self.is_standby
+        }
 
     def begin(self):
         self.running.append(Transaction(self.next_xid))

@@ -17,8 +17,9 @@ from tests.unit.simulation.promises import require
 from tests.unit.simulation.workers import Clock
 from walferry.errors import GapError, WalferryError
 from walferry.kafka.requests import Request
-from walferry.metrics import Metrics
+from walferry.metrics import Counters
 from walferry.pipeline.backfill import copies
+from walferry.pipeline.observations import Observations
 from walferry.pipeline.restart import Restart
 
 _JUNK = b'{"before":null,"after":{"id":%d,"n":0,"big":""},"source":{"version":""}}'
@@ -146,8 +147,8 @@ def redirected_log(write=lambda *_: None):
 
 
 @cache
-def _metrics():
-    return Metrics(table_label=False)
+def _observations():
+    return Observations(Counters(table_label=False))
 
 
 class World:
@@ -157,7 +158,7 @@ class World:
         """`fixed` are parts of the scenario that are not left to chance."""
         self.random, self.clock, self.write = random.Random(seed), Clock(), write
         scenario = self.scenario = replace(Scenario.draw(self.random), **fixed)
-        self.planner, self.metrics = planner_for(scenario.all_settings), _metrics()
+        self.planner, self.observations = planner_for(scenario.all_settings), _observations()
         self.postgres = Postgres(self.random, self.clock, is_standby=scenario.is_standby)
         self.kafka, topics = Kafka({"shop.transaction": Topic()}), {}
         for oid, name in enumerate(scenario.tables, 20001):

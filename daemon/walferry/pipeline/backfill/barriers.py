@@ -14,8 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
-import structlog
-
+from walferry.health.facts import OpenTransaction, Wait
 from walferry.pipeline.context import Context
 from walferry.pipeline.workers import ConnectionPool, Workers
 from walferry.postgres import server
@@ -27,12 +26,9 @@ from walferry.postgres.visibility import (
     oldest_running_xid,
     open_writers,
 )
-
-log = structlog.get_logger()
+from walferry.watchdog import Waits
 
 _POLL_SECONDS = 0.02
-_QUIET_SECONDS = 1  # most writers end sooner, and are not worth a line in the log
-_REMINDER_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -70,13 +66,14 @@ class _Barrier:
     writers: Writers
     horizon: int
     """On a standby, the transactions below this id must end."""
-    log_at: float
 
 
 class Barriers:
-    def __init__(self, context: Context, reads: ActivityReads, has_settled: Callable[[int], bool]) -> None:
+    def __init__(
+        self, context: Context, reads: ActivityReads, has_settled: Callable[[int], bool], waits: Waits
+    ) -> None:
         self._clock, self._store = context.clock, context.store
-        self._reads, self._has_settled = reads, has_settled
+        self._reads, self._has_settled, self._waits = reads, has_settled, waits
         self._changed = context.store.watch()
         self._generations: dict[int, int] = {}  # of each table with work, in whichever stage
         self._new: set[int] = set()
@@ -128,18 +125,19 @@ class Barriers:
         return all(holder == oid for holder in holders) and self._has_settled(oid)
 
     def _take(self, asked: dict[int, int], activity: Activity) -> None:
-        log_at = self._clock.monotonic() + _QUIET_SECONDS
         for oid, generation in sorted(asked.items()):
             if self._generations.get(oid) == generation:
                 horizon = activity.next_xid if oid in self._store.copying else 0
-                self._closed[oid] = _Barrier(generation, activity.lsn, activity.writers[oid], horizon, log_at)
+                self._closed[oid] = _Barrier(generation, activity.lsn, activity.writers[oid], horizon)
         for oid, barrier in list(self._closed.items()):
-            names = sorted({barrier.writers[xid] for xid in activity.snapshot.unseen(barrier.writers)})
-            if activity.oldest_xid < barrier.horizon:
-                names.append(f"transaction {activity.oldest_xid} on the primary")
-            if not names:
+            writers = tuple(barrier.writers[xid] for xid in sorted(activity.snapshot.unseen(barrier.writers)))
+            if writers:
+                self._note_wait(oid, "open transactions", writers)
+            elif activity.oldest_xid < barrier.horizon:
+                self._note_wait(oid, f"transaction {activity.oldest_xid} on the primary", ())
+            else:
                 self._awaited[oid] = self._closed.pop(oid)
-            elif self._clock.monotonic() >= barrier.log_at:
-                barrier.log_at = self._clock.monotonic() + _REMINDER_SECONDS
-                table = self._store.states[oid].name
-                log.warning("copying waits for open transactions", table=table, transactions=names)
+
+    def _note_wait(self, oid: int, awaited: str, writers: tuple[OpenTransaction, ...]) -> None:
+        work = "copying" if oid in self._store.copying else "comparing"
+        self._waits.note(Wait(work, awaited, self._store.states[oid].name, writers))

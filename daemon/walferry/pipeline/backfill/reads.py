@@ -1,13 +1,11 @@
 """A worker's side of a copy: reading one chunk under a snapshot that is new enough, and converting it."""
 
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
 import psycopg
-import structlog
 
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Topics
@@ -17,15 +15,10 @@ from walferry.postgres import server
 from walferry.postgres.conditions import ConditionFailed
 from walferry.postgres.ranges import ChunkLimits
 from walferry.postgres.scanning import Chunk, Scanner
-from walferry.postgres.visibility import XidSnapshot
+from walferry.postgres.visibility import INVISIBLE_COMMIT, XidSnapshot
 from walferry.records import CopiedRows
 from walferry.replication.publications import Leaf
 from walferry.watchdog import Watchdog
-
-log = structlog.get_logger()
-
-_QUIET_SECONDS = 1
-_REMINDER_SECONDS = 60
 
 LineFilter = Callable[[list[memoryview]], list[memoryview]]
 
@@ -142,7 +135,7 @@ class TableReads:
 
     def _take_snapshot(self, scanner: Scanner, order: ChunkOrder) -> Moment:
         """A commit is streamed before it is visible, and can wait for a synchronous standby in between."""
-        connection, remind_at, delay = scanner.connection, time.monotonic() + _QUIET_SECONDS, 0.001
+        connection, delay = scanner.connection, 0.001
         while True:
             before = server.wal_mark(connection) if self._on_standby else 0
             snapshot = scanner.begin()
@@ -151,10 +144,7 @@ class TableReads:
             if not unseen and not (self._on_standby and order.needs_exact_cut and before != lsn):
                 break
             scanner.end()
-            if time.monotonic() >= remind_at:
-                remind_at = time.monotonic() + _REMINDER_SECONDS
-                name, xids = order.table.definition.name, sorted(unseen)[:10]
-                log.warning("copying waits for a snapshot that sees what is published", table=name, xids=xids)
+            self._watchdog.waits.note(INVISIBLE_COMMIT)
             self._watchdog.beat("waiting for a commit to become visible")
             self._watchdog.sleep(delay := min(delay * 2, 0.1))
         if server.wal_end(connection) < lsn:

@@ -28,7 +28,7 @@ class SweepRead:
         self._reads, self._table, self._depth = reads, table, depth
         self._truncated_order = truncated_order.encode()
         self._topic = table.plan.topic or ""
-        self._watchdog = Watchdog(reads.settings.stall_seconds)
+        self._watchdog = Watchdog(reads.settings.stall_seconds, reads.attempt.waits)
         self._resources = ExitStack()
         self._last_key: bytes | None = None
         reads.attempt.on_abort(self._stop)

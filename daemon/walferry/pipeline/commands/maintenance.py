@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
-from walferry.errors import SetupError
+from walferry.errors import OutageError, SetupError
+from walferry.fixes import Command, Fix
+from walferry.health.facts import Rival
 from walferry.kafka.publisher import Publisher
 from walferry.pipeline.continuity import changed_topics, check_origin, origin_of
 from walferry.pipeline.planning import own_topics
@@ -138,25 +140,49 @@ def _carry_work_over(old: Checkpoint, changed: Collection[str], startup: Startup
 
 def drop(servers: Servers, *, keep_slot: bool) -> list[str]:
     """Gives what was removed. The slot goes first: without its checkpoint, nothing says whose it is."""
-    settings, removed = servers.settings, []
-    with CheckpointReader(servers.clients) as reader:
-        checkpoint = _readable(reader)
+    settings = servers.settings
+    try:
+        with CheckpointReader(servers.clients) as reader:
+            checkpoint = _readable(reader)
+    except OutageError as outage:
+        if not keep_slot:
+            outage.fix = Fix(
+                "restore Kafka. To free the WAL now, if WALFERRY_SLOT is surely this pipeline's, run ",
+                Command("walferry drop --yes --slot-only", is_lossy=True),
+            )
+        raise
     if checkpoint:
         check_origin(checkpoint.head.origin, origin_of(servers), settings.name)
     if not keep_slot:
         _check_slot_is_ours(servers, checkpoint)
-    _take_lead(servers, lambda: leadership.bystander(servers) or leadership.rival(servers))
-    if not keep_slot and (slot := servers.slot()):
-        if slot.database != servers.database.name:
-            raise SetupError(f"slot {settings.slot} is not a slot of database {servers.database.name}")
-        servers.replication.drop_slot(settings.slot)
-        removed.append(f"slot {settings.slot}")
+    _take_lead_from_all(servers)
+    removed = [] if keep_slot else _drop_slot(servers)
     topics = list(servers.topics.layouts(own_topics(settings)))
     servers.topics.delete(topics)
     return removed + [f"topic {name}" for name in topics]
 
 
-def _take_lead(servers: Servers, find_rival: Callable[[], str | None]) -> None:
+def drop_slot_only(servers: Servers) -> list[str]:
+    """Needs no Kafka, and so has no checkpoint to show whose the slot is. Gives what was removed."""
+    _take_lead_from_all(servers)
+    return _drop_slot(servers)
+
+
+def _drop_slot(servers: Servers) -> list[str]:
+    if (slot := servers.slot()) is None:
+        return []
+    if slot.database != servers.database.name:
+        raise SetupError(f"slot {slot.name} is not a slot of database {servers.database.name}")
+    servers.replication.drop_slot(slot.name)
+    return [f"slot {slot.name}"]
+
+
+def _take_lead_from_all(servers: Servers) -> None:
+    """A daemon that is blocked or stands by counts as running too."""
+    _take_lead(servers, lambda: leadership.bystander(servers) or leadership.rival(servers))
+
+
+def _take_lead(servers: Servers, find_rival: Callable[[], Rival | str | None]) -> None:
     deadline = time.monotonic() + _LEAD_SECONDS
     while rival := find_rival():
         if time.monotonic() > deadline:

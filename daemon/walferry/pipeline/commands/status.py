@@ -1,24 +1,35 @@
 """A pipeline's state as the servers know it, whether or not a daemon is running."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import psycopg
 
 from walferry.errors import GapError, OutageError, SetupError, WalferryError
-from walferry.pipeline import diagnostics as troubles
+from walferry.health.assessment import assess
+from walferry.health.facts import Facts, SourceSample, TableStatus
+from walferry.health.result import Figures, Health
+from walferry.pipeline import diagnostics
 from walferry.pipeline.continuity import check_continuity
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.startup.leadership import bystander
+from walferry.pipeline.startup.leadership import bystander, slot_holder
 from walferry.pipeline.startup.preflight import run_preflight
 from walferry.postgres import server
-from walferry.postgres.visibility import XidSnapshot
+from walferry.postgres.failures import explain
+from walferry.postgres.visibility import XidSnapshot, blockers_of
 from walferry.protocol import LSN
 from walferry.replication import Slot
 from walferry.state.checkpoint import CatalogMark, Checkpoint, Head
-from walferry.state.status import error_of, status_of
+from walferry.state.reader import CheckpointReader
+from walferry.state.status import error_of, is_shown, status_of
 from walferry.state.table_state import TableState
 
 
 @dataclass(frozen=True)
 class SlotStatus:
+    """The slot, as `status --json` prints it."""
+
     name: str
     active: bool
     wal_status: str | None
@@ -30,6 +41,8 @@ class SlotStatus:
 
 @dataclass(frozen=True)
 class TableReport:
+    """One table, as `status --json` prints it."""
+
     table: str
     topic: str | None
     state: str
@@ -39,10 +52,13 @@ class TableReport:
     fix: str | None
     held_bytes: int | None
     """The WAL that it holds, while it is paused."""
+    is_outbox: bool
 
 
 @dataclass(frozen=True)
 class Blockage:
+    """What stops every table, or else the first fault of one, as `status --json` prints it."""
+
     reason: str
     table: str | None
     detail: str
@@ -52,22 +68,46 @@ class Blockage:
 
 @dataclass(frozen=True)
 class Status:
+    """All that `status` shows. What comes from a server that does not answer is None."""
+
     name: str
-    position: str
-    wal_end: str
-    lag_bytes: int
+    position: str | None
+    wal_end: str | None
+    lag_bytes: int | None
     slot: SlotStatus | None
     gap: str | None
     blocked: Blockage | None
-    """What stops every table, or else the first fault of one."""
-    requests_waiting: int
+    requests_waiting: int | None
     tables: list[TableReport]
+    health: Health
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "slot": asdict(self.slot) if self.slot else None,
+            "blocked": asdict(self.blocked) if self.blocked else None,
+            "tables": [asdict(table) for table in self.tables],
+            "health": self.health.level,
+            "findings": [finding.as_json() for finding in self.health.summary],
+        }
+
+
+def first_start(servers: Servers) -> str | None:
+    """What a daemon is doing that has yet to store the pipeline's first checkpoint, if there is one."""
+    pid = server.lock_holder(servers.sql, servers.settings.slot)
+    if pid and (blockers := blockers_of(servers.sql, pid)):
+        return f"creating the slot waits for {', '.join(map(str, blockers))}"
+    if pid or (servers.slot() is None and bystander(servers)):
+        return "a daemon is starting"
+    return None
 
 
 def existing(checkpoint: Checkpoint | None, servers: Servers) -> Checkpoint:
     if checkpoint:
         return checkpoint
     what = f"pipeline {servers.settings.name} has no checkpoint"
+    if activity := first_start(servers):
+        raise SetupError(f"{what} yet: {activity}", fix="run `walferry status --wait-drained` to wait for it")
     if (slot := servers.slot()) and slot.active_pid:
         raise SetupError(
             what,
@@ -82,9 +122,8 @@ def existing(checkpoint: Checkpoint | None, servers: Servers) -> Checkpoint:
 
 
 def is_busy(state: TableState) -> bool:
-    return state.has_work or bool(
-        state.overlap or state.suspicion or (state.pause and state.pause.cause == "copy")
-    )
+    is_paused_for_copy = state.pause is not None and state.pause.cause == "copy"
+    return state.has_work or is_paused_for_copy or bool(state.overlap or state.suspicion)
 
 
 def has_seen(mark: CatalogMark | None, lsn: int, snapshot: XidSnapshot) -> bool:
@@ -95,27 +134,77 @@ def has_seen(mark: CatalogMark | None, lsn: int, snapshot: XidSnapshot) -> bool:
     return is_as_late and not any(map(snapshot.sees, mark.running))
 
 
+def available_status(servers: Servers, reader: CheckpointReader) -> Status:
+    """The status, or as much of it as one server can give while the other is away."""
+    checkpoint = None
+    try:
+        checkpoint = existing(reader.read(), servers)
+        return status(servers, checkpoint)
+    except OutageError as outage:
+        return _partial_status(servers, checkpoint, outage)
+    except psycopg.OperationalError as failure:
+        if isinstance(error := explain(failure), OutageError):
+            return _partial_status(servers, checkpoint, error)
+        raise
+
+
+def _partial_status(servers: Servers, checkpoint: Checkpoint | None, outage: OutageError) -> Status:
+    slot, sample = None, None
+    if outage.reason != "postgres":
+        with suppress(psycopg.OperationalError):  # then both are away, and the first outage is reported
+            slot = servers.slot()
+            sample = SourceSample(server.wal_end(servers.sql), diagnostics.slot_facts(slot))
+    states = (
+        sorted(filter(is_shown, checkpoint.tables.values()), key=lambda each: each.name) if checkpoint else []
+    )
+    facts = Facts(phase="unknown", error=outage, tables=list(map(status_of, states)), sample=sample)
+    return _status_of(servers.settings.name, assess(facts), checkpoint, slot)
+
+
 def status(servers: Servers, checkpoint: Checkpoint) -> Status:
-    slot, wal_end = servers.slot(), server.wal_end(servers.sql)
-    confirmed = (slot and slot.confirmed_flush_lsn) or checkpoint.head.position.lsn
+    slot = servers.slot()
+    sample = SourceSample(server.wal_end(servers.sql), diagnostics.slot_facts(slot))
+    states = diagnostics.table_states(servers, checkpoint)
+    facts = Facts(
+        phase="absent",
+        faults=[error for error in map(error_of, states) if error],
+        tables=list(map(status_of, states)),
+        sample=sample,
+    )
+    if error := _blocker(servers, checkpoint, slot):
+        facts = replace(facts, phase="blocked", error=error)
+    elif slot and slot.active_pid:
+        holder = slot_holder(servers, slot)
+        if holder.kind == "leader":
+            facts = replace(facts, phase="streaming", waits=checkpoint.head.waits)
+        else:
+            facts = replace(facts, phase="standby", rival=holder)
+    found = _status_of(servers.settings.name, assess(facts), checkpoint, slot)
+    return replace(found, requests_waiting=requests_waiting(servers, checkpoint.head))
+
+
+def _blocker(servers: Servers, checkpoint: Checkpoint, slot: Slot | None) -> WalferryError | None:
     is_idle = slot is not None and slot.active_pid is None
-    states, gap = troubles.table_states(servers, checkpoint), None
     try:
         check_continuity(servers, checkpoint, is_latest=is_idle)
-    except GapError as found:
-        gap = found
-    error = gap or troubles.blocker(checkpoint) or (_refusal(servers) if is_idle else None)
-    error = error or next(filter(None, map(error_of, states)), None)
+    except GapError as gap:
+        return gap
+    return diagnostics.blocker(checkpoint) or (_refusal(servers) if is_idle else None)
+
+
+def _status_of(name: str, health: Health, checkpoint: Checkpoint | None, slot: Slot | None) -> Status:
+    figures, error = health.figures, health.error
     return Status(
-        name=servers.settings.name,
-        position=str(LSN(checkpoint.head.position.lsn)),
-        wal_end=str(LSN(wal_end)),
-        lag_bytes=max(0, wal_end - confirmed),
-        slot=_slot(servers.settings.slot, slot, confirmed, wal_end) if slot else None,
+        name=name,
+        position=str(LSN(checkpoint.head.position.lsn)) if checkpoint else None,
+        wal_end=None if figures.wal_end is None else str(LSN(figures.wal_end)),
+        lag_bytes=figures.lag_bytes,
+        slot=_slot(slot, figures) if slot else None,
         gap=str(error) if isinstance(error, GapError) else None,
         blocked=_blockage(error) if error else None,
-        requests_waiting=requests_waiting(servers, checkpoint.head),
-        tables=[_table(state, wal_end) for state in states],
+        requests_waiting=None,
+        tables=[_table(table, figures) for table in health.tables],
+        health=health,
     )
 
 
@@ -137,21 +226,27 @@ def requests_waiting(servers: Servers, head: Head) -> int:
     return end - max(first, head.next_request(layouts[topic].id))
 
 
-def _slot(name: str, slot: Slot, confirmed: int, wal_end: int) -> SlotStatus:
+def _slot(slot: Slot, figures: Figures) -> SlotStatus:
     return SlotStatus(
-        name=name,
+        name=slot.name,
         active=slot.active_pid is not None,
         wal_status=slot.wal_status,
         failover=slot.failover,
-        confirmed_lsn=str(LSN(confirmed)),
-        retained_bytes=slot.restart_lsn and wal_end - slot.restart_lsn,
-        safe_bytes=slot.safe_wal_size,
+        confirmed_lsn=str(LSN(slot.confirmed_flush_lsn or 0)),
+        retained_bytes=figures.retained_bytes,
+        safe_bytes=0 if slot.invalidation_reason else slot.safe_wal_size,
     )
 
 
-def _table(state: TableState, wal_end: int) -> TableReport:
-    each = status_of(state)
-    held = None if each.paused_lsn is None else max(0, wal_end - each.paused_lsn)
+def _table(table: TableStatus, figures: Figures) -> TableReport:
     return TableReport(
-        each.table, each.topic, each.state, each.progress, each.detail, each.reason, each.fix, held
+        table=table.table,
+        topic=table.topic,
+        state=table.state,
+        progress=table.progress,
+        detail=table.detail,
+        reason=table.reason,
+        fix=table.fix,
+        held_bytes=figures.held_bytes(table),
+        is_outbox=table.is_outbox,
     )

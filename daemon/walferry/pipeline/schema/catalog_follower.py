@@ -11,6 +11,7 @@ from dataclasses import replace
 import structlog
 
 from walferry.errors import GapError
+from walferry.fixes import Fix, start_over
 from walferry.kafka.topics import Layout
 from walferry.pipeline.context import Context
 from walferry.pipeline.schema.catalog_reader import CatalogReport
@@ -359,8 +360,7 @@ def lost_topic_error(what: str, table: str) -> GapError:
     return GapError(
         what,
         why=f"It no longer holds each row of {table} in the partition where its changes would go.",
-        fix=f"run `{command('pause --discard', table)}`, make the topic as you want it,"
-        f" and run `{command('resume', table)}`, which copies the table into it",
+        fix=Fix("make the topic as you want it, and have the table copied into it with ", start_over(table)),
         reason="topic_changed",
         table=table,
     )

@@ -187,6 +187,6 @@ def _check_event_size(record: Record, limit: int) -> None:
         named = f"key {shown(key.decode(errors='backslashreplace'))}" if isinstance(key, bytes) else "no key"
         raise UnpublishableError(
             f"the event with {named} has {size} bytes, and topic {topic} takes {limit}",
-            fix=oversize_fix(size),
+            fix=oversize_fix(topic, size),
             reason="oversize",
         )

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from walferry.compare.comparison import why_incomparable
 from walferry.errors import UnpublishableError
+from walferry.fixes import Command, Fix, in_turn
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.tools import abort_command
 from walferry.kafka.topics import Layout
@@ -72,10 +73,10 @@ def _hanging(servers: Servers, layouts: Mapping[str, Layout]) -> Hanging:
 def _refuse(hanging: Hanging) -> None:
     if not hanging:
         return
-    commands = [f"`{abort_command(*where, offset)}`" for where, offset in sorted(hanging.items())]
+    commands = [Command(abort_command(*where, offset)) for where, offset in sorted(hanging.items())]
     raise UnpublishableError(
         f"topic {min(hanging)[0]} has a transaction that Kafka has not ended",
         why="Nothing after it can be read, by walferry or by a consumer.",
-        fix=f"run {' and '.join(commands)}. walferry then compares the tables concerned with their topics",
+        fix=Fix("run ", in_turn(commands), ". walferry then compares the tables concerned with their topics"),
         reason="hanging_transaction",
     )

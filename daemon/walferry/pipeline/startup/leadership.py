@@ -9,34 +9,49 @@ from typing import Literal
 
 import structlog
 
+from walferry.fixes import Fix, sql
+from walferry.health.facts import Rival, Wait
 from walferry.kafka.publisher import Publisher
 from walferry.pipeline.continuity import origin_of
 from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.startup.hanging_transactions import settle_state
+from walferry.pipeline.startup.slot_ownership import reader_of
 from walferry.postgres import server
 from walferry.postgres.catalog import publication_oids
 from walferry.postgres.creation import NewPublication
-from walferry.postgres.visibility import slot_blockers
-from walferry.replication import CreatedSlot
+from walferry.postgres.visibility import blockers_of
+from walferry.replication import CreatedSlot, Slot
 from walferry.state.checkpoint import Checkpoint, Head
 from walferry.state.table_state import Position
 
 log = structlog.get_logger()
 
 _SHORTEST_START_SECONDS = 30
+_WAIT_FOR_PRIMARY = Wait(
+    "creating the slot",
+    "the primary",
+    fix=Fix("on the primary, run: ", sql("SELECT pg_log_standby_snapshot();")),
+)
 
 
-def rival(servers: Servers) -> str | None:
+def rival(servers: Servers) -> Rival | None:
     """Takes the lead if it is free. Otherwise says who has it."""
-    name = servers.settings.slot
-    if (slot := servers.slot()) and slot.active_pid:
-        return f"slot {name} is in use by server process {slot.active_pid}"
-    if server.try_lock(
-        servers.replication, name, max(_SHORTEST_START_SECONDS, 2 * servers.watchdog.patience)
-    ):
+    slot = servers.slot()
+    if slot and slot.active_pid:
+        return slot_holder(servers, slot)
+    name, idle_seconds = servers.settings.slot, max(_SHORTEST_START_SECONDS, 2 * servers.watchdog.patience)
+    if server.try_lock(servers.replication, name, idle_seconds):
         return None
-    return f"another walferry is starting on slot {name}"
+    return Rival("starting", server.lock_holder(servers.sql, name))
+
+
+def slot_holder(servers: Servers, slot: Slot) -> Rival:
+    """For a slot that is in use. A walferry is known by its lock, or else by its connection's name."""
+    has_lock = server.lock_holder(servers.sql, slot.name) == slot.active_pid
+    if has_lock or reader_of(servers, slot) != "other":
+        return Rival("leader" if slot.confirmed_flush_lsn else "starting", slot.active_pid)
+    return Rival("debezium" if servers.settings.compat == "debezium" else "other", slot.active_pid)
 
 
 def bystander(servers: Servers) -> str | None:
@@ -78,11 +93,10 @@ def blank_checkpoint(servers: Servers) -> Checkpoint:
 
 
 def create_slot(servers: Servers, snapshot: Literal["export", "nothing"]) -> CreatedSlot:
-    """PostgreSQL first waits for every open write transaction to end, so this logs their pids meanwhile."""
+    """PostgreSQL first waits for every open write transaction to end, so this names them meanwhile."""
     replication, name, in_recovery = servers.replication, servers.settings.slot, servers.database.in_recovery
     pid = server.backend_pid(replication.connection)
     failover = replication.connection.info.server_version >= 170000 and not in_recovery
-    reported = None
     with ThreadPoolExecutor(1) as executor:
         creation = executor.submit(
             replication.create_logical_slot, name, snapshot=snapshot, failover=failover
@@ -90,14 +104,10 @@ def create_slot(servers: Servers, snapshot: Literal["export", "nothing"]) -> Cre
         try:
             while not wait([creation], timeout=0.5).done:
                 servers.watchdog.beat("creating the slot")
-                if (blockers := slot_blockers(servers.sql, pid)) == reported:
-                    continue
-                if reported := blockers:
-                    log.warning("creating the slot waits for open transactions", pids=blockers)
+                if blockers := blockers_of(servers.sql, pid):
+                    servers.watchdog.waits.note(Wait("creating the slot", transactions=blockers))
                 elif in_recovery:
-                    log.warning(
-                        "creating the slot waits for the primary", fix="SELECT pg_log_standby_snapshot();"
-                    )
+                    servers.watchdog.waits.note(_WAIT_FOR_PRIMARY)
         finally:
             if not creation.done():
                 servers.connections.interrupt()

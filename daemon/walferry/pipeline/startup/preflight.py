@@ -10,7 +10,7 @@ from walferry.errors import Advice, GapError, SetupError, WalferryError
 from walferry.kafka import checks as kafka_checks
 from walferry.kafka.topics import Purpose, missing_topic
 from walferry.pipeline.continuity import check_continuity, origin_of, slot_position
-from walferry.pipeline.diagnostics import lasting_troubles
+from walferry.pipeline.diagnostics import stored_problems
 from walferry.pipeline.planning import (
     data_topics,
     own_topics,
@@ -125,7 +125,8 @@ class Preflight:
             finding = explain(error)
             if "sql" in self._reached:
                 role = Identifier(self._servers.sql.info.user).as_string()
-                finding.fix = finding.fix.replace("<the role>", role)
+                if "<the role>" in finding.fix:
+                    finding.fix = finding.fix.replace("<the role>", role)
             self.findings.append(finding)
         except WalferryError as error:
             self.findings.append(error)
@@ -143,7 +144,7 @@ class Preflight:
             idle = slot is not None and slot.active_pid is None
             check_continuity(self._servers, self.checkpoint, is_latest=self._thorough and idle)
             if self._thorough:
-                self.findings += lasting_troubles(self._servers, self.checkpoint)
+                self.findings += stored_problems(self._servers, self.checkpoint)
         elif slot:
             self._check_unclaimed(slot)
 

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from walferry.errors import GapError
+from walferry.fixes import RESET_COMMAND, Command, Fix
 from walferry.pipeline.continuity import origin_of
 from walferry.pipeline.servers import Servers
 from walferry.replication import Slot
@@ -58,8 +59,13 @@ def check_may_take(servers: Servers, slot: Slot, keys: Collection[str], *, succe
     raise GapError(
         f"slot {slot.name} exists, and pipeline {servers.settings.name} has no checkpoint for it",
         why=f"Another program may need the slot's changes. {FORGOTTEN}",
-        fix="if the slot is another program's, correct WALFERRY_SLOT or WALFERRY_KAFKA_BOOTSTRAP_SERVERS."
-        " Otherwise check the privacy settings, and run `walferry adopt --yes` to go on from the slot's"
-        " position, or `walferry reset --yes` to replace the slot",
+        fix=Fix(
+            "if the slot is another program's, correct WALFERRY_SLOT or WALFERRY_KAFKA_BOOTSTRAP_SERVERS."
+            " Otherwise check the privacy settings, and run ",
+            Command("walferry adopt --yes"),
+            " to go on from the slot's position, or ",
+            RESET_COMMAND,
+            " to replace the slot",
+        ),
         reason="no_checkpoint",
     )

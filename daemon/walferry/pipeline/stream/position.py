@@ -8,7 +8,7 @@ the last published transaction, and nothing is confirmed until the replay has ma
 """
 
 from walferry.errors import GapError
-from walferry.postgres.failures import RESET
+from walferry.fixes import RESET
 from walferry.protocol import LSN
 from walferry.state.table_state import Position
 

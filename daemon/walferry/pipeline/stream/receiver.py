@@ -64,19 +64,23 @@ class WalReceiver:
         self._finishing = True
 
     def run(self, stream: ReplicationStream) -> None:
-        self._stream, heard_at = stream, time.monotonic()
+        self._stream = stream
+        with self._watchdog.listening("PostgreSQL's WAL sender does not answer") as note_answer:
+            self._receive(note_answer)
+        self._report(ask=False)
+
+    def _receive(self, note_answer: Callable[[], None]) -> None:
+        heard_at = time.monotonic()
         while not self._finishing:
             self._watchdog.check()
-            if not self._await_room():
-                heard_at = time.monotonic()  # the silence is ours
-            elif self._read():
+            if not self._await_room() or self._read():  # without room, the silence is ours
                 heard_at = time.monotonic()
+                note_answer()
             elif (silence := time.monotonic() - heard_at) > self._silence_seconds:
                 raise OutageError(f"PostgreSQL has sent nothing for {silence:.0f} s", reason="stall")
             interval = _STATUS_SECONDS if self.confirmable == self._confirmed else _WAKE_SECONDS / 2
             if time.monotonic() - self._reported_at >= interval:
                 self._report(ask=time.monotonic() - heard_at > _STATUS_SECONDS / 2)
-        self._report(ask=False)
 
     def _await_room(self) -> bool:
         with self._changed:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from walferry.errors import SetupError, UnpublishableError
+from walferry.fixes import Fix, sql
 from walferry.protocol import ProtocolError
 from walferry.records.formats.framing import Format
 from walferry.records.plans.keys import KeyVerdict, set_identity
@@ -175,7 +176,9 @@ class Columns:
                 f"WALFERRY_KEY_COLUMNS keys {self._table} by {', '.join(unsent)}, "
                 "which its deletes do not carry",
                 why="A deleted row would stay in the topic for ever.",
-                fix=f"choose columns of the replica identity, or run: {set_identity(self._table, 'FULL')}",
+                fix=Fix(
+                    "choose columns of the replica identity, or run: ", sql(set_identity(self._table, "FULL"))
+                ),
             )
         return tuple(dict.fromkeys(column.name for column in columns))
 
@@ -191,7 +194,9 @@ class Columns:
             f"Debezium keys {table} by {', '.join(theirs)}, "
             "which is not a key that the table's replica identity guarantees",
             why="That key could delete the wrong rows, and any other moves the table's records.",
-            fix=f"make it an immediate primary key and run: {set_identity(table, 'DEFAULT')}{choice}",
+            fix=Fix(
+                "make it an immediate primary key and run: ", sql(set_identity(table, "DEFAULT")), choice
+            ),
         )
 
     def _warn_of_secrets(self, key: tuple[Published, ...]) -> None:

@@ -1,5 +1,7 @@
 """The advice for a record that is too large. It names every limit that must be raised, not just one."""
 
+from walferry.fixes import Fix, alter_topic
+
 LARGEST_RECORD = 999_000_000  # librdkafka sends no request of more than a billion bytes
 
 _BATCH_OVERHEAD = 1024  # Kafka's limits are on a batch and a request, which add less than this to one record
@@ -9,21 +11,21 @@ _COPIES_IN_MEMORY = 7
 _OTHER_MEMORY_MIB = 200
 
 
-def oversize_fix(size: int) -> str:
+def oversize_fix(topic: str, size: int) -> str:
     if size > LARGEST_RECORD:
         return f"leave the column out with WALFERRY_EXCLUDE_COLUMNS, as no record can exceed {LARGEST_RECORD}"
     needed = size + _BATCH_OVERHEAD
-    fix = f"raise the topic's max.message.bytes to {needed} or more"
+    command = alter_topic(topic, f"max.message.bytes={needed}")
     if size > _SURELY_FITS_A_REQUEST:
-        fix += (
+        others = (
             ", and every broker's socket.request.max.bytes too"
             " (which walferry reads if it has DescribeConfigs on the cluster)"
         )
     else:
-        fix += " (and every broker's socket.request.max.bytes, if that is lower)"
+        others = " (and every broker's socket.request.max.bytes, if that is lower)"
     if size > _SURELY_FITS_THE_QUEUE:
-        fix += (
+        others += (
             f"; set WALFERRY_KAFKA_QUEUE_BUFFERING_MAX_KBYTES to {size // 1024 + 2} or more"
             f"; and give walferry {_COPIES_IN_MEMORY * (size >> 20) + _OTHER_MEMORY_MIB} MiB of memory"
         )
-    return fix
+    return Fix(f"raise the topic's max.message.bytes to {needed} or more with ", command, others)

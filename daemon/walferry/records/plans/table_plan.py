@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from walferry.errors import SetupError, UnpublishableError, shown
+from walferry.fixes import Fix
 from walferry.records._kernel import Converter, Stamp, Template, Variant
 from walferry.records.formats.framing import Format
 from walferry.records.formats.schemas import Schema
@@ -233,7 +234,7 @@ class TablePlan(Plan):
             f"a record of table {self.table} with {'no key' if key is None else f'key {self.show_key(key)}'} "
             f"has {size} bytes, and the limit for topic {self.topic} is {self.size_limit}",
             why="Skipping it would lose the change, so the table's later changes wait too.",
-            fix=oversize_fix(size) + trim,
+            fix=Fix(oversize_fix(self.topic or "", size), trim),
             reason="oversize",
         )
 

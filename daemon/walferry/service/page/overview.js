@@ -3,13 +3,12 @@
 const REFRESH_MS = 2000;
 const ANSWER_MS = 5000;
 const TABLES_FOR_EACH_MS = 0.5; // a longer list costs the daemon more, so it is fetched less often
-const STATE_LEVELS = { streaming: "ok", retrying: "warning", blocked: "critical" };
 const ICON_COLOURS = { ok: "#22a556", info: "#3b82f6", warning: "#e59b12", critical: "#e5372f" };
 
 // Behind a proxy the page can be at /prefix or at /prefix/, and the routes are below it in both cases.
 const routeUrl = (route) => location.origin + location.pathname.replace(/\/?$/, "/") + route;
 
-const concernBoxes = new Map();
+const findingBoxes = new Map();
 let pipelineName = "walferry";
 let answeredAt = null;
 let tablesDueAt = 0;
@@ -25,7 +24,7 @@ async function refresh() {
   let overview, tables;
   try {
     overview = await ask("page/overview");
-    const summary = JSON.stringify([overview.tables_by_state, overview.concerns]);
+    const summary = JSON.stringify([overview.tables_by_state, overview.findings.map((each) => each.headline)]);
     if (summary !== tablesSummary || (Date.now() >= tablesDueAt && !document.hidden)) {
       ({ tables } = await ask("page/tables"));
       [tablesSummary, tablesDueAt] = [summary, Date.now() + tables.length / TABLES_FOR_EACH_MS];
@@ -54,7 +53,7 @@ function setSilent(isSilent) {
   find("#silence").hidden = !isSilent;
   document.body.classList.toggle("is-silent", isSilent);
   // An old "All is well" must not stand beside the news that nobody knows.
-  find("#concerns").hidden = isSilent && find("#concerns").firstChild?.dataset.level === "ok";
+  find("#findings").hidden = isSilent && find("#findings").firstChild?.dataset.level === "ok";
 }
 
 function setTitle(level, headline) {
@@ -67,35 +66,39 @@ function setTitle(level, headline) {
 function drawOverview(overview) {
   pipelineName = overview.name;
   setSilent(false);
-  setTitle(overview.concerns[0].level, overview.concerns[0].headline);
+  setTitle(overview.health, sentence(overview.findings[0].headline));
   setText(find("#name"), overview.name);
   setText(find("#state"), overview.state);
-  find("#state").dataset.level = STATE_LEVELS[overview.state] ?? "info";
+  find("#state").dataset.level = overview.health;
   setText(find("#freshness"), `Updated ${answeredAt.toLocaleTimeString()}`);
   find("#known").hidden = find("#state").hidden = false;
-  drawConcerns(overview.concerns);
+  drawFindings(overview.findings);
   drawFigures(overview);
   drawSlot(overview);
 }
 
-function drawConcerns(concerns) {
-  arrange(find("#concerns"), concernBoxes, [...concerns.keys()], () => element("div", { class: "concern" }));
-  concerns.forEach((concern, at) => {
-    const box = concernBoxes.get(at);
-    const hasFix = concern.fix.some(Boolean);
-    const wantsDoctor = !at && concern.reason && !concern.fix.includes("walferry doctor");
-    box.dataset.level = concern.level;
-    redraw(box, concern, () => [
-      element("h2", {}, concern.headline),
-      concern.cause && element("p", {}, sentence(concern.cause).replace(/\.?$/, "."), concern.why && ` ${concern.why}`),
-      hasFix && element("p", { class: "fix" }, element("strong", {}, "Fix: "), ...fixParts(concern.fix)),
-      concern.reason && element(
+function drawFindings(findings) {
+  arrange(find("#findings"), findingBoxes, [...findings.keys()], () => element("div", { class: "finding" }));
+  findings.forEach((finding, at) => {
+    const box = findingBoxes.get(at);
+    const { seconds, ...lasting } = finding;
+    const runbook = { href: `${routeUrl("page/runbook")}#reason-${finding.reason}` };
+    const explanation = [finding.cause, finding.why].filter(Boolean).map(fullSentence).join(" ");
+    box.dataset.level = finding.level;
+    redraw(box, lasting, () => [
+      element("h2", {}, sentence(finding.headline)),
+      explanation && element("p", {}, explanation),
+      finding.fix.length && element("p", { class: "fix" }, element("strong", {}, "Fix: "), ...fixParts(finding.fix)),
+      finding.reason && element(
         "p",
         { class: "aside" },
-        `The runbook lists this under “${concern.reason}”.`,
-        ...(wantsDoctor ? [" To check everything, and change nothing: ", command("walferry doctor")] : []),
+        element("span", { class: "age" }),
+        "The runbook has more under ",
+        element("a", runbook, finding.reason),
+        ".",
       ),
     ]);
+    if (finding.reason) setText(find(".age", box), seconds === null ? "" : `This has lasted ${duration(Math.round(seconds))}. `);
   });
 }
 
@@ -103,20 +106,25 @@ function drawFigures({ history, history_seconds: longest, lag_seconds, lag_bytes
   const recent = history.slice(-3);
   const rate = recent.reduce((sum, [, , each]) => sum + each, 0) / (recent.length || 1);
   const wal = `${size(lag_bytes)} of WAL${paused_held_bytes ? ", with paused tables" : ""}`;
-  setText(find("#lag .value"), lag_bytes === null ? "Unknown" : duration(lag_seconds));
+  setText(find("#lag .value"), lag_seconds === null ? "Unknown" : duration(lag_seconds));
   setText(find("#lag .note"), lag_bytes === null ? "" : wal);
   setText(find("#rate .value"), number(rate));
   drawPlot(find("#lag"), history.map(([age, lag]) => [age, lag]), longest, duration);
   drawPlot(find("#rate"), history.map(([age, , each]) => [age, each]), longest, number);
 }
 
-function drawSlot({ slot, paused_held_bytes, confirmed_lsn }) {
+function describeRoom(slot, isMeasured) {
+  if (slot === null) return isMeasured ? ["No slot", "on this server"] : ["Unknown", "PostgreSQL cannot be asked"];
+  if (slot.safe_bytes === null) return ["No limit", "but the server's disk"];
+  const allowance = slot.safe_bytes + slot.retained_bytes;
+  return allowance ? [size(slot.safe_bytes), `left of ${size(allowance)}`] : ["None", "the slot is lost"];
+}
+
+function drawSlot({ slot, is_measured, paused_held_bytes, confirmed_lsn }) {
   const isLimited = slot !== null && slot.safe_bytes !== null;
   const allowance = isLimited ? slot.safe_bytes + slot.retained_bytes : 0;
   const used = allowance ? slot.retained_bytes / allowance : 1;
-  const [value, note] = isLimited
-    ? [size(slot.safe_bytes), `left of ${size(allowance)}`]
-    : slot ? ["No limit", "but the server's disk"] : ["Unknown", "no slot has been seen"];
+  const [value, note] = describeRoom(slot, is_measured);
   setText(find("#slot .value"), value);
   setText(find("#slot .note"), note);
   Object.assign(find("#slot progress"), { hidden: !isLimited, value: used });
@@ -129,6 +137,6 @@ function drawSlot({ slot, paused_held_bytes, confirmed_lsn }) {
 
 for (const link of document.querySelectorAll("[data-route]")) link.href = routeUrl(link.dataset.route);
 find("#silence-fix").append(
-  ...fixParts(["nothing is lost while the slot lasts. To see the pipeline without the daemon, run ", "walferry status"]),
+  ...fixParts(["nothing is lost while the slot lasts. To see the pipeline without the daemon, run ", { line: "walferry status" }]),
 );
 refresh();

@@ -2,13 +2,14 @@
 
 const ROWS_AT_ONCE = 100;
 const TABLE_LEVELS = {
-  paused: "warning", stale: "warning", incomplete: "warning", copying: "info", sweeping: "info", streaming: "ok",
+  paused: "warning", stale: "warning", incomplete: "warning", waiting: "warning",
+  copying: "info", sweeping: "info", streaming: "ok",
 };
 
 const list = { tables: [], state: "all", byRate: false, limit: ROWS_AT_ONCE, rows: new Map(), chips: new Map() };
 
 const levelOf = (table) => (table.reason ? "critical" : TABLE_LEVELS[table.state]);
-const isTroubled = (table) => ["critical", "warning"].includes(levelOf(table));
+const needsAttention = (table) => ["critical", "warning"].includes(levelOf(table));
 const rateOf = (table) => table.records_per_second ?? 0;
 
 function setTables(tables) {
@@ -29,7 +30,7 @@ function drawTables() {
   const matches = list.tables.filter(
     (table) => ["all", table.state].includes(list.state) && words.every((word) => table.words.includes(word)),
   );
-  if (list.byRate) matches.sort((a, b) => isTroubled(b) - isTroubled(a) || rateOf(b) - rateOf(a));
+  if (list.byRate) matches.sort((a, b) => needsAttention(b) - needsAttention(a) || rateOf(b) - rateOf(a));
   const shown = matches.slice(0, list.limit);
   arrange(find("table"), list.rows, shown.map((table) => table.key), makeRow);
   for (const table of shown) fillRow(list.rows.get(table.key), table);
@@ -76,7 +77,7 @@ function makeRow() {
 function fillRow(row, table) {
   row.dataset.level = levelOf(table);
   setText(find("th", row), table.table);
-  setText(find(".topic", row), table.topic ?? "(outbox)");
+  setText(find(".topic", row), table.topic ?? (table.is_outbox ? "(outbox)" : "(none)"));
   setText(find(".rate", row), number(rateOf(table)));
   const progress = table.state === "copying" ? (table.progress ?? 0) : null;
   redraw(find(".state", row), [table.state, progress], () => [
@@ -85,7 +86,7 @@ function fillRow(row, table) {
     progress !== null && element("span", { class: "share" }, `${Math.floor(progress * 100)}%`),
   ]);
   const held = table.held_bytes && `It holds ${size(table.held_bytes)} of WAL.`;
-  const detail = table.detail && sentence(table.detail).replace(/\.?$/, ".");
+  const detail = table.detail && fullSentence(table.detail);
   setText(find(".detail", row), [detail, held].filter(Boolean).join(" "));
   redraw(find(".fix", row), table.fix ?? [], () => fixParts(table.fix ?? []));
   find(".about", row).hidden = !(detail || held || table.fix);
@@ -98,6 +99,7 @@ function choose(changes) {
 }
 
 find("#search").addEventListener("input", () => choose({}));
+find("#to-search").addEventListener("click", () => find("#search").focus());
 find("#by-rate").addEventListener("click", () => choose({ byRate: !list.byRate }));
 find("#more").addEventListener("click", () => choose({ limit: list.limit + 4 * ROWS_AT_ONCE }));
 addEventListener("keydown", (event) => {

@@ -54,10 +54,11 @@ function duration(seconds) {
   return seconds < 172800 ? `${number(seconds / 3600)} h` : `${number(seconds / 86400)} days`;
 }
 
-const sentence = (text) => (/^walferry\b/.test(text) ? text : text.replace(/^[a-z]+(?=[ ,])/, capital));
+const sentence = (text) => (/^walferry\b/.test(text) ? text : text.replace(/^[a-z]+(?=[ ,:]|$)/, capital));
+const fullSentence = (text) => sentence(text).replace(/\.?$/, ".");
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
 
-function command(text) {
+function command({ line: text, is_lossy: isLossy }) {
   const code = element("code", {}, text);
   const button = element("button", { type: "button", "aria-label": `Copy ${text}` }, "Copy");
   button.addEventListener("click", () => {
@@ -66,8 +67,13 @@ function command(text) {
     button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
     setTimeout(() => (button.textContent = "Copy"), 2000);
   });
-  return element("span", { class: "command" }, code, button);
+  return element("span", { class: "command" }, code, isLossy && element("span", { class: "lossy" }, "Lossy"), button);
 }
 
-// The parts are text and commands by turns. A command stays in its sentence, which says what it gives up.
-const fixParts = (parts) => parts.map((part, at) => (at % 2 ? command(part) : at ? part : sentence(part)));
+// Each part is text or a command. A command stays in its sentence, which says what it gives up.
+function fixParts(parts) {
+  return parts.map((part, at) => {
+    if (typeof part !== "string") return command(part);
+    return at === 0 ? sentence(part) : part;
+  });
+}

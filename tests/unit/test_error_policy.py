@@ -4,7 +4,7 @@ import pytest
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError
 from walferry.postgres.checks import has_logical_wal, standby_names
 from walferry.protocol import ProtocolError
-from walferry.service import triage
+from walferry.service import error_policy
 
 
 @pytest.mark.parametrize(
@@ -20,15 +20,15 @@ from walferry.service import triage
     ],
 )
 def test_each_kind_of_error_has_its_action(error, at_start, later, exit_code):
-    explained = triage.explain(error)
-    assert triage.action_for(explained, has_started=False) == at_start
-    assert triage.action_for(explained, has_started=True) == later
+    explained = error_policy.explain(error)
+    assert error_policy.action_for(explained, has_started=False) == at_start
+    assert error_policy.action_for(explained, has_started=True) == later
     assert explained.exit_code == exit_code
 
 
 def test_a_value_that_the_server_quotes_is_not_repeated():
     error = psycopg.errors.InvalidTextRepresentation('invalid input syntax for type integer: "secret"')
-    assert "secret" not in str(triage.explain(error))
+    assert "secret" not in str(error_policy.explain(error))
 
 
 @pytest.mark.parametrize(
@@ -47,10 +47,10 @@ def test_replica_is_enough_only_where_the_server_raises_the_level_itself():
 
 
 def test_an_outage_that_recurs_at_one_position_blocks_and_names_that_position():
-    error = triage.recurring(
+    error = error_policy.recurring(
         OutageError("the server closed the connection", table="public.t"), 0x1_0000_00FF, 5
     )
-    assert triage.action_for(error, has_started=True) == "block"
+    assert error_policy.action_for(error, has_started=True) == "block"
     assert (error.reason, error.table, error.exit_code) == ("recurring", "public.t", 4)
     assert "1/FF" in error.what
     assert "the server closed the connection" in error.what
