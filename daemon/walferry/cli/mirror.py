@@ -45,9 +45,9 @@ def mirror(
     Kafka settings, and never connects to its source.
     """
     # The daemon has no use for these, and should not pay for importing them.
+    from walferry.mirror.databases import database_at
     from walferry.mirror.health import MirrorHealth
     from walferry.mirror.service import Mirror
-    from walferry.mirror.targets import database_at
 
     own = {name: value for name, value in os.environ.items() if name.upper().startswith(_OWN_SETTINGS)}
     loaded = settings.load(own, settings.ServiceSettings)

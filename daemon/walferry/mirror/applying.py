@@ -15,9 +15,9 @@ from typing import Self
 import structlog
 
 from walferry.consumer import Change, ConsumerProgress, Event, Rebuild, SchemaChange, TableSchema, Truncation
-from walferry.mirror.batch import PART_BYTES, VALUE_BYTES, Fold, Writes, fold_for
 from walferry.mirror.health import MirrorHealth
-from walferry.mirror.target import Target
+from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Fold, Writes, fold_for
+from walferry.mirror.target.transactions import Target
 
 log = structlog.get_logger()
 

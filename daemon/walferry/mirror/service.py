@@ -14,9 +14,9 @@ import structlog
 
 from walferry.consumer import Consumer, ConsumerProgress, OutageError, SetupError, WalferryError
 from walferry.mirror.applying import Applier
+from walferry.mirror.databases.database import TargetDatabase
 from walferry.mirror.health import MirrorHealth
-from walferry.mirror.target import Target
-from walferry.mirror.targets.database import TargetDatabase
+from walferry.mirror.target.transactions import Target
 
 log = structlog.get_logger()
 

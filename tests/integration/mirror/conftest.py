@@ -2,7 +2,7 @@ import pytest
 import structlog
 
 from tests.support.mirroring import DuckFile
-from walferry.mirror.targets import duckdb
+from walferry.mirror.databases import duckdb
 
 
 @pytest.fixture

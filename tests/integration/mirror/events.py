@@ -15,9 +15,9 @@ from walferry.consumer import (
     TableSchema,
 )
 from walferry.mirror.applying import Applier
+from walferry.mirror.databases import database_at
 from walferry.mirror.health import MirrorHealth
-from walferry.mirror.target import Target
-from walferry.mirror.targets import database_at
+from walferry.mirror.target.transactions import Target
 
 _PLACES = itertools.count()
 

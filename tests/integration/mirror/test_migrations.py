@@ -6,8 +6,8 @@ import pytest
 
 from tests.integration.mirror.events import apply, delete, insert, new, reasons, reload, table, update
 from walferry.consumer import OutageError, Rebuild, SchemaChange, SetupError
-from walferry.mirror.target import Target
-from walferry.mirror.targets import database_at
+from walferry.mirror.databases import database_at
+from walferry.mirror.target.transactions import Target
 
 ITEMS = table("items", {"id": "int4", "a": "text", "b": "text"})
 LOADED = [new(ITEMS), insert(ITEMS, 1, "10", "x"), insert(ITEMS, 2, "ten", "x"), insert(ITEMS, 3, None, "y")]

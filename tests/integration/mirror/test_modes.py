@@ -11,7 +11,7 @@ from tests.support.registry import schema_registry
 from tests.support.wire import insert, numeric, pg_type
 from tests.unit.consumer.test_values import CASES
 from walferry.consumer import Consumer, client
-from walferry.mirror.targets import database_at
+from walferry.mirror.databases import database_at
 from walferry.records import PgType
 
 # A type and PostgreSQL's text.

@@ -7,10 +7,10 @@ import pytest
 
 from tests.support.mirroring import MirrorProcess, mirror_once
 from tests.support.oracle import Source
+from walferry.mirror.databases import database_at
+from walferry.mirror.databases.postgres import PostgresDatabase
 from walferry.mirror.health import MirrorHealth
 from walferry.mirror.service import Mirror
-from walferry.mirror.targets import database_at
-from walferry.mirror.targets.postgres import PostgresDatabase
 
 BEFORE = """
     CREATE TYPE mood AS ENUM ('sad', 'ok');

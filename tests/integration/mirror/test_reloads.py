@@ -8,9 +8,9 @@ import pytest
 
 from tests.integration.mirror.events import apply, delete, insert, new, reasons, reload, table, update
 from walferry.consumer import UNAVAILABLE, ColumnType, SchemaChange, SetupError, Truncation, WalferryError
-from walferry.mirror.target import Target
-from walferry.mirror.targets import database_at
-from walferry.mirror.targets.postgres import PostgresDatabase
+from walferry.mirror.databases import database_at
+from walferry.mirror.databases.postgres import PostgresDatabase
+from walferry.mirror.target.transactions import Target
 
 ITEMS = table("items", {"id": "int4", "a": "text"})
 ROWS = [insert(ITEMS, 1, "10"), insert(ITEMS, 2, "ten")]

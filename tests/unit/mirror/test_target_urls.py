@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from walferry.consumer import SetupError
-from walferry.mirror.targets import database_at
-from walferry.mirror.targets.postgres import connection_parameters
+from walferry.mirror.databases import database_at
+from walferry.mirror.databases.postgres import connection_parameters
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_a_target_that_is_no_url_is_refused_without_quoting_it(url):
 
 def test_duckdb_without_its_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "duckdb", None)
-    monkeypatch.delitem(sys.modules, "walferry.mirror.targets.duckdb", raising=False)
+    monkeypatch.delitem(sys.modules, "walferry.mirror.databases.duckdb", raising=False)
     with pytest.raises(SetupError, match=r"\[duckdb\]"):
         database_at("duckdb:shop.duckdb")
 

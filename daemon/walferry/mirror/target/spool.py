@@ -16,7 +16,7 @@ from functools import cached_property
 from operator import itemgetter
 
 from walferry.consumer import UNAVAILABLE, ColumnSchema, OutageError, TableSchema
-from walferry.mirror.batch import PART_BYTES, VALUE_BYTES, Row, Writes, completed, key_positions
+from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Row, Writes, completed, key_positions
 
 _ROWS = """
     PRAGMA journal_mode = OFF;

@@ -9,7 +9,7 @@ import math
 import re
 
 from walferry.consumer import ColumnSchema, TableSchema
-from walferry.mirror.tables import TargetColumn, TargetTable, key_numbers
+from walferry.mirror.model.shapes import TargetColumn, TargetTable, key_numbers
 
 _INTEGER_BYTES = {"int2": 2, "int4": 4, "int8": 8}
 _TEXT = re.compile(r"text|varchar(?:\((\d+)\))?")

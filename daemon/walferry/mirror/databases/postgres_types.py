@@ -9,10 +9,10 @@ import structlog
 from psycopg import sql
 
 from walferry.consumer import ColumnSchema, ColumnType, SetupError, TableSchema
-from walferry.mirror.tables import TargetTable, quoted
-from walferry.mirror.targets.array_text import array_reader
-from walferry.mirror.targets.database import TargetDatabase
-from walferry.mirror.targets.postgres_views import views_remade
+from walferry.mirror.databases.array_text import array_reader
+from walferry.mirror.databases.database import TargetDatabase
+from walferry.mirror.databases.postgres_views import views_remade
+from walferry.mirror.model.shapes import TargetTable, quoted
 
 log = structlog.get_logger()
 

@@ -2,9 +2,9 @@
 
 import secrets
 
-from walferry.mirror.tables import TargetMigration, TargetTable, quoted
-from walferry.mirror.targets.database import TargetDatabase
-from walferry.mirror.targets.postgres_views import views_remade
+from walferry.mirror.databases.database import TargetDatabase
+from walferry.mirror.databases.postgres_views import views_remade
+from walferry.mirror.model.shapes import TargetMigration, TargetTable, quoted
 
 # A constraint that always holds marks a table as the mirror's own. Unlike an OID it survives pg_dump, and
 # unlike a comment nobody has a reason to replace it.

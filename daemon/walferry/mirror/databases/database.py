@@ -13,8 +13,8 @@ from typing import Any, ClassVar, Literal
 import structlog
 
 from walferry.consumer import UNAVAILABLE, ColumnSchema, SourceDatabase, TableSchema, WalferryError
-from walferry.mirror.batch import Row, Writes, compares_exactly, key_positions
-from walferry.mirror.tables import TargetColumn, TargetMigration, TargetTable, quoted
+from walferry.mirror.model.folding import Row, Writes, compares_exactly, key_positions
+from walferry.mirror.model.shapes import TargetColumn, TargetMigration, TargetTable, quoted
 
 log = structlog.get_logger()
 

@@ -6,7 +6,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from walferry.consumer import ColumnSchema, ColumnType, Interval
-from walferry.mirror.targets.array_text import array_reader
+from walferry.mirror.databases.array_text import array_reader
 
 TEXT = "VARCHAR"
 _MOST_DIGITS = 38

@@ -8,9 +8,9 @@ from dataclasses import replace
 import structlog
 
 from walferry.consumer import ColumnSchema, SetupError, TableSchema
-from walferry.mirror import bookkeeping
-from walferry.mirror.migrations import has_same_type, reason_to_reload, type_schema
-from walferry.mirror.tables import (
+from walferry.mirror.databases.database import TargetDatabase
+from walferry.mirror.model.migrations import has_same_type, reason_to_reload, type_schema
+from walferry.mirror.model.shapes import (
     Reload,
     TargetColumn,
     TargetMigration,
@@ -19,7 +19,7 @@ from walferry.mirror.tables import (
     free_name,
     key_numbers,
 )
-from walferry.mirror.targets.database import TargetDatabase
+from walferry.mirror.target import bookkeeping
 
 log = structlog.get_logger()
 

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from walferry.consumer import OutageError
-from walferry.mirror.tables import TargetTable
-from walferry.mirror.targets.database import TargetDatabase
+from walferry.mirror.databases.database import TargetDatabase
+from walferry.mirror.model.shapes import TargetTable
 
 SCHEMA, PLACES, TABLES = "walferry", "mirror_places", "mirror_tables"
 _SHAPE = TypeAdapter(TargetTable)

@@ -12,12 +12,12 @@ from dataclasses import replace
 import structlog
 
 from walferry.consumer import TableSchema, WalferryError
-from walferry.mirror import bookkeeping
-from walferry.mirror.batch import Writes
-from walferry.mirror.spool import Spool
-from walferry.mirror.tables import Reload, TargetTable
-from walferry.mirror.target_tables import TargetTables
-from walferry.mirror.targets.database import TargetDatabase, UnfitKeyError, UnfitValueError
+from walferry.mirror.databases.database import TargetDatabase, UnfitKeyError, UnfitValueError
+from walferry.mirror.model.folding import Writes
+from walferry.mirror.model.shapes import Reload, TargetTable
+from walferry.mirror.target import bookkeeping
+from walferry.mirror.target.spool import Spool
+from walferry.mirror.target.tables import TargetTables
 
 log = structlog.get_logger()
 

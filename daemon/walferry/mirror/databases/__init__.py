@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from walferry.consumer import SetupError
-from walferry.mirror.targets.database import TargetDatabase
-from walferry.mirror.targets.postgres import PostgresDatabase
+from walferry.mirror.databases.database import TargetDatabase
+from walferry.mirror.databases.postgres import PostgresDatabase
 
 
 def database_at(url: str) -> TargetDatabase:
@@ -16,7 +16,7 @@ def database_at(url: str) -> TargetDatabase:
         # The text is not quoted, since it may hold a password.
         raise SetupError("--to names no target", fix="write postgresql://user@host/database, or duckdb:PATH")
     try:
-        from walferry.mirror.targets.duckdb import DuckDatabase
+        from walferry.mirror.databases.duckdb import DuckDatabase
     except ModuleNotFoundError as error:
         raise SetupError(
             f"a DuckDB target needs the package {error.name}",

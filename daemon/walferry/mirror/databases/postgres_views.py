@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import psycopg
 
 from walferry.consumer import SetupError
-from walferry.mirror.targets.database import TargetDatabase
+from walferry.mirror.databases.database import TargetDatabase
 
 # Each view comes after all that it reads. A materialized view is left out, as is one with a trigger or a rule
 # of its own, or whose owner the mirror's role cannot act for. PostgreSQL's error then names it.

@@ -17,10 +17,10 @@ from typing import Any
 import duckdb
 
 from walferry.consumer import ColumnSchema, OutageError, SetupError, SourceDatabase, WalferryError
-from walferry.mirror.batch import Row, Writes
-from walferry.mirror.tables import TargetMigration, TargetTable, quoted
-from walferry.mirror.targets import duckdb_types
-from walferry.mirror.targets.database import Field, TargetDatabase, UnfitValueError
+from walferry.mirror.databases import duckdb_types
+from walferry.mirror.databases.database import Field, TargetDatabase, UnfitValueError
+from walferry.mirror.model.folding import Row, Writes
+from walferry.mirror.model.shapes import TargetMigration, TargetTable, quoted
 
 _MARK = "Mirrored by walferry."
 _NO_COLUMNS = "walferry_no_columns"  # DuckDB allows no table without a column

@@ -23,10 +23,10 @@ from walferry.consumer import (
     TableSchema,
     WalferryError,
 )
-from walferry.mirror.batch import Row, Writes, key_positions
-from walferry.mirror.tables import TargetColumn, TargetMigration, TargetTable, quoted
-from walferry.mirror.targets import postgres_tables, postgres_types
-from walferry.mirror.targets.database import Field, TargetDatabase, UnfitKeyError, UnfitValueError
+from walferry.mirror.databases import postgres_tables, postgres_types
+from walferry.mirror.databases.database import Field, TargetDatabase, UnfitKeyError, UnfitValueError
+from walferry.mirror.model.folding import Row, Writes, key_positions
+from walferry.mirror.model.shapes import TargetColumn, TargetMigration, TargetTable, quoted
 
 _CONNECTION = {
     "fallback_application_name": "walferry-mirror",

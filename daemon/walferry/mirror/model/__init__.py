@@ -1,0 +1,1 @@
+"""Tables and changes as the mirror sees them, and what it decides about them. No I/O."""
