@@ -165,6 +165,14 @@ class Consumer:
         """
         self._parts()[1].request_rebuild(table_id, reason)
 
+    def pass_pauses(self) -> None:
+        """From now on, the other tables do not wait for a paused one. Call it before the first read.
+
+        Such a table is in `progress.passed_ids`. Store that fact with the place, and ignore the table's
+        changes from then on. Once it has left `passed_ids` and the consumer has caught up, `rebuild` it.
+        """
+        self._parts()[1].pass_pauses()
+
     def stop(self) -> None:
         """Ends the loop. If a transaction or a batch is being iterated, that may raise Stopped."""
         self._watchdog.failure = Stopped()  # without a lock, since a signal handler may call this

@@ -37,6 +37,12 @@ class ConsumerProgress:
     _has_read: bool = field(default=False, repr=False)
     reasons: Mapping[int, str] = field(default_factory=dict)
     """The same reasons by each table's id. `inconsistent` has today's names, which may be undelivered."""
+    paused_ids: frozenset[int] = frozenset()
+    """The ids of the tables in `paused`."""
+    passed_ids: frozenset[int] = frozenset()
+    """The paused tables that delivery has gone on without, after `Consumer.pass_pauses`."""
+    compacted_before: Mapping[int, float] = field(default_factory=dict)
+    """For each table with a compacted topic, the time before which records may have been removed."""
 
     @property
     def consistent(self) -> bool:

@@ -190,6 +190,9 @@ class Sequencer:
             if each.order < horizon.limit or (each.version and not self._place.tables[each.oid].version):
                 yield from self._announce(each)
 
+    def pass_pauses(self) -> None:
+        self._subscription.passes_pauses = True
+
     def request_rebuild(self, oid: int, reason: str) -> None:
         self._replay.requested.setdefault(oid, reason)
 
@@ -218,13 +221,30 @@ class Sequencer:
         names |= {oid: table.name for oid, table in horizon.checkpoint.tables.items()}
         reasons = self._reasons(boundary, names)
         by_name = {names[oid]: why for oid, why in reasons.items()}
-        return ConsumerProgress(caught_up, records, seconds, horizon.paused, by_name, True, reasons)
+        tables, kept, now = horizon.checkpoint.tables, dict(self._subscription.compaction), time.time()
+        return ConsumerProgress(
+            caught_up,
+            records,
+            seconds,
+            horizon.paused,
+            by_name,
+            True,
+            reasons,
+            paused_ids=frozenset(oid for oid, table in tables.items() if table.name in horizon.paused),
+            passed_ids=horizon.passed,
+            compacted_before={
+                oid: now - policy.lag_seconds
+                for oid, table in tables.items()
+                if (policy := kept.get(table.topic))
+            },
+        )
 
     def _reasons(self, boundary: _Boundary, oids: Iterable[int]) -> dict[int, str]:
         horizon, reasons = boundary.horizon, {}
         for oid in oids:
             known, table = self._place.tables.get(oid), horizon.checkpoint.tables.get(oid)
-            if horizon.awaits_paused_table and table and table.name in horizon.paused:
+            is_awaited = horizon.awaits_paused_table and table and table.name in horizon.paused
+            if is_awaited or oid in horizon.passed:
                 reasons[oid] = "it is paused at a position that the other tables have passed"
             elif known and (why := inconsistency(self._evidence(oid, known, boundary))):
                 reasons[oid] = why

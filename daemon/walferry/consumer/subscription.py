@@ -22,7 +22,7 @@ from walferry.consumer.definitions import DefinitionHistory, order_of
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.merge import TRUNCATIONS, Fetcher, Merge
 from walferry.consumer.place import START, Place, TablePlace, TopicPlace
-from walferry.consumer.progress import CheckpointSummary
+from walferry.consumer.progress import CheckpointSummary, TableSummary
 from walferry.errors import SetupError
 from walferry.kafka.partitions import Compaction
 from walferry.kafka.topics import Layout
@@ -34,6 +34,7 @@ Offsets = dict[str, dict[int, int]]
 NEVER = b"g"
 """Compares above every real order, since those are hexadecimal."""
 _INSPECTION_SECONDS = 60
+_BRIEF_PAUSE_SECONDS = 10
 _HOLD_SECONDS = 5  # after which the transactions are delivered anyway, as inconsistent
 
 
@@ -74,6 +75,8 @@ class Horizon:
     """Whether a subscribed table has a copy, a sweep, a repair or a pause that will end by itself."""
     unusable: frozenset[str]
     """Topics that are not read, because they were deleted or changed after the checkpoint noted them."""
+    passed: frozenset[int] = frozenset()
+    """Paused tables that the others do not wait for. `paused` leaves them out."""
 
     @property
     def awaits_paused_table(self) -> bool:
@@ -115,10 +118,12 @@ class Subscription:
         self.compaction: dict[str, Compaction | None] = {}
         self._cluster, self._place, self._merge = cluster, place, merge
         self._names = sorted(set(patterns))
-        self._patterns = [_pattern(name) for name in self._names]
+        self._patterns = [table_pattern(name) for name in self._names]
         self._inspected_at: float | None = None
         self._held: tuple[int, float] | None = None  # the position at which delivery waits, and since when
         self._truncations_until = START
+        self.passes_pauses = False
+        self._paused_since: dict[int, float] = {}
 
     def refresh(self) -> Horizon:
         """Reads the checkpoint, then the partitions' ends. First store the merge's offsets in the place."""
@@ -131,7 +136,9 @@ class Subscription:
         if self._inspected_at is None:
             self._check_patterns(checkpoint)
         oids = self._wanted(checkpoint)
-        tables = [checkpoint.tables[oid] for oid in oids & checkpoint.tables.keys()]
+        subscribed = {oid: checkpoint.tables[oid] for oid in oids & checkpoint.tables.keys()}
+        passed = self._pass_pauses(subscribed, checkpoint.epoch, now)
+        tables = [table for oid, table in subscribed.items() if oid not in passed]
         paused = {each.name: each.paused_at for each in tables if each.paused_at is not None}
         published = header.order_at(checkpoint.epoch, min([checkpoint.lsn, *paused.values()]), 1)
         if published < place.position:
@@ -154,7 +161,21 @@ class Subscription:
         unusable = frozenset(names - layouts.keys())
         limit = min(published, self._checked_limit(checkpoint))
         self._add_truncations(checkpoint, limit)
-        return Horizon(checkpoint, limit, published, now, tuple(paused), is_working, unusable)
+        return Horizon(checkpoint, limit, published, now, tuple(paused), is_working, unusable, passed)
+
+    def _pass_pauses(self, tables: Mapping[int, TableSummary], epoch: int, now: float) -> frozenset[int]:
+        """The paused tables to go on without. One whose pause will end by itself is awaited for a while."""
+        if not self.passes_pauses:
+            return frozenset()
+        paused = {oid: table.paused_at for oid, table in tables.items() if table.paused_at is not None}
+        self._paused_since = {oid: self._paused_since.get(oid, now) for oid in paused}
+        return frozenset(
+            oid
+            for oid, lsn in paused.items()
+            if not tables[oid].is_working
+            or now - self._paused_since[oid] > _BRIEF_PAUSE_SECONDS
+            or header.order_at(epoch, lsn, 1) < self._place.position
+        )
 
     def _checked_limit(self, checkpoint: CheckpointSummary) -> bytes:
         """The order from which records wait for the daemon to read the catalog."""
@@ -355,7 +376,8 @@ def _is_same(known: TopicPlace, layout: Layout) -> bool:
     return (known.id, len(known.offsets)) == (layout.id, layout.partitions)
 
 
-def _pattern(name: str) -> Pattern:
+def table_pattern(name: str) -> Pattern:
+    """A table's name or a pattern, as a user writes it. One without a schema is in `public`."""
     bare = name if name.startswith("re:") else name.strip().replace('"', "")
     try:
         return Pattern(bare if "." in bare or bare.startswith("re:") else f"public.{bare}")
