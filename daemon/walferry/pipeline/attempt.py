@@ -13,9 +13,9 @@ from walferry.kafka.publisher import Publisher
 from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout
 from walferry.pipeline import watchers
-from walferry.pipeline.backfill.barriers import ActivityReads
-from walferry.pipeline.backfill.first_copy import FirstCopy
-from walferry.pipeline.backfill.reads import TableReads
+from walferry.pipeline.backfill.chunks import ChunkReads
+from walferry.pipeline.backfill.copies import FirstCopy
+from walferry.pipeline.backfill.scheduler import ActivityReads
 from walferry.pipeline.backfill.sweep_reads import SweepReads
 from walferry.pipeline.continuity import slot_position
 from walferry.pipeline.faults import Retries
@@ -192,7 +192,7 @@ class Attempt:
             catalog_thread=self._workers("catalog"),
             lookups=Lookups(lookup_thread, pool, timeline, watchdog),
             activity=ActivityReads(lookup_thread, pool, on_standby=on_standby),
-            tables=TableReads(copiers, pool, servers.topics, registry, watchdog, on_standby=on_standby),
+            tables=ChunkReads(copiers, pool, servers.topics, registry, watchdog, on_standby=on_standby),
             sweeps=SweepReads(settings, self._workers("sweep"), connections, registry, watchdog),
             first_copy=first_copy,
             has_ranges=version >= 140000,
@@ -204,7 +204,7 @@ class Attempt:
         loop = assemble(
             startup.context, servers.planner, startup.follower, source, self._observations, watchdog
         )
-        self._cleanup.callback(loop.work.close)
+        self._cleanup.callback(loop.scheduler.close)
         self._watch(startup.checkpoint, own, loop.requests)
         return loop, slot_connections
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from walferry.errors import WalferryError, of_table
-from walferry.pipeline.backfill.work import TopicWork
+from walferry.pipeline.backfill.scheduler import Scheduler
 from walferry.pipeline.context import Context
 from walferry.pipeline.reporting import Reporter
 from walferry.pipeline.request_queue import RequestQueue
@@ -29,13 +29,13 @@ class Loop:
         self,
         context: Context,
         streams: Streams,
-        work: TopicWork,
+        scheduler: Scheduler,
         catalog: CatalogJobs,
         requests: RequestQueue,
         reporter: Reporter,
         watchdog: Watchdog,
     ) -> None:
-        self.streams, self.work, self.requests = streams, work, requests
+        self.streams, self.scheduler, self.requests = streams, scheduler, requests
         self._catalog, self._follower = catalog, catalog.follower
         self._reporter, self._watchdog = reporter, watchdog
         self._settings, self._clock, self._publisher = context.settings, context.clock, context.publisher
@@ -48,7 +48,9 @@ class Loop:
         while not stop.is_set():
             wake.clear()
             if not self.turn():
-                is_busy = self._batch.has_records or self.work.is_pending or self.streams.has_paused_tables
+                is_busy = (
+                    self._batch.has_records or self.scheduler.is_pending or self.streams.has_paused_tables
+                )
                 is_busy |= self._checkpoint.head.awaits_look
                 wake.wait(_BUSY_SECONDS if is_busy else self._settings.idle_seconds)
         with self._restarting_after_rejection():
@@ -108,12 +110,12 @@ class Loop:
             raise obstacle
         if not self._committed_at:  # a pause for one refused topic must not be lost to another's refusal
             self._commit()
-        progressed |= streams.step(stop_at_commit=self._batch.is_full, hold_main=self.work.holds_stream)
+        progressed |= streams.step(stop_at_commit=self._batch.is_full, hold_main=self.scheduler.holds_stream)
         if streams.is_between_transactions:
             self._follower.pass_position(streams.main.cursor.lsn)
             # The stream goes first, but even behind a backlog the copies get one turn for each commit.
             if not streams.is_behind or self._batch.is_full or not self._batch.has_records:
-                progressed |= self.work.land()
+                progressed |= self.scheduler.land()
             streams.send_heartbeat()
         if streams.restart or self._faults.obstacle():
             return True
@@ -124,7 +126,7 @@ class Loop:
         streams.confirm()
         self._head_has_changed |= self._reporter.note_progress(has_caught_up=streams.has_caught_up)
         self._head_has_changed |= self._reporter.note_waits()
-        return self.work.order() or progressed
+        return self.scheduler.start_reads() or progressed
 
     def _take_news(self) -> bool:
         self._watchdog.beat("streaming")
@@ -147,7 +149,7 @@ class Loop:
         # A position alone is stored at leisure, since a busy server has a new one all the time.
         rested = self._clock.monotonic() - self._committed_at >= min(1, self._settings.check_seconds / 2)
         has_news = batch.has_records or self._checkpoint.has_changes
-        if self.work.is_reading or streams.is_catching_up:
+        if self.scheduler.is_reading or streams.is_catching_up:
             has_news = batch.age_of_changes >= _BESIDE_A_COPY_SECONDS or (has_news and rested)
         return has_news or (rested and (streams.has_moved or self._follower.has_new_mark))
 
@@ -161,7 +163,7 @@ class Loop:
         self._publisher.commit(self._checkpoint.take_changes(self._settings.state_topic))
         streams.note_stored(position)
         self._faults.note_stored()
-        self._reporter.note_commit(batch, holds_stream=self.work.holds_stream)
+        self._reporter.note_commit(batch, holds_stream=self.scheduler.holds_stream)
         batch.clear()
         streams.confirm()
         self._committed_at, self._head_has_changed = self._clock.monotonic(), False

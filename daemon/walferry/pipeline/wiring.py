@@ -3,13 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from walferry.pipeline.backfill.barriers import ActivityReads, Barriers
-from walferry.pipeline.backfill.copies import Copies
-from walferry.pipeline.backfill.first_copy import FirstCopy
-from walferry.pipeline.backfill.reads import TableReads
+from walferry.pipeline.backfill.chunks import ChunkReads
+from walferry.pipeline.backfill.copies import Copies, FirstCopy
+from walferry.pipeline.backfill.scheduler import ActivityReads, Barriers, Scheduler
 from walferry.pipeline.backfill.sweep_reads import SweepReads
 from walferry.pipeline.backfill.sweeps import Sweeps
-from walferry.pipeline.backfill.work import TopicWork
 from walferry.pipeline.context import Context
 from walferry.pipeline.loop import Loop
 from walferry.pipeline.observations import Observations
@@ -39,7 +37,7 @@ class SourceReads:
     catalog_thread: Workers
     lookups: Lookups
     activity: ActivityReads
-    tables: TableReads
+    tables: ChunkReads
     sweeps: SweepReads
     first_copy: FirstCopy | None
     has_ranges: bool
@@ -72,7 +70,7 @@ def assemble(
     copies = Copies(context, main, catalog, source.tables, source.first_copy, has_ranges=source.has_ranges)
     sweeps = Sweeps(context, main, copies, source.sweeps)
     barriers = Barriers(context, source.activity, follower.has_settled, watchdog.waits)
-    work = TopicWork(context.store, main.cursor, barriers, copies, sweeps)
+    scheduler = Scheduler(context.store, main.cursor, barriers, copies, sweeps)
 
     catch_up = CatchUp(context, main, source.lookups, source.slots, open_second_stream, copies.keeps_paused)
     streams = Streams(
@@ -85,4 +83,4 @@ def assemble(
     )
     requests = RequestQueue(context, catalog, source.requests_topic_id)
     reporter = Reporter(context, observations, main, watchdog.waits)
-    return Loop(context, streams, work, catalog, requests, reporter, watchdog)
+    return Loop(context, streams, scheduler, catalog, requests, reporter, watchdog)

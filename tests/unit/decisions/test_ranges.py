@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from walferry.pipeline.backfill.allowance import Allowance
+from walferry.pipeline.backfill.chunks import Allowance
 from walferry.postgres.ranges import UNKNOWN_END, ChunkSizer, first_gap, merged
 from walferry.replication.copying import TIDS_IN_A_PAGE as PAGE
 
@@ -57,7 +57,7 @@ def test_a_slow_chunk_makes_the_next_one_smaller():
 def test_a_chunk_counts_with_its_whole_budget_until_it_has_been_read(workers):
     allowance, jobs = Allowance(workers, rows_per_second=0, clock=time), []
     while allowance.has_room(jobs):
-        jobs.append(SimpleNamespace(future=Future()))
+        jobs.append(Future())
     assert workers < len(jobs) <= 20 * MEGABYTE // allowance.chunk_bytes
-    jobs[0].future.set_result(SimpleNamespace(chunk=SimpleNamespace(size=0)))
+    jobs[0].set_result(SimpleNamespace(chunk=SimpleNamespace(size=0)))
     assert allowance.has_room(jobs)

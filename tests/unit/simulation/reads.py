@@ -5,8 +5,8 @@ from dataclasses import replace
 from tests.unit.simulation.catalog import denied
 from tests.unit.simulation.kafka import partition_of
 from walferry.compare.differences import Differences
-from walferry.pipeline.backfill.barriers import Activity
-from walferry.pipeline.backfill.reads import HeldSnapshot, Moment, converted
+from walferry.pipeline.backfill.chunks import HeldSnapshot, Moment, converted
+from walferry.pipeline.backfill.scheduler import Activity
 from walferry.pipeline.stream.lookups import LookupResult
 from walferry.postgres.scanning import Chunk, TableUnavailable
 from walferry.records import PRESENT
@@ -81,50 +81,50 @@ class Activities(Reads):
 
 
 class Chunks(Reads):
-    def read(self, order, held):
-        return self._lanes.start("copy", self._read(order, held or HeldSnapshot()))
+    def read(self, request, held):
+        return self._lanes.start("copy", self._read(request, held or HeldSnapshot()))
 
     def release(self, held):
         held.session = None
 
-    def _read(self, order, held):
+    def _read(self, request, held):
         postgres, random = self._postgres, self._world.random
         if held.session is None:
-            yield from self._begin(order, held)
-        (snapshot, moment, start), tids = held.session, order.limits.tids
-        heap = postgres.heaps[order.table.source.table.oid]
+            yield from self._begin(request, held)
+        (snapshot, moment, start), tids = held.session, request.limits.tids
+        heap = postgres.heaps[request.table.source.table.oid]
         file = _locked_file(postgres, heap, snapshot)
         if not self._world.scenario.has_ranges:
             tids = range(start, file.pages * TIDS_IN_A_PAGE)
         versions = [
             each
             for each in file.seen_by(snapshot.sees)
-            if each.tid in tids and heap.leaf_of(each.row) == order.leaf.oid
+            if each.tid in tids and heap.leaf_of(each.row) == request.leaf.oid
         ]
-        if order.where:  # the only condition here is that of an outbox's first copy
+        if request.where:  # the only condition here is that of an outbox's first copy
             versions = [each for each in versions if self._world.exported.sees(each.xmin)]
-        fitting = min(order.limits.rows, random.choice([1, 2, 4, 8]))  # as the budget of bytes cuts a page
+        fitting = min(request.limits.rows, random.choice([1, 2, 4, 8]))  # as the budget of bytes cuts a page
         if rest := versions[fitting:]:
             tids = range(tids.start, rest[0].tid)
         if not self._world.scenario.has_ranges:
             held.session, tids = (snapshot, moment, tids.stop if rest else 0), range(0 if rest else tids.stop)
         lines = _lines(versions[:fitting])
-        chunk = Chunk(order.leaf.oid, file.node, file.pages, tids, lines, 100, random.choice([0.01, 0.3]))
+        chunk = Chunk(request.leaf.oid, file.node, file.pages, tids, lines, 100, random.choice([0.01, 0.3]))
         yield
-        return converted(order, chunk, moment)
+        return converted(request, chunk, moment)
 
-    def _begin(self, order, held):
+    def _begin(self, request, held):
         postgres = self._postgres
         snapshot, moment = self._world.exported, Moment(0, None)
-        if not order.exported:
-            yield from _await_visible(postgres, order.xids)
+        if not request.exported:
+            yield from _await_visible(postgres, request.xids)
             snapshot = postgres.snapshot()
             if not postgres.is_standby:
                 yield
             moment = Moment(postgres.lsn, None if postgres.is_standby else snapshot)
             postgres.flush()
-        if order.needs_exact_cut:
-            records = self._world.kafka.topics[order.table.plan.topic].records
+        if request.needs_exact_cut:
+            records = self._world.kafka.topics[request.table.plan.topic].records
             moment = replace(moment, topic_has_records=bool(records))
         held.session = snapshot, moment, 0
 

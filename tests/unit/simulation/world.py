@@ -270,7 +270,7 @@ class World:
         return progressed
 
     def _start(self, restart):
-        self.daemon.loop.work.close()
+        self.daemon.loop.scheduler.close()
         self.daemon = Daemon(self, restart)
 
     def _open_transaction(self):

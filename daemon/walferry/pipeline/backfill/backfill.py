@@ -2,12 +2,12 @@
 
 A copied row must be that row's state at the place in the stream where it lands, so that no key steps back.
 
-1. A chunk's snapshot sees everything that was published before the chunk was ordered.
-2. From that order on, each key that the stream publishes for the table is collected.
+1. A chunk's snapshot sees everything that was published before the chunk was requested.
+2. From that request on, each key that the stream publishes for the table is collected.
 3. The chunk waits until the stream has passed its snapshot, and so has carried all that it shows.
 4. Its rows then land, except those of the collected keys, whose whole rows the stream has carried.
 
-A row that lands has therefore not changed between the order and the landing. A row that an update moves
+A row that lands has therefore not changed between the request and the landing. A row that an update moves
 into a range that has landed already is not lost, because that update carries it.
 """
 
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from walferry.pipeline.backfill.reads import ChunkOrder, ChunkResult, HeldSnapshot, LineFilter, Moment
+from walferry.pipeline.backfill.chunks import ChunkRequest, ChunkResult, HeldSnapshot, LineFilter, Moment
 from walferry.pipeline.batch import Keys
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.ranges import LINE_OVERHEAD, UNKNOWN_END, ChunkSizer, first_gap, merged
@@ -26,10 +26,12 @@ from walferry.state.table_state import Copy, LeafCopy, Overlap
 
 @dataclass(frozen=True)
 class Job:
-    order: ChunkOrder
+    """A chunk that has been requested, and has not landed yet."""
+
+    request: ChunkRequest
     future: Future[ChunkResult]
     keys: Keys
-    """Those that the stream has published since the order."""
+    """Those that the stream has published since the request."""
 
 
 def is_keyless(table: CarriedTable) -> bool:
@@ -69,8 +71,9 @@ def with_chunk(progress: Copy, chunk: Chunk, rows: int) -> Copy:
 
 
 class Backfill:
-    """With `one_snapshot`, all chunks are read one after another under a snapshot that is held.
+    """How far one table's copy has come, and the chunks that it has in hand.
 
+    With `one_snapshot`, all chunks are read one after another under a snapshot that is held.
     That is for a table whose moved rows the stream would not carry, or whose server cannot scan a range.
     """
 
@@ -118,17 +121,17 @@ class Backfill:
             until=self.moment.lsn, muted=True, snapshot=(seen.xmax, seen.running) if seen else None
         )
 
-    def next_order(self, xids: Callable[[], frozenset[int]]) -> ChunkOrder | None:
+    def next_request(self, xids: Callable[[], frozenset[int]]) -> ChunkRequest | None:
         if self.jobs and (self.held or self.table.plan.outbox):  # an outbox's events keep their order
             return None
         for oid, leaf in self.progress.leaves.items():
-            ordered = [job.order.limits.tids for job in self.jobs if job.order.leaf.oid == oid]
-            if leaf.filenode is None and ordered:  # its first chunk says how large it is
+            requested = [job.request.limits.tids for job in self.jobs if job.request.leaf.oid == oid]
+            if leaf.filenode is None and requested:  # its first chunk says how large it is
                 continue
-            taken = [*leaf.landed, *((tids.start, tids.stop) for tids in ordered)]
+            taken = [*leaf.landed, *((tids.start, tids.stop) for tids in requested)]
             if gap := first_gap(taken, UNKNOWN_END if leaf.filenode is None else leaf.end):
                 limits, where = self._sizer.limits(gap), self.progress.where
-                return ChunkOrder(
+                return ChunkRequest(
                     self.table,
                     self._leaves[oid],
                     limits,
@@ -159,5 +162,5 @@ class Backfill:
         self.progress, self.moment = with_chunk(self.progress, chunk, rows), result.moment
         return rows
 
-    def order_smaller_chunks(self) -> None:
+    def shrink_chunks(self) -> None:
         self._sizer.shrink()

@@ -1,26 +1,36 @@
-"""A worker's side of a sweep: one table's comparison with its topic, and then its findings piece by piece."""
+"""A worker's side of a sweep: one table's comparison with its topic, and then its findings piece by piece.
 
+It also deletes misplaced records, which lie in another partition than their key's, as after a topic has
+gained partitions. Kafka gives such a record no order against its key's later ones, so a consumer may take it
+for the last. That goes for a tombstone too. The only cure is to delete it, together with all before it in its
+partition.
+"""
+
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import cached_property
 
 from walferry.compare.comparison import Comparison, Depth
+from walferry.errors import SetupError
 from walferry.kafka.clients import Clients
+from walferry.kafka.reading import TopicReader
+from walferry.kafka.record_deletion import allow_deletion, delete_records, restore_compaction
 from walferry.kafka.registry import Registry
-from walferry.kafka.topics import Layout, Topics
-from walferry.pipeline.backfill import misplaced_records
+from walferry.kafka.topics import Layout, Topics, partition_of
 from walferry.pipeline.table_store import CarriedTable
 from walferry.pipeline.workers import Workers
 from walferry.postgres.connections import Connections
 from walferry.postgres.scanning import TableUnavailable
 from walferry.settings import Settings
+from walferry.state.notes import Note
 from walferry.watchdog import Stopping, Watchdog
 
 _KEYS_AT_ONCE = 4000
 
 
 class SweepRead:
-    """Its jobs run one after another. It can be stopped without ending the attempt."""
+    """One sweep's jobs, which run one after another. It can be stopped without ending the attempt."""
 
     def __init__(
         self, reads: "SweepReads", table: CarriedTable, *, depth: Depth, truncated_order: str
@@ -66,7 +76,7 @@ class SweepRead:
     def misplaced_ends(self) -> Future[dict[int, int]]:
         """The offset after the last record that lies outside its key's partition, by partition."""
         return self._reads.worker.submit(
-            None, lambda: misplaced_records.misplaced_ends(self._clients, self._topic, self._layout())
+            None, lambda: misplaced_ends(self._clients, self._topic, self._layout())
         )
 
     def delete_records(self, ends: dict[int, int]) -> Future[None]:
@@ -74,7 +84,7 @@ class SweepRead:
 
         def delete() -> None:
             with closing(Clients(self._reads.settings, self._reads.attempt)) as clients:
-                misplaced_records.delete_misplaced(clients, self._topic, ends)
+                delete_misplaced(clients, self._topic, ends)
 
         return self._reads.worker.submit(None, delete)
 
@@ -118,6 +128,8 @@ class SweepRead:
 
 
 class SweepReads:
+    """The sweep worker, and the connections that each sweep's jobs use."""
+
     def __init__(
         self,
         settings: Settings,
@@ -131,3 +143,49 @@ class SweepReads:
 
     def open(self, table: CarriedTable, *, depth: Depth, truncated_order: str) -> SweepRead:
         return SweepRead(self, table, depth=depth, truncated_order=truncated_order)
+
+
+def misplaced_ends(clients: Clients, topic: str, layout: Layout) -> dict[int, int]:
+    """The offset after the last misplaced record, for each partition that has one."""
+    ends = {}
+    with TopicReader(clients, topic, layout) as reader:
+        for messages in reader.to_end():
+            for message in messages:
+                key, partition = message.key(), message.partition() or 0
+                if key is not None and partition_of(key, layout.partitions) != partition:
+                    ends[partition] = (message.offset() or 0) + 1
+    return ends
+
+
+def delete_misplaced(clients: Clients, topic: str, ends: Mapping[int, int]) -> None:
+    try:
+        described = Topics(clients).describe([topic]).get(topic)
+        if described and not described.expires:
+            _delete_from_compacted(clients, topic, ends)
+        else:
+            delete_records(clients, topic, ends)
+    except SetupError as refusal:
+        if refusal.reason == "sign_in":
+            raise
+        raise SetupError(
+            refusal.what,
+            why="The topic has records in other partitions than their keys', which mislead a new consumer.",
+            fix=f"grant Delete and AlterConfigs on topic {topic}. Or run `walferry pause --discard` for its"
+            " tables, delete the topic, create it as you want it, and run `walferry resume`",
+            reason="topic",
+        ) from refusal
+
+
+def _delete_from_compacted(clients: Clients, topic: str, ends: Mapping[int, int]) -> None:
+    """The note has the next attempt restore the policy after a crash, or the topic's rows would expire."""
+    Note.POLICY.write(clients, [topic])
+    try:
+        allow_deletion(clients, topic)
+    except SetupError:
+        Note.POLICY.remove(clients, [topic])
+        raise
+    try:
+        delete_records(clients, topic, ends)
+    finally:
+        restore_compaction(clients, topic)
+        Note.POLICY.remove(clients, [topic])

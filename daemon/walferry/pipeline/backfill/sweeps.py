@@ -37,6 +37,8 @@ _RETRY_SECONDS = 1
 
 @dataclass
 class _Sweep:
+    """The sweep that is under way, and what its next step waits for."""
+
     oid: int
     table: CarriedTable
     read: SweepRead
@@ -47,6 +49,8 @@ class _Sweep:
 
 
 class Sweeps:
+    """The queue of tables to sweep, repair or relocate, and the steps of each."""
+
     def __init__(
         self, context: Context, main: ChangeStream[MainRole], copies: Copies, reads: SweepReads
     ) -> None:
@@ -64,7 +68,7 @@ class Sweeps:
             self._queue[oid] = self._store.states[oid].generation
 
     def step(self) -> bool:
-        """Whether it got anywhere."""
+        """Takes the current sweep one step further. Returns False if it must wait."""
         if self._current and not self._is_wanted(self._current):
             self.close()
         if (sweep := self._current or self._start()) is None or not sweep.awaited():

@@ -9,7 +9,7 @@ import structlog
 from walferry.errors import SetupError, WalferryError
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.record_deletion import restore_compaction
-from walferry.pipeline.backfill.first_copy import FirstCopy
+from walferry.pipeline.backfill.copies import FirstCopy
 from walferry.pipeline.context import Context
 from walferry.pipeline.continuity import changed_topics, check_continuity, slot_position
 from walferry.pipeline.destinations import Destinations

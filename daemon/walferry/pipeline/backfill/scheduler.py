@@ -1,4 +1,4 @@
-"""What a table's copy or sweep must wait for before it begins.
+"""When a table's copy or sweep begins. First it waits at a barrier, for two things.
 
 The stream must pass the moment at which the work was noted. It may still hold older changes to rows
 that have since changed unseen, outside the publication, and those would land on top of the copy.
@@ -15,7 +15,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from walferry.health.facts import OpenTransaction, Wait
+from walferry.pipeline.backfill.copies import Copies
+from walferry.pipeline.backfill.sweeps import Sweeps
 from walferry.pipeline.context import Context
+from walferry.pipeline.stream.position import StreamPosition
+from walferry.pipeline.table_store import TableStore
 from walferry.pipeline.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.visibility import (
@@ -45,6 +49,8 @@ class Activity:
 
 
 class ActivityReads:
+    """Gives the look-up worker the job of asking which transactions are open."""
+
     def __init__(self, worker: Workers, pool: ConnectionPool, *, on_standby: bool) -> None:
         self._worker, self._pool, self._on_standby = worker, pool, on_standby
 
@@ -61,6 +67,8 @@ class ActivityReads:
 
 @dataclass
 class _Barrier:
+    """The position and the transactions that one table's work waits for."""
+
     generation: int
     lsn: int
     writers: Writers
@@ -69,6 +77,8 @@ class _Barrier:
 
 
 class Barriers:
+    """Keeps a barrier for each table with new work, until it has been passed."""
+
     def __init__(
         self, context: Context, reads: ActivityReads, has_settled: Callable[[int], bool], waits: Waits
     ) -> None:
@@ -141,3 +151,42 @@ class Barriers:
     def _note_wait(self, oid: int, awaited: str, writers: tuple[OpenTransaction, ...]) -> None:
         work = "copying" if oid in self._store.copying else "comparing"
         self._waits.note(Wait(work, awaited, self._store.states[oid].name, writers))
+
+
+class Scheduler:
+    """Begins each table's copy or sweep once it has passed its barrier, and keeps them going."""
+
+    def __init__(
+        self, store: TableStore, cursor: StreamPosition, barriers: Barriers, copies: Copies, sweeps: Sweeps
+    ) -> None:
+        self._store, self._cursor, self._barriers = store, cursor, barriers
+        self._copies, self._sweeps = copies, sweeps
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._store.copying or self._store.sweeping)
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether more rows are about to land."""
+        return self._copies.is_reading
+
+    @property
+    def holds_stream(self) -> bool:
+        return self._copies.holds_stream
+
+    def close(self) -> None:
+        self._sweeps.close()
+
+    def land(self) -> bool:
+        """Only between two transactions of the main stream."""
+        return self._copies.land_chunks()
+
+    def start_reads(self) -> bool:
+        """Gives the workers what may now be read. Returns whether a sweep has taken a step."""
+        if not self.holds_stream:
+            for oid in self._barriers.step(self._cursor.has_reached):
+                self._copies.begin(oid)
+                self._sweeps.begin(oid)
+        self._copies.request_chunks()
+        return self._sweeps.step()

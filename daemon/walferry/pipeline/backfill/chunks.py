@@ -1,19 +1,23 @@
-"""A worker's side of a copy: reading one chunk under a snapshot that is new enough, and converting it."""
+"""The chunks of a copy: how large they are, and how a worker reads one under a snapshot that is new enough.
 
-from collections.abc import Callable
+A chunk is a range of one leaf's pages. The worker also converts its rows.
+"""
+
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
 import psycopg
 
+from walferry.clock import Clock
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Topics
 from walferry.pipeline.table_store import CarriedTable
 from walferry.pipeline.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.conditions import ConditionFailed
-from walferry.postgres.ranges import ChunkLimits
+from walferry.postgres.ranges import ChunkLimits, ChunkSizer
 from walferry.postgres.scanning import Chunk, Scanner
 from walferry.postgres.visibility import INVISIBLE_COMMIT, XidSnapshot
 from walferry.records import CopiedRows
@@ -22,9 +26,16 @@ from walferry.watchdog import Watchdog
 
 LineFilter = Callable[[list[memoryview]], list[memoryview]]
 
+_ALL_BYTES = 20 << 20
+_LARGEST_CHUNK_BYTES = 5 << 20  # the stream waits while the loop publishes one
+_MOST_CHUNKS = 64
+_CREDIT_SECONDS = 0.2  # of a rest, this much may be made up for under a limit on the rate
+
 
 @dataclass(frozen=True)
-class ChunkOrder:
+class ChunkRequest:
+    """What the loop asks a worker to read."""
+
     table: CarriedTable
     leaf: Leaf
     limits: ChunkLimits
@@ -51,6 +62,8 @@ class Moment:
 
 @dataclass(frozen=True)
 class ChunkResult:
+    """A chunk as a worker hands it to the loop."""
+
     chunk: Chunk
     """Without its lines, which have become `rows`."""
     rows: CopiedRows
@@ -58,21 +71,54 @@ class ChunkResult:
     rows_read: int
 
 
-def converted(order: ChunkOrder, chunk: Chunk, moment: Moment) -> ChunkResult:
-    rows = order.table.plan.convert(order.wanted(chunk.lines) if order.wanted else chunk.lines)
+def converted(request: ChunkRequest, chunk: Chunk, moment: Moment) -> ChunkResult:
+    rows = request.table.plan.convert(request.wanted(chunk.lines) if request.wanted else chunk.lines)
     return ChunkResult(
         replace(chunk, lines=[], size=max(chunk.size, rows.size)), rows, moment, len(chunk.lines)
     )
 
 
+class Allowance:
+    """How many chunks the copies may have in hand, and how fast they may read."""
+
+    def __init__(self, workers: int, rows_per_second: int, clock: Clock) -> None:
+        self.workers = workers
+        self.chunk_bytes = min(_LARGEST_CHUNK_BYTES, _ALL_BYTES // (workers + 2))
+        self._rate, self._clock = rows_per_second, clock
+        self._not_before = 0.0
+
+    def sizer(self) -> ChunkSizer:
+        return ChunkSizer(self.chunk_bytes, max(1, int(self._rate * _CREDIT_SECONDS)) if self._rate else None)
+
+    def has_room(self, chunks: Iterable[Future[ChunkResult]]) -> bool:
+        """A chunk that is being read counts with its whole budget, since its size is not known yet."""
+        sizes = [self._size_of(future) for future in chunks]
+        if self._rate:
+            return not sizes and self._clock.monotonic() >= self._not_before
+        return len(sizes) < _MOST_CHUNKS and sum(sizes) + self.chunk_bytes <= _ALL_BYTES
+
+    def note_rows(self, count: int) -> None:
+        if self._rate:
+            self._not_before = (
+                max(self._not_before, self._clock.monotonic() - _CREDIT_SECONDS) + count / self._rate
+            )
+
+    def _size_of(self, future: Future[ChunkResult]) -> int:
+        if future.done() and not future.exception():
+            return future.result().chunk.size
+        return self.chunk_bytes
+
+
 class HeldSnapshot:
-    """A snapshot that lasts from one chunk to the next. Only one job at a time uses it."""
+    """A snapshot that lasts from one chunk to the next. One job at a time uses it, and never the loop."""
 
     def __init__(self) -> None:
         self.session: tuple[Scanner, Moment] | None = None
 
 
-class TableReads:
+class ChunkReads:
+    """Gives the copy workers their jobs. Its private methods run on those threads."""
+
     def __init__(
         self,
         workers: Workers,
@@ -86,21 +132,21 @@ class TableReads:
         self._workers, self._pool, self._topics, self._registry = workers, pool, topics, registry
         self._watchdog, self._on_standby = watchdog, on_standby
 
-    def read(self, order: ChunkOrder, held: HeldSnapshot | None) -> Future[ChunkResult]:
+    def read(self, request: ChunkRequest, held: HeldSnapshot | None) -> Future[ChunkResult]:
         return self._workers.submit(
-            f"copying {order.table.definition.name}", partial(self._read, order, held)
+            f"copying {request.table.definition.name}", partial(self._read, request, held)
         )
 
     def release(self, held: HeldSnapshot) -> None:
         """No job may be using it."""
         self._workers.finally_run(partial(self._end, held))
 
-    def _read(self, order: ChunkOrder, held: HeldSnapshot | None) -> ChunkResult:
+    def _read(self, request: ChunkRequest, held: HeldSnapshot | None) -> ChunkResult:
         own = held or HeldSnapshot()
         try:
-            scanner, moment = own.session or self._begin(order, own)
-            chunk = self._scan(scanner, order)
-            if not held and not order.exported:
+            scanner, moment = own.session or self._begin(request, own)
+            chunk = self._scan(scanner, request)
+            if not held and not request.exported:
                 scanner.commit()
                 if self._on_standby:  # which shows a commit a moment before its position moves past it
                     moment = replace(moment, lsn=server.wal_mark(scanner.connection))
@@ -108,40 +154,40 @@ class TableReads:
             if not held:
                 self._end(own)
         if self._registry and (chunk.lines or moment.topic_has_records):
-            self._registry.register(order.table.plan)
-        return converted(order, chunk, moment)
+            self._registry.register(request.table.plan)
+        return converted(request, chunk, moment)
 
-    def _scan(self, scanner: Scanner, order: ChunkOrder) -> Chunk:
+    def _scan(self, scanner: Scanner, request: ChunkRequest) -> Chunk:
         try:
-            return scanner.read(order.table.source, order.leaf, order.limits, order.where)
+            return scanner.read(request.table.source, request.leaf, request.limits, request.where)
         except psycopg.Error as error:
             self._watchdog.check()
-            if order.where is None or scanner.connection.closed:
+            if request.where is None or scanner.connection.closed:
                 raise
             raise ConditionFailed(error) from error
 
-    def _begin(self, order: ChunkOrder, held: HeldSnapshot) -> tuple[Scanner, Moment]:
+    def _begin(self, request: ChunkRequest, held: HeldSnapshot) -> tuple[Scanner, Moment]:
         scanner = Scanner(self._pool.take(), self._watchdog)
         held.session = scanner, Moment(0, None)
-        if order.exported:
-            scanner.begin(order.exported)
-        moment = Moment(0, None) if order.exported else self._take_snapshot(scanner, order)
-        if order.needs_exact_cut and (topic := order.table.plan.topic):
+        if request.exported:
+            scanner.begin(request.exported)
+        moment = Moment(0, None) if request.exported else self._take_snapshot(scanner, request)
+        if request.needs_exact_cut and (topic := request.table.plan.topic):
             moment = replace(
                 moment, topic_has_records=bool(self._topics.ever_written(self._topics.layouts([topic])))
             )
         held.session = scanner, moment
         return held.session
 
-    def _take_snapshot(self, scanner: Scanner, order: ChunkOrder) -> Moment:
+    def _take_snapshot(self, scanner: Scanner, request: ChunkRequest) -> Moment:
         """A commit is streamed before it is visible, and can wait for a synchronous standby in between."""
         connection, delay = scanner.connection, 0.001
         while True:
             before = server.wal_mark(connection) if self._on_standby else 0
             snapshot = scanner.begin()
-            lsn, unseen = server.wal_mark(connection), snapshot.unseen(order.xids)
+            lsn, unseen = server.wal_mark(connection), snapshot.unseen(request.xids)
             # On a standby, only a replay that stood still meanwhile says exactly what the snapshot sees.
-            if not unseen and not (self._on_standby and order.needs_exact_cut and before != lsn):
+            if not unseen and not (self._on_standby and request.needs_exact_cut and before != lsn):
                 break
             scanner.end()
             self._watchdog.waits.note(INVISIBLE_COMMIT)
