@@ -10,11 +10,9 @@ from walferry.cli.session import open_servers
 from walferry.cli.terminal import say
 from walferry.cli.waiting import waiting
 from walferry.errors import SetupError
-from walferry.kafka.requests import Request, send_request
 from walferry.pipeline.commands.status import is_busy, requests_waiting
 from walferry.pipeline.planning import carried_tables
-from walferry.pipeline.request_checks import check_request
-from walferry.pipeline.requests import check_beside_copies
+from walferry.pipeline.requests import Request, check_beside_copies, send_request
 from walferry.pipeline.servers import Servers
 from walferry.state.reader import CheckpointReader
 from walferry.state.table_state import TableState
@@ -41,9 +39,7 @@ def snapshot(
 def ask_daemon(servers: Servers, request: Request, *, wait: bool) -> list[str]:
     """Checks the request and sends it to the daemon. Returns the full names of its tables."""
     catalog, plans = carried_tables(servers)
-    oids = check_request(
-        servers.sql, {oid: (catalog.tables[oid], plan) for oid, plan in plans.items()}, request
-    )
+    oids = request.check(servers.sql, {oid: (catalog.tables[oid], plan) for oid, plan in plans.items()})
     names = [str(plans[oid].table) for oid in oids]
     with CheckpointReader(servers.clients) as reader:
         before = own_checkpoint(servers, reader)

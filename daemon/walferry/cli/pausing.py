@@ -8,9 +8,8 @@ from walferry.cli.requesting import await_tables, await_taken, is_streaming, own
 from walferry.cli.session import open_servers
 from walferry.cli.terminal import say
 from walferry.cli.waiting import waiting
-from walferry.kafka.requests import Request, send_request
 from walferry.pipeline.commands.status import is_busy, requests_waiting
-from walferry.pipeline.requests import tables_to_pause
+from walferry.pipeline.requests import Request, send_request, tables_to_pause
 from walferry.state.reader import CheckpointReader
 from walferry.state.status import command
 from walferry.state.table_state import TableState

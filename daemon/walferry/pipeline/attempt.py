@@ -22,14 +22,14 @@ from walferry.pipeline.faults import Retries
 from walferry.pipeline.loop import Loop
 from walferry.pipeline.observations import Observations
 from walferry.pipeline.planning import own_topics
-from walferry.pipeline.request_queue import RequestQueue
+from walferry.pipeline.requests import RequestQueue
 from walferry.pipeline.restart import Restart
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.startup import leadership, slot_ownership
 from walferry.pipeline.startup.hanging_transactions import check_tables_settled
 from walferry.pipeline.startup.preflight import run_preflight
 from walferry.pipeline.startup.startup import Startup, prepare_startup
-from walferry.pipeline.stream.lookups import Lookups
+from walferry.pipeline.stream.deferred import Lookups
 from walferry.pipeline.stream.slots import SlotConnections, SlotReader
 from walferry.pipeline.wiring import SourceReads, assemble
 from walferry.pipeline.workers import ConnectionPool, Workers
@@ -83,7 +83,7 @@ class Attempt:
     @property
     def has_advanced(self) -> bool:
         cursor = self._loop.streams.main.cursor if self._loop else None
-        return cursor is not None and cursor.stored != cursor.opening
+        return cursor is not None and cursor.stored != cursor.initial
 
     @property
     def stuck_at(self) -> Position | None:

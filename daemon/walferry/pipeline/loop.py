@@ -12,7 +12,7 @@ from walferry.errors import WalferryError, of_table
 from walferry.pipeline.backfill.scheduler import Scheduler
 from walferry.pipeline.context import Context
 from walferry.pipeline.reporting import Reporter
-from walferry.pipeline.request_queue import RequestQueue
+from walferry.pipeline.requests import RequestQueue
 from walferry.pipeline.restart import Restart
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream.streams import Streams

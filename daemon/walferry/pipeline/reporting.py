@@ -10,8 +10,7 @@ from walferry.health.facts import Phase
 from walferry.pipeline.batch import Batch
 from walferry.pipeline.context import Context
 from walferry.pipeline.observations import Observations
-from walferry.pipeline.stream.roles import MainRole
-from walferry.pipeline.stream.stream import ChangeStream
+from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.protocol import LSN
 from walferry.state.status import error_of, is_shown, status_of
 from walferry.state.table_state import Fault, TableState

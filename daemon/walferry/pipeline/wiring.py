@@ -12,15 +12,14 @@ from walferry.pipeline.context import Context
 from walferry.pipeline.loop import Loop
 from walferry.pipeline.observations import Observations
 from walferry.pipeline.reporting import Reporter
-from walferry.pipeline.request_queue import RequestQueue
+from walferry.pipeline.requests import RequestQueue
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.schema.catalog_worker import CatalogWorker
-from walferry.pipeline.stream.catch_up import CatchUp
-from walferry.pipeline.stream.lookups import Lookups
-from walferry.pipeline.stream.roles import CatchUpRole, MainRole
+from walferry.pipeline.stream.catch_up import CatchUp, CatchUpRole
+from walferry.pipeline.stream.deferred import Lookups
 from walferry.pipeline.stream.slots import OpenSlot, SlotReader
-from walferry.pipeline.stream.stream import ChangeStream
+from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.pipeline.stream.streams import Streams
 from walferry.pipeline.workers import Workers
 from walferry.records import Encoder, Planner

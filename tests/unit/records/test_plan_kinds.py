@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.wire import planner, table
-from walferry.kafka.requests import Request
-from walferry.pipeline.requests import tables_to_pause
+from walferry.pipeline.requests import Request, tables_to_pause
 from walferry.records import PlanKind
 from walferry.state import transitions
 from walferry.state.table_definition import DEFINITION_JSON

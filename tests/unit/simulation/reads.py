@@ -7,7 +7,7 @@ from tests.unit.simulation.kafka import partition_of
 from walferry.compare.differences import Differences
 from walferry.pipeline.backfill.chunks import HeldSnapshot, Moment, converted
 from walferry.pipeline.backfill.scheduler import Activity
-from walferry.pipeline.stream.lookups import LookupResult
+from walferry.pipeline.stream.deferred import LookupResult
 from walferry.postgres.scanning import Chunk, TableUnavailable
 from walferry.records import PRESENT
 from walferry.replication.copying import TIDS_IN_A_PAGE

@@ -13,9 +13,8 @@ from walferry.pipeline.faults import TableFaults
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream import stream as stream_module
 from walferry.pipeline.stream import streams
-from walferry.pipeline.stream.roles import MainRole
 from walferry.pipeline.stream.slots import SlotReader
-from walferry.pipeline.stream.stream import ChangeStream
+from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.state.table_state import Position
 
 LANDING = "as the table has it where it lands"

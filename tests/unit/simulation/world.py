@@ -16,10 +16,10 @@ from tests.unit.simulation.postgres import HUGE, Postgres
 from tests.unit.simulation.promises import require
 from tests.unit.simulation.workers import Clock
 from walferry.errors import GapError, WalferryError
-from walferry.kafka.requests import Request
 from walferry.metrics import Counters
 from walferry.pipeline.backfill import copies
 from walferry.pipeline.observations import Observations
+from walferry.pipeline.requests import Request
 from walferry.pipeline.restart import Restart
 
 _JUNK = b'{"before":null,"after":{"id":%d,"n":0,"big":""},"source":{"version":""}}'

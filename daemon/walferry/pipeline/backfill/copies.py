@@ -19,8 +19,7 @@ from walferry.pipeline.context import Context
 from walferry.pipeline.faults import MAYBE_OF_A_TABLE, table_error
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.schema.remedies import publishes
-from walferry.pipeline.stream.roles import MainRole
-from walferry.pipeline.stream.stream import ChangeStream
+from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.postgres.conditions import ConditionFailed
 from walferry.postgres.scanning import Chunk, TableUnavailable
 from walferry.records import Record

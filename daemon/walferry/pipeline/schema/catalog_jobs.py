@@ -8,10 +8,9 @@ from functools import partial
 from weakref import WeakSet
 
 from walferry.errors import UnpublishableError, shown
-from walferry.kafka.requests import Request
 from walferry.pipeline.context import Context
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
-from walferry.pipeline.schema.catalog_worker import CatalogAnswer, CatalogWorker, LookOrder
+from walferry.pipeline.schema.catalog_worker import CatalogAnswer, CatalogWorker, CheckedRequest, LookOrder
 from walferry.pipeline.schema.remedies import after_rereading
 from walferry.pipeline.table_store import TableStore
 from walferry.pipeline.workers import Workers
@@ -104,7 +103,7 @@ class CatalogJobs:
     def look_past(self, xid: int) -> Future[CatalogAnswer]:
         return self._submit(partial(self._catalog.look_past, self._order(), xid))
 
-    def check(self, request: Request) -> Future[CatalogAnswer]:
+    def check(self, request: CheckedRequest) -> Future[CatalogAnswer]:
         return self._submit(partial(self._catalog.check, self._order(), request))
 
     def admits_events(self, records: list[Record]) -> bool:

@@ -2,20 +2,20 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from walferry.errors import SetupError, UnpublishableError, WalferryError, of_table
 from walferry.kafka.registry import Registry
-from walferry.kafka.requests import Request
 from walferry.kafka.topics import Layout, Purpose
 from walferry.pipeline.continuity import check_publications
 from walferry.pipeline.destinations import Destinations
 from walferry.pipeline.faults import table_error
 from walferry.pipeline.planning import table_topics
-from walferry.pipeline.request_checks import check_request
 from walferry.pipeline.schema.catalog_reader import CatalogReader, CatalogReport
 from walferry.pipeline.schema.remedies import after_unseen_partition
 from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres import server
+from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
 from walferry.postgres.visibility import XidSnapshot, await_visible
 from walferry.protocol import Relation, Type
@@ -51,6 +51,12 @@ class CatalogAnswer:
     event_limits: dict[str, int] = field(default_factory=dict)
     layouts: dict[str, Layout] = field(default_factory=dict)
     oids: tuple[int, ...] = ()
+
+
+class CheckedRequest(Protocol):
+    """A command's request, which can be checked only against today's tables and on a connection."""
+
+    def check(self, connection: Connection, tables: Mapping[int, tuple[SourceTable, Plan]]) -> list[int]: ...
 
 
 class CatalogWorker:
@@ -163,11 +169,11 @@ class CatalogWorker:
             return CatalogAnswer(error=refusal)
         return CatalogAnswer()
 
-    def check(self, order: LookOrder, request: Request) -> CatalogAnswer:
+    def check(self, order: LookOrder, request: CheckedRequest) -> CatalogAnswer:
         report = self.look(order)
         tables = {oid: (table.source, table.plan) for oid, table in self._reader.tables.items()}
         try:
-            return CatalogAnswer(report, oids=tuple(check_request(self._connection, tables, request)))
+            return CatalogAnswer(report, oids=tuple(request.check(self._connection, tables)))
         except SetupError as refusal:
             return CatalogAnswer(report, error=refusal)
 

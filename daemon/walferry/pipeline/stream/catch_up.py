@@ -6,7 +6,7 @@ main stream waits a moment for that to happen.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -14,10 +14,10 @@ import structlog
 
 from walferry.pipeline.context import Context
 from walferry.pipeline.restart import Restart
-from walferry.pipeline.stream.lookups import Lookups
-from walferry.pipeline.stream.roles import CatchUpRole, MainRole
+from walferry.pipeline.stream.deferred import Lookups
 from walferry.pipeline.stream.slots import OpenSlot, SlotReader
-from walferry.pipeline.stream.stream import ChangeStream
+from walferry.pipeline.stream.stream import ChangeStream, MainRole
+from walferry.records import Encoder, Record
 from walferry.state import transitions
 from walferry.state.table_state import Pause, Position
 
@@ -28,8 +28,6 @@ _HOLD_SECONDS = 1
 _PROBE_SECONDS = 0.2
 _STEPS_FOR_EACH_TURN = 2  # it has to be faster than the main stream
 
-StreamFactory = Callable[[OpenSlot, Collection[int]], ChangeStream[CatchUpRole]]
-
 
 def ready_together(paused: Mapping[int, Pause], ready: set[int]) -> set[int]:
     """Tables that share a topic catch up together or not at all, so that its records keep their order."""
@@ -39,6 +37,55 @@ def ready_together(paused: Mapping[int, Pause], ready: set[int]) -> set[int]:
         if not (waiting := {oid for oid in ready if paused[oid].topics & held}):
             return ready
         ready = ready - waiting
+
+
+class CatchUpRole:
+    """The role of a stream that carries paused tables. Each skips what it had published before it paused."""
+
+    def __init__(
+        self, context: Context, members: Collection[int], encoder: Encoder, event_topics: Collection[str]
+    ) -> None:
+        store, batch = context.store, context.batch
+        self._published = {oid: store.paused[oid].position.order for oid in members}
+        self._store, self._batch, self._encoder, self._event_topics = store, batch, encoder, event_topics
+        self._commit_lsn = 0
+        self.floor = max((store.paused[oid].floor for oid in members), default=0)
+
+    @property
+    def withheld(self) -> Container[int]:
+        return self
+
+    def __contains__(self, oid: object) -> bool:
+        if not isinstance(oid, int) or not self.carries(oid):
+            return True
+        return (self._commit_lsn, self._encoder.progress) <= self._published[oid]
+
+    @property
+    def members(self) -> list[int]:
+        return [oid for oid in self._published if self.carries(oid)]
+
+    def carries(self, oid: int) -> bool:
+        pause = self._store.paused.get(oid)
+        return pause is not None and pause.catching_up and oid in self._published
+
+    def note_withheld(self, oid: int) -> None:
+        """The main stream has seen to that change."""
+
+    def begin(self, xid: int, commit_lsn: int) -> None:
+        self._commit_lsn = commit_lsn
+
+    def commit(self, commit_time: float) -> None:
+        """The main stream has timed this transaction."""
+
+    def send(self, records: list[Record]) -> None:
+        self._batch.add([record for record in records if record[0] not in self._event_topics])
+
+    def note_position(self, position: Position) -> None:
+        for oid in self.members:
+            self._store.apply(oid, transitions.caught_up_to, position)
+
+
+StreamFactory = Callable[[OpenSlot, Collection[int]], ChangeStream[CatchUpRole]]
 
 
 @dataclass
@@ -72,7 +119,7 @@ class CatchUp:
         )
         self._lookups, self._slots, self._make_stream = lookups, slots, make_stream
         self._is_being_copied = is_being_copied
-        self._opening: tuple[set[int], Future[OpenSlot | None]] | None = None
+        self._pending: tuple[set[int], Future[OpenSlot | None]] | None = None
         self._run: _Run | None = None
         self._counts: Counter[tuple[str, str]] = Counter()
         self._probes: dict[int, tuple[float, Future[bool]]] = {}
@@ -87,7 +134,7 @@ class CatchUp:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._run or self._opening or self._slots.is_lent)
+        return bool(self._run or self._pending or self._slots.is_lent)
 
     def take_counts(self) -> Counter[tuple[str, str]]:
         counts, self._counts = self._counts, Counter()
@@ -98,11 +145,11 @@ class CatchUp:
         progressed = self._main.is_between_transactions and self._choose()
         if self._run:
             return self._advance(self._run) or progressed
-        return (self._opening is not None and self._begin(*self._opening)) or progressed
+        return (self._pending is not None and self._begin(*self._pending)) or progressed
 
     def _choose(self) -> bool:
         """Rejoins the tables that have missed nothing, or else opens a stream for those that have."""
-        paused, is_busy = self._store.paused, bool(self._run or self._opening)
+        paused, is_busy = self._store.paused, bool(self._run or self._pending)
         ready = ready_together(paused, {oid for oid, pause in paused.items() if self._is_ready(oid, pause)})
         level = ready_together(paused, {oid for oid in ready if not self._main.role.has_missed_changes(oid)})
         if level and self._main.position.done is None:
@@ -114,7 +161,7 @@ class CatchUp:
             for oid in behind:
                 self._store.apply(oid, transitions.catching_up, floor)
                 self._faults.note_catch_up(oid)
-            self._opening = behind, self._slots.open_second(first.position, witnessed=first.witnessed)
+            self._pending = behind, self._slots.open_second(first.position, witnessed=first.witnessed)
         elif not is_busy:
             self._slots.give_main_slot_back()
         return False
@@ -139,11 +186,11 @@ class CatchUp:
             self._probes[oid] = self._clock.monotonic(), self._lookups.is_locked(table.source)
         return False
 
-    def _begin(self, chosen: set[int], opening: Future[OpenSlot | None]) -> bool:
-        if not opening.done():
+    def _begin(self, chosen: set[int], pending: Future[OpenSlot | None]) -> bool:
+        if not pending.done():
             return False
-        self._opening, paused = None, self._store.paused
-        if (slot := opening.result()) is None:
+        self._pending, paused = None, self._store.paused
+        if (slot := pending.result()) is None:
             if self._main.position.done is None and self._main.is_between_transactions:
                 log.warning(
                     "the server has no free slot or sender, so the others wait while a table catches up"

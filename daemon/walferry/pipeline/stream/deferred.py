@@ -3,28 +3,107 @@
 A change waits if its unchanged TOAST values must be read again, if it is an outbox's event, or if it
 could not be converted. Every later change then waits behind it. Each knows the position just before it,
 so the stream can be committed, or one table paused, exactly where the queue stands.
+
+A look-up is how a worker reads those TOAST values, which PostgreSQL leaves out of an update.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from walferry.errors import UnpublishableError, WalferryError
 from walferry.pipeline.context import Context
-from walferry.pipeline.faults import table_error
+from walferry.pipeline.faults import MAYBE_OF_A_TABLE, table_error
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
-from walferry.pipeline.stream.lookups import MOST_BYTES, LookupResult, Lookups
-from walferry.postgres.lookup import Values
+from walferry.pipeline.workers import ConnectionPool, Workers
+from walferry.postgres import server
+from walferry.postgres.catalog import SourceTable
+from walferry.postgres.connections import Connection
+from walferry.postgres.lookup import Values, look_up, readable_columns
+from walferry.postgres.scanning import TableUnavailable, is_locked
+from walferry.postgres.timeline import TimelineCheck
+from walferry.postgres.visibility import await_visible
 from walferry.protocol import ProtocolError
 from walferry.records import Incomplete, Record, header
 from walferry.state.table_state import Position
+from walferry.watchdog import Watchdog
 
 _WIDEST_WINDOW = 2000
 _LOCK_SECONDS = 1.5  # for how long one table's lock may keep the others waiting
 
 Transaction = tuple[int, int, float]
 """The stream's position when it began, and its commit's LSN and time."""
+
+MOST_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class LookupResult:
+    """The values that one look-up has read, or the table at which it failed."""
+
+    values: list[Values] = field(default_factory=list)
+    """For each change. It is empty if they came to more than MOST_BYTES, or if a table failed."""
+    size: int = 0
+    lsn: int = 0
+    """They show the database as of this position at the latest, and it is flushed."""
+    failed_oid: int | None = None
+    error: WalferryError | None = None
+    """Without one, that table is locked or was altered."""
+
+
+class Lookups:
+    """Gives the look-up worker its jobs: reading rows by their keys, and asking whether a table is locked."""
+
+    def __init__(
+        self, worker: Workers, pool: ConnectionPool, timeline: TimelineCheck, watchdog: Watchdog
+    ) -> None:
+        self._worker, self._pool, self._timeline, self._watchdog = worker, pool, timeline, watchdog
+
+    def read(self, changes: Sequence[Incomplete], sources: Mapping[int, SourceTable]) -> Future[LookupResult]:
+        return self._worker.submit("reading unchanged values again", partial(self._read, changes, sources))
+
+    def is_locked(self, source: SourceTable) -> Future[bool]:
+        def ask() -> bool:
+            with self._pool.connection() as connection:
+                return is_locked(connection, source)
+
+        return self._worker.submit("looking at locks", ask)
+
+    def _read(self, changes: Sequence[Incomplete], sources: Mapping[int, SourceTable]) -> LookupResult:
+        with self._pool.connection() as connection:
+            await_visible(connection, {change.xid for change in changes}, self._watchdog)
+            return self._look_up(connection, changes, sources)
+
+    def _look_up(
+        self, connection: Connection, changes: Sequence[Incomplete], sources: Mapping[int, SourceTable]
+    ) -> LookupResult:
+        alike = defaultdict(list)
+        for index, change in enumerate(changes):
+            alike[change.plan, change.columns].append(index)
+        found: list[Values] = [{}] * len(changes)
+        size = 0
+        for (plan, columns), indexes in alike.items():
+            source = sources.get(plan.table.oid)
+            if source is None or not (readable := readable_columns(source, plan.table, columns)):
+                continue
+            keys = [changes[index].identity for index in indexes]
+            try:
+                for number, values in look_up(connection, source, plan.table.key, readable, keys):
+                    if size <= MOST_BYTES:
+                        found[indexes[number]] = values
+                    size += sum(map(len, filter(None, values.values())))
+            except TableUnavailable:
+                return LookupResult(failed_oid=plan.table.oid)
+            except MAYBE_OF_A_TABLE as failure:
+                return LookupResult(failed_oid=plan.table.oid, error=table_error(failure, str(plan.table)))
+        if size > MOST_BYTES and len(changes) > 1:
+            return LookupResult(size=size)
+        lsn = server.wal_mark(connection)
+        server.await_flush(connection, lsn, self._watchdog)  # until then, a crash could undo these values
+        self._timeline.check()
+        return LookupResult(found, size, lsn)
 
 
 @dataclass(slots=True)
@@ -33,7 +112,7 @@ class DeferredChange:
 
     change: Incomplete
     transaction: Transaction
-    opening: Record | None
+    begin_record: Record | None
     """The BEGIN record that this change gave rise to, which must not be committed without it."""
     values: Values | None
     """None until they have been read."""
@@ -98,9 +177,11 @@ class DeferredChanges:
         self._has_grown = self._lookup is not None
         for item in items:
             if isinstance(item, Incomplete):
-                opening = self._queue.pop() if item.opens else None
-                assert not isinstance(opening, DeferredChange)
-                change = DeferredChange(item, transactions[item.xid], opening, None if item.columns else {})
+                begin_record = self._queue.pop() if item.opens else None
+                assert not isinstance(begin_record, DeferredChange)
+                change = DeferredChange(
+                    item, transactions[item.xid], begin_record, None if item.columns else {}
+                )
                 self._queue.append(change)
                 if change.values is None:
                     self._unasked.append(change)
@@ -113,7 +194,7 @@ class DeferredChanges:
         for item in items:
             if isinstance(item, DeferredChange) and is_dropped(item.oid):
                 dropped.add(item.oid)
-                self._queue.extend([item.opening] if item.opening else [])
+                self._queue.extend([item.begin_record] if item.begin_record else [])
             else:
                 self._queue.append(item)
         if dropped:
@@ -145,7 +226,7 @@ class DeferredChanges:
                     obstacle = Obstacle(item.oid, table_error(failure, str(item.change.plan.table)))
                     break
                 count(item.change)
-                records += [item.opening, *completed] if item.opening else completed
+                records += [item.begin_record, *completed] if item.begin_record else completed
             self._queue.popleft()
         send(records)
         return obstacle

@@ -20,7 +20,7 @@ class StreamPosition:
     """How far one stream has been read, and how much of that Kafka has stored."""
 
     def __init__(self, checkpoint: Position, slot_lsn: int, *, same_publications: bool = True) -> None:
-        self.opening = self.stored = checkpoint
+        self.initial = self.stored = checkpoint
         self.lsn = checkpoint.lsn
         """Everything that committed before it has been handed on. It only rises."""
         self.is_replay = False

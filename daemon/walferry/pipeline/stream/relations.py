@@ -14,7 +14,7 @@ from walferry.records import Plan
 
 @dataclass(frozen=True)
 class Resolved:
-    """The plan for a relation's changes, or the fault that keeps its table from having one."""
+    """The plan for a relation's changes, or the error that keeps it from having one."""
 
     plan: Plan | None = None
     """None if the relation's changes give no records."""
@@ -22,7 +22,7 @@ class Resolved:
 
 
 class Relations:
-    """One stream's Relation messages, and the plan that each of them has led to."""
+    """The Relation and Type messages that one stream has seen, and the plan for each relation."""
 
     def __init__(self, context: Context, catalog: CatalogJobs) -> None:
         self._settings, self._store = context.settings, context.store

@@ -10,8 +10,7 @@ from typing import Generic, Protocol, TypeVar, cast
 from walferry.errors import WalferryError
 from walferry.pipeline.context import Context
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
-from walferry.pipeline.stream.deferred import DeferredChanges, Transaction
-from walferry.pipeline.stream.lookups import Lookups
+from walferry.pipeline.stream.deferred import DeferredChanges, Lookups, Transaction
 from walferry.pipeline.stream.relations import Relations
 from walferry.pipeline.stream.slots import OpenSlot
 from walferry.pipeline.table_store import TableStore
@@ -66,6 +65,63 @@ class Role(Protocol):
 
     def note_position(self, position: Position) -> None:
         """Called before any table is paused at this position."""
+
+
+class MainRole:
+    """The role of the stream that carries every table that is not paused."""
+
+    def __init__(self, context: Context) -> None:
+        self._store, self._batch, self._head = context.store, context.batch, context.head
+        start = context.head.position
+        self._missed = {
+            oid for oid, pause in self._store.paused.items() if pause.position.order != start.order
+        }
+        self._xids: set[int] = set()
+        self._latest_xid: int | None = None
+
+    @property
+    def floor(self) -> int:
+        return self._head.floor
+
+    @property
+    def withheld(self) -> Container[int]:
+        return self._store.paused
+
+    def carries(self, oid: int) -> bool:
+        return oid not in self._store.paused
+
+    def note_withheld(self, oid: int) -> None:
+        self._missed.add(oid)
+
+    def has_missed_changes(self, oid: int) -> bool:
+        """If not, a paused table can rejoin without a second stream."""
+        return oid in self._missed
+
+    def note_rejoined(self, oid: int) -> None:
+        self._missed.discard(oid)
+
+    def begin(self, xid: int, commit_lsn: int) -> None:
+        self._latest_xid = xid
+        if self._store.copying or self._store.sweeping:  # those from before are waited out by their locks
+            self._xids.add(xid)
+
+    def commit(self, commit_time: float) -> None:
+        self._batch.commit_times.append(commit_time)
+
+    def send(self, records: list[Record]) -> None:
+        self._batch.add_changes(records)
+
+    def note_position(self, position: Position) -> None:
+        """The checkpoint's head takes it at each commit."""
+
+    def maybe_invisible_xids(self) -> frozenset[int]:
+        """What has been published, the open transaction included, and no snapshot has been seen to see."""
+        return frozenset(self._xids if self._latest_xid is None else {*self._xids, self._latest_xid})
+
+    def note_visible(self, snapshot: XidSnapshot) -> None:
+        self._xids = snapshot.unseen(self._xids)
+        if self._latest_xid is not None and snapshot.sees(self._latest_xid):
+            self._latest_xid = None
 
 
 AnyRole = TypeVar("AnyRole", bound=Role)

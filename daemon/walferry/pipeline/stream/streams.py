@@ -5,9 +5,8 @@ from collections import Counter
 from walferry.pipeline.context import Context
 from walferry.pipeline.restart import Restart
 from walferry.pipeline.stream.catch_up import CatchUp
-from walferry.pipeline.stream.roles import MainRole
 from walferry.pipeline.stream.slots import SlotReader
-from walferry.pipeline.stream.stream import ChangeStream
+from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.postgres.visibility import XidSnapshot
 from walferry.records import EventKind
 from walferry.state.table_state import Position
