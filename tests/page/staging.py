@@ -17,7 +17,7 @@ from walferry.fixes import Fix, discard
 from walferry.health.assessment import assess
 from walferry.health.facts import SlotFacts, SourceSample, TableStatus
 from walferry.metrics import Counters
-from walferry.pipeline.observations import Observations
+from walferry.pipeline.core.observations import Observations
 from walferry.records.plans.oversize import oversize_fix
 from walferry.service.http import serve
 from walferry.service.measurements import History

@@ -11,9 +11,9 @@ from walferry.cli.terminal import say
 from walferry.cli.waiting import waiting
 from walferry.errors import SetupError
 from walferry.pipeline.commands.status import is_busy, requests_waiting
-from walferry.pipeline.planning import carried_tables
 from walferry.pipeline.requests import Request, check_beside_copies, send_request
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.planning import carried_tables
 from walferry.state.reader import CheckpointReader
 from walferry.state.table_state import TableState
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 from walferry.cli.waiting import Wait
 from walferry.errors import SetupError
 from walferry.pipeline.commands.status import existing
-from walferry.pipeline.continuity import check_origin, origin_of
 from walferry.pipeline.diagnostics import blocker
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.continuity import check_origin, origin_of
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.reader import CheckpointReader
 from walferry.state.status import error_of, status_of

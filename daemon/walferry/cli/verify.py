@@ -15,9 +15,9 @@ from walferry.cli.status import AsJson
 from walferry.cli.terminal import progress_bar, say, show_table
 from walferry.errors import SetupError
 from walferry.pipeline.commands.verification import Report, check_settings_agree, verify_table
-from walferry.pipeline.planning import carried_tables, named_oids
 from walferry.pipeline.requests import Request
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.planning import carried_tables, named_oids
 from walferry.state.reader import read_checkpoint
 
 

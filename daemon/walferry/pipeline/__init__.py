@@ -1,1 +1,1 @@
-"""One attempt at carrying changes: continuity, the stream, snapshot rounds and comparison."""
+"""One attempt at carrying changes. `attempt.py` starts it, and `loop.py` runs it."""

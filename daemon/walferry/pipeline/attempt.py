@@ -17,14 +17,14 @@ from walferry.pipeline.backfill.chunks import ChunkReads
 from walferry.pipeline.backfill.copies import FirstCopy
 from walferry.pipeline.backfill.scheduler import ActivityReads
 from walferry.pipeline.backfill.sweep_reads import SweepReads
-from walferry.pipeline.continuity import slot_position
-from walferry.pipeline.faults import Retries
+from walferry.pipeline.core.faults import Retries
+from walferry.pipeline.core.observations import Observations
 from walferry.pipeline.loop import Loop
-from walferry.pipeline.observations import Observations
-from walferry.pipeline.planning import own_topics
 from walferry.pipeline.requests import RequestQueue
-from walferry.pipeline.restart import Restart
-from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers import Restart, Servers
+from walferry.pipeline.servers.continuity import slot_position
+from walferry.pipeline.servers.planning import own_topics
+from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.pipeline.startup import leadership, slot_ownership
 from walferry.pipeline.startup.hanging_transactions import check_tables_settled
 from walferry.pipeline.startup.preflight import run_preflight
@@ -32,7 +32,6 @@ from walferry.pipeline.startup.startup import Startup, prepare_startup
 from walferry.pipeline.stream.deferred import Lookups
 from walferry.pipeline.stream.slots import SlotConnections, SlotReader
 from walferry.pipeline.wiring import SourceReads, assemble
-from walferry.pipeline.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.timeline import TimelineCheck
 from walferry.protocol import LSN

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from walferry.errors import Advice, WalferryError
 from walferry.health.facts import SlotFacts
 from walferry.health.result import STATES_NEEDING_ATTENTION
-from walferry.pipeline.continuity import changed_topics
 from walferry.pipeline.schema.catalog_follower import lost_topic_error
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.continuity import changed_topics
 from walferry.postgres import server
 from walferry.replication import Slot
 from walferry.state import transitions

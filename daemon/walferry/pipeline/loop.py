@@ -10,11 +10,11 @@ from contextlib import contextmanager
 
 from walferry.errors import WalferryError, of_table
 from walferry.pipeline.backfill.scheduler import Scheduler
-from walferry.pipeline.context import Context
+from walferry.pipeline.core.context import Context
 from walferry.pipeline.reporting import Reporter
 from walferry.pipeline.requests import RequestQueue
-from walferry.pipeline.restart import Restart
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
+from walferry.pipeline.servers import Restart
 from walferry.pipeline.stream.streams import Streams
 from walferry.watchdog import Watchdog
 

@@ -7,9 +7,9 @@ import structlog
 
 from walferry.errors import WalferryError
 from walferry.health.facts import Phase
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.context import Context
-from walferry.pipeline.observations import Observations
+from walferry.pipeline.core.batch import Batch
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.observations import Observations
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.protocol import LSN
 from walferry.state.status import error_of, is_shown, status_of

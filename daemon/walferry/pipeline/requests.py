@@ -16,14 +16,14 @@ from walferry.compare.comparison import why_incomparable
 from walferry.errors import SetupError, WalferryError
 from walferry.kafka.clients import Clients
 from walferry.kafka.sending import send_now
-from walferry.pipeline.context import Context
-from walferry.pipeline.faults import TableFaults
-from walferry.pipeline.planning import named_oids
-from walferry.pipeline.restart import Restart
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.faults import TableFaults
+from walferry.pipeline.core.table_store import TableStore
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer
-from walferry.pipeline.table_store import TableStore
+from walferry.pipeline.servers import Restart
+from walferry.pipeline.servers.planning import named_oids
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.checks import check_readable
 from walferry.postgres.conditions import check_condition

@@ -9,9 +9,8 @@ from walferry.errors import OutageError
 from walferry.kafka.clients import Clients
 from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout, Topics
-from walferry.pipeline.continuity import changed_topics
-from walferry.pipeline.restart import Restart
-from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers import Restart, Servers
+from walferry.pipeline.servers.continuity import changed_topics
 from walferry.postgres.checks import check_not_synchronous
 from walferry.postgres.connections import Connections
 from walferry.settings import Settings

@@ -8,20 +8,20 @@ from walferry.pipeline.backfill.copies import Copies, FirstCopy
 from walferry.pipeline.backfill.scheduler import ActivityReads, Barriers, Scheduler
 from walferry.pipeline.backfill.sweep_reads import SweepReads
 from walferry.pipeline.backfill.sweeps import Sweeps
-from walferry.pipeline.context import Context
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.observations import Observations
 from walferry.pipeline.loop import Loop
-from walferry.pipeline.observations import Observations
 from walferry.pipeline.reporting import Reporter
 from walferry.pipeline.requests import RequestQueue
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.schema.catalog_worker import CatalogWorker
+from walferry.pipeline.servers.workers import Workers
 from walferry.pipeline.stream.catch_up import CatchUp, CatchUpRole
 from walferry.pipeline.stream.deferred import Lookups
 from walferry.pipeline.stream.slots import OpenSlot, SlotReader
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.pipeline.stream.streams import Streams
-from walferry.pipeline.workers import Workers
 from walferry.records import Encoder, Planner
 from walferry.watchdog import Watchdog
 

@@ -20,9 +20,9 @@ from walferry.health.assessment import assess
 from walferry.health.result import Health
 from walferry.metrics import Counters
 from walferry.pipeline.attempt import Attempt
-from walferry.pipeline.faults import Retries
-from walferry.pipeline.observations import Observations
-from walferry.pipeline.restart import Restart
+from walferry.pipeline.core.faults import Retries
+from walferry.pipeline.core.observations import Observations
+from walferry.pipeline.servers import Restart
 from walferry.postgres.encoding import located
 from walferry.service import error_policy
 from walferry.service.health_log import HealthLog

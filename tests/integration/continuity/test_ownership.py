@@ -18,7 +18,7 @@ from tests.support.pipelines import (
 from tests.support.waiting import wait_until
 from walferry.kafka.clients import Clients
 from walferry.kafka.topics import Purpose, Topics
-from walferry.pipeline.topic_claims import TopicClaims
+from walferry.pipeline.servers.destinations import TopicClaims
 from walferry.replication import ReplicationConnection, pgoutput_options
 from walferry.settings import load
 from walferry.state.checkpoint import Checkpoint

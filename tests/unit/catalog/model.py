@@ -3,9 +3,9 @@
 import itertools
 from dataclasses import dataclass, replace
 
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.schema.remedies import remedy_for, remedy_for_past
-from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.definitions import Attribute, Definition
 from walferry.postgres.traces import ColumnTrace, Traces

@@ -4,10 +4,10 @@ from functools import cache
 
 from tests.unit.simulation.kafka import EVENTS
 from walferry.errors import SetupError
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.catalog_reader import CatalogReport
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer
 from walferry.pipeline.schema.definitions import define
-from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.definitions import Attribute, Definition
 from walferry.postgres.traces import ColumnTrace, Traces

@@ -7,7 +7,7 @@ from tests.unit.simulation.reads import Activities, Chunks, Comparisons, Lookups
 from tests.unit.simulation.slot import Slots
 from tests.unit.simulation.workers import Lane, Lanes
 from walferry.pipeline.backfill.copies import FirstCopy
-from walferry.pipeline.context import Context
+from walferry.pipeline.core.context import Context
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import look_order
 from walferry.pipeline.startup.startup import forget_catch_ups, request_earlier_events

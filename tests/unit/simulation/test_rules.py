@@ -7,9 +7,9 @@ import pytest
 from tests.unit.simulation.promises import Violation
 from tests.unit.simulation.world import ORDINARY, World, redirected_log
 from walferry.errors import GapError
-from walferry.pipeline import faults as faults_module
 from walferry.pipeline.backfill import backfill, sweeps
-from walferry.pipeline.faults import TableFaults
+from walferry.pipeline.core import faults as faults_module
+from walferry.pipeline.core.faults import TableFaults
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream import stream as stream_module
 from walferry.pipeline.stream import streams

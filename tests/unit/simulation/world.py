@@ -18,9 +18,9 @@ from tests.unit.simulation.workers import Clock
 from walferry.errors import GapError, WalferryError
 from walferry.metrics import Counters
 from walferry.pipeline.backfill import copies
-from walferry.pipeline.observations import Observations
+from walferry.pipeline.core.observations import Observations
 from walferry.pipeline.requests import Request
-from walferry.pipeline.restart import Restart
+from walferry.pipeline.servers import Restart
 
 _JUNK = b'{"before":null,"after":{"id":%d,"n":0,"big":""},"source":{"version":""}}'
 _PATIENCE = 1500  # turns

@@ -16,8 +16,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from walferry.pipeline.backfill.chunks import ChunkRequest, ChunkResult, HeldSnapshot, LineFilter, Moment
-from walferry.pipeline.batch import Keys
-from walferry.pipeline.table_store import CarriedTable
+from walferry.pipeline.core.batch import Keys
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.postgres.ranges import LINE_OVERHEAD, UNKNOWN_END, ChunkSizer, first_gap, merged
 from walferry.postgres.scanning import Chunk
 from walferry.records import PlanKind, Record

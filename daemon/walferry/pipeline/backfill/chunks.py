@@ -13,8 +13,8 @@ import psycopg
 from walferry.clock import Clock
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Topics
-from walferry.pipeline.table_store import CarriedTable
-from walferry.pipeline.workers import ConnectionPool, Workers
+from walferry.pipeline.core.table_store import CarriedTable
+from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.conditions import ConditionFailed
 from walferry.postgres.ranges import ChunkLimits, ChunkSizer

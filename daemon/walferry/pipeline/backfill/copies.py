@@ -15,8 +15,8 @@ from walferry.clock import Clock
 from walferry.pipeline.backfill import backfill as decisions
 from walferry.pipeline.backfill.backfill import Backfill, Job
 from walferry.pipeline.backfill.chunks import Allowance, ChunkReads, ChunkResult, HeldSnapshot, LineFilter
-from walferry.pipeline.context import Context
-from walferry.pipeline.faults import MAYBE_OF_A_TABLE, table_error
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.faults import MAYBE_OF_A_TABLE, table_error
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.schema.remedies import publishes
 from walferry.pipeline.stream.stream import ChangeStream, MainRole

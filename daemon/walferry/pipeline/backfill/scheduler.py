@@ -17,10 +17,10 @@ from functools import partial
 from walferry.health.facts import OpenTransaction, Wait
 from walferry.pipeline.backfill.copies import Copies
 from walferry.pipeline.backfill.sweeps import Sweeps
-from walferry.pipeline.context import Context
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.table_store import TableStore
+from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.pipeline.stream.position import StreamPosition
-from walferry.pipeline.table_store import TableStore
-from walferry.pipeline.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.visibility import (
     Writers,

@@ -18,8 +18,8 @@ from walferry.kafka.reading import TopicReader
 from walferry.kafka.record_deletion import allow_deletion, delete_records, restore_compaction
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Layout, Topics, partition_of
-from walferry.pipeline.table_store import CarriedTable
-from walferry.pipeline.workers import Workers
+from walferry.pipeline.core.table_store import CarriedTable
+from walferry.pipeline.servers.workers import Workers
 from walferry.postgres.connections import Connections
 from walferry.postgres.scanning import TableUnavailable
 from walferry.settings import Settings

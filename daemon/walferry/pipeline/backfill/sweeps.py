@@ -16,11 +16,11 @@ from walferry.compare.comparison import why_incomparable
 from walferry.pipeline.backfill.backfill import surviving
 from walferry.pipeline.backfill.copies import Copies
 from walferry.pipeline.backfill.sweep_reads import SweepRead, SweepReads
-from walferry.pipeline.context import Context
-from walferry.pipeline.faults import MAYBE_OF_A_TABLE, table_error
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.faults import MAYBE_OF_A_TABLE, table_error
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.remedies import publishes
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
-from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.scanning import TableUnavailable
 from walferry.records import Record
 from walferry.state import transitions

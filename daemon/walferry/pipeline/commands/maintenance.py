@@ -9,9 +9,9 @@ from walferry.errors import OutageError, SetupError
 from walferry.fixes import Command, Fix
 from walferry.health.facts import Rival
 from walferry.kafka.publisher import Publisher
-from walferry.pipeline.continuity import changed_topics, check_origin, origin_of
-from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.continuity import changed_topics, check_origin, origin_of
+from walferry.pipeline.servers.planning import own_topics
 from walferry.pipeline.startup import leadership, slot_ownership
 from walferry.pipeline.startup.preflight import run_preflight
 from walferry.pipeline.startup.startup import Startup, prepare_startup

@@ -6,9 +6,9 @@ from typing import cast
 import structlog
 
 from walferry.errors import OutageError, SetupError
-from walferry.pipeline.continuity import slot_position
-from walferry.pipeline.planning import plan_for_command, remembered_tables
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.continuity import slot_position
+from walferry.pipeline.servers.planning import plan_for_command, remembered_tables
 from walferry.postgres import server
 from walferry.postgres.definitions import describe_past
 from walferry.privacy.hidden_columns import HiddenColumns

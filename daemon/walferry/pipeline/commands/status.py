@@ -11,8 +11,8 @@ from walferry.health.assessment import assess
 from walferry.health.facts import Facts, SourceSample, TableStatus
 from walferry.health.result import Figures, Health
 from walferry.pipeline import diagnostics
-from walferry.pipeline.continuity import check_continuity
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.continuity import check_continuity
 from walferry.pipeline.startup.leadership import bystander, slot_holder
 from walferry.pipeline.startup.preflight import run_preflight
 from walferry.postgres import server

@@ -13,7 +13,8 @@ import structlog
 from walferry.errors import GapError
 from walferry.fixes import Fix, start_over
 from walferry.kafka.topics import Layout
-from walferry.pipeline.context import Context
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.catalog_reader import CatalogReport
 from walferry.pipeline.schema.definitions import only_learns_key_id
 from walferry.pipeline.schema.differences import differs_only_in_files, lost_history
@@ -25,7 +26,6 @@ from walferry.pipeline.schema.remedies import (
     remedy_for,
 )
 from walferry.pipeline.schema.schema_topic import SchemaTopic
-from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import Relation
 from walferry.records import Plan, PlanKind, Planner

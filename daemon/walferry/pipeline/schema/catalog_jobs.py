@@ -8,12 +8,12 @@ from functools import partial
 from weakref import WeakSet
 
 from walferry.errors import UnpublishableError, shown
-from walferry.pipeline.context import Context
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.table_store import TableStore
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer, CatalogWorker, CheckedRequest, LookOrder
 from walferry.pipeline.schema.remedies import after_rereading
-from walferry.pipeline.table_store import TableStore
-from walferry.pipeline.workers import Workers
+from walferry.pipeline.servers.workers import Workers
 from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import Relation, Type
 from walferry.records import Plan, Record

@@ -10,10 +10,10 @@ from psycopg.errors import LockNotAvailable
 from walferry.errors import SetupError, WalferryError, of_table
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Layout
-from walferry.pipeline.planning import plan_tables
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.schema.remedies import heir_of, remedies_for_past
-from walferry.pipeline.table_store import CarriedTable
+from walferry.pipeline.servers.planning import plan_tables
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable, load_tables, publication_oids
 from walferry.postgres.checks import unreadable

@@ -7,13 +7,13 @@ from typing import Protocol
 from walferry.errors import SetupError, UnpublishableError, WalferryError, of_table
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Layout, Purpose
-from walferry.pipeline.continuity import check_publications
-from walferry.pipeline.destinations import Destinations
-from walferry.pipeline.faults import table_error
-from walferry.pipeline.planning import table_topics
+from walferry.pipeline.core.faults import table_error
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.catalog_reader import CatalogReader, CatalogReport
 from walferry.pipeline.schema.remedies import after_unseen_partition
-from walferry.pipeline.table_store import CarriedTable
+from walferry.pipeline.servers.continuity import check_publications
+from walferry.pipeline.servers.destinations import Destinations
+from walferry.pipeline.servers.planning import table_topics
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection

@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.record_settings import key_shape, omissions, value_settings
-from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.types import CatalogType
 from walferry.records import PgType, Plan, PlanKind

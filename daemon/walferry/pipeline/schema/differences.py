@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.record_settings import LARGE_VALUES
-from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.traces import Traces
 from walferry.postgres.types import CatalogType
 from walferry.records import PgType, Plan

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.differences import (
     Difference,
     Effect,
@@ -15,7 +16,6 @@ from walferry.pipeline.schema.differences import (
     past_differences,
     published_throughout,
 )
-from walferry.pipeline.table_store import CarriedTable
 from walferry.postgres.lookup import readable_columns
 from walferry.protocol import Relation
 from walferry.records import Plan, PlanKind

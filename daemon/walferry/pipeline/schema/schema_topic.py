@@ -1,6 +1,6 @@
 """Publishing each table's definition for consumers, if CONSUMER_METADATA asks for that."""
 
-from walferry.pipeline.batch import Batch
+from walferry.pipeline.core.batch import Batch
 from walferry.records import Plan
 from walferry.records.plans.metadata import ConsumerMetadata
 from walferry.state.checkpoint import Head

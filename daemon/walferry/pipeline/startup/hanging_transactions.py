@@ -14,8 +14,8 @@ from walferry.fixes import Command, Fix, in_turn
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.tools import abort_command
 from walferry.kafka.topics import Layout
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.table_store import CarriedTable
 from walferry.settings import Settings
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.notes import Note

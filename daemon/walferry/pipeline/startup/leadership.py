@@ -12,9 +12,9 @@ import structlog
 from walferry.fixes import Fix, sql
 from walferry.health.facts import Rival, Wait
 from walferry.kafka.publisher import Publisher
-from walferry.pipeline.continuity import origin_of
-from walferry.pipeline.planning import own_topics
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.continuity import origin_of
+from walferry.pipeline.servers.planning import own_topics
 from walferry.pipeline.startup.hanging_transactions import settle_state
 from walferry.pipeline.startup.slot_ownership import reader_of
 from walferry.postgres import server

@@ -8,7 +8,7 @@ from walferry.errors import Advice, SetupError
 from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout, partition_of
 from walferry.pipeline.servers import Servers
-from walferry.pipeline.topic_claims import owned_topic_error
+from walferry.pipeline.servers.destinations import owned_topic_error
 from walferry.postgres.catalog import SourceTable
 from walferry.records import Plan
 from walferry.replication.copying import copy_lines, select_rows

@@ -9,16 +9,16 @@ from psycopg.sql import Identifier
 from walferry.errors import Advice, GapError, SetupError, WalferryError
 from walferry.kafka import checks as kafka_checks
 from walferry.kafka.topics import Purpose, missing_topic
-from walferry.pipeline.continuity import check_continuity, origin_of, slot_position
 from walferry.pipeline.diagnostics import stored_problems
-from walferry.pipeline.planning import (
+from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.continuity import check_continuity, origin_of, slot_position
+from walferry.pipeline.servers.planning import (
     data_topics,
     own_topics,
     plan_tables,
     remembered_tables,
     unmatched_patterns,
 )
-from walferry.pipeline.servers import Servers
 from walferry.pipeline.startup import intent, slot_ownership
 from walferry.pipeline.startup.other_writers import check_sample, check_sole_writer
 from walferry.postgres import checks

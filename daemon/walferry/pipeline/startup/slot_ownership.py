@@ -10,8 +10,8 @@ from typing import Literal
 
 from walferry.errors import GapError
 from walferry.fixes import RESET_COMMAND, Command, Fix
-from walferry.pipeline.continuity import origin_of
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.continuity import origin_of
 from walferry.replication import Slot
 from walferry.state.checkpoint import SourceIdentity
 from walferry.state.notes import Note

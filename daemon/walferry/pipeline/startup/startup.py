@@ -10,20 +10,19 @@ from walferry.errors import SetupError, WalferryError
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.record_deletion import restore_compaction
 from walferry.pipeline.backfill.copies import FirstCopy
-from walferry.pipeline.context import Context
-from walferry.pipeline.continuity import changed_topics, check_continuity, slot_position
-from walferry.pipeline.destinations import Destinations
-from walferry.pipeline.faults import Retries
-from walferry.pipeline.planning import data_topics, own_topics, remembered_tables
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.faults import Retries
+from walferry.pipeline.core.table_store import TableStore
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import look_order
 from walferry.pipeline.schema.catalog_reader import CatalogReader, CatalogReport
 from walferry.pipeline.schema.catalog_worker import CatalogWorker
 from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.continuity import changed_topics, check_continuity, slot_position
+from walferry.pipeline.servers.destinations import Destinations, TopicClaims
+from walferry.pipeline.servers.planning import data_topics, own_topics, remembered_tables
 from walferry.pipeline.startup import leadership, slot_ownership
 from walferry.pipeline.startup.hanging_transactions import remedy_after_hanging
-from walferry.pipeline.table_store import TableStore
-from walferry.pipeline.topic_claims import TopicClaims
 from walferry.postgres import server
 from walferry.postgres.scanning import Scanner
 from walferry.postgres.visibility import XidSnapshot

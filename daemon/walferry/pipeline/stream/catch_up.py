@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import structlog
 
-from walferry.pipeline.context import Context
-from walferry.pipeline.restart import Restart
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.servers import Restart
 from walferry.pipeline.stream.deferred import Lookups
 from walferry.pipeline.stream.slots import OpenSlot, SlotReader
 from walferry.pipeline.stream.stream import ChangeStream, MainRole

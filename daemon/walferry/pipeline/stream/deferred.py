@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from walferry.errors import UnpublishableError, WalferryError
-from walferry.pipeline.context import Context
-from walferry.pipeline.faults import MAYBE_OF_A_TABLE, table_error
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.faults import MAYBE_OF_A_TABLE, table_error
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
-from walferry.pipeline.workers import ConnectionPool, Workers
+from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from walferry.errors import WalferryError
-from walferry.pipeline.context import Context
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs, PlanJob
 from walferry.pipeline.schema.catalog_worker import CatalogAnswer
-from walferry.pipeline.table_store import CarriedTable
 from walferry.protocol import Decoder, Relation, Type
 from walferry.records import Plan
 

@@ -17,11 +17,10 @@ import psycopg
 from psycopg import sql
 
 from walferry.errors import OutageError
-from walferry.pipeline.continuity import slot_position
-from walferry.pipeline.restart import Restart
-from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers import Restart, Servers
+from walferry.pipeline.servers.continuity import slot_position
+from walferry.pipeline.servers.workers import Workers
 from walferry.pipeline.stream.position import StreamPosition
-from walferry.pipeline.workers import Workers
 from walferry.postgres import server
 from walferry.postgres.timeline import TimelineCheck
 from walferry.protocol import PrimaryKeepalive, StandbyStatusUpdate, parse_frame

@@ -8,12 +8,12 @@ from collections.abc import Container
 from typing import Generic, Protocol, TypeVar, cast
 
 from walferry.errors import WalferryError
-from walferry.pipeline.context import Context
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.table_store import TableStore
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream.deferred import DeferredChanges, Lookups, Transaction
 from walferry.pipeline.stream.relations import Relations
 from walferry.pipeline.stream.slots import OpenSlot
-from walferry.pipeline.table_store import TableStore
 from walferry.postgres.visibility import XidSnapshot
 from walferry.protocol import (
     Decoder,

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from walferry.pipeline.context import Context
-from walferry.pipeline.restart import Restart
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.servers import Restart
 from walferry.pipeline.stream.catch_up import CatchUp
 from walferry.pipeline.stream.slots import SlotReader
 from walferry.pipeline.stream.stream import ChangeStream, MainRole

@@ -14,6 +14,8 @@ Result = TypeVar("Result")
 
 
 class Workers:
+    """A pool of threads for one kind of job."""
+
     def __init__(self, name: str, count: int, watchdog: Watchdog, wake: Callable[[], None]) -> None:
         """`wake` is called when a job ends."""
         self._executor = ThreadPoolExecutor(count, name)
@@ -47,7 +49,7 @@ class Workers:
 
 
 class ConnectionPool:
-    """Connections are opened when first needed, and kept until the attempt ends."""
+    """The workers' connections, which are opened when first needed, and kept until the attempt ends."""
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections

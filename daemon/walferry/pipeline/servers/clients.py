@@ -1,9 +1,12 @@
-"""The connections and clients of one attempt or one command, each opened when first needed."""
+"""The connections and clients of one attempt or one command, and how an attempt asks for new ones."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from walferry.errors import WalferryError
 from walferry.kafka.clients import Clients
+from walferry.kafka.publisher import BATCH_BYTES
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Topics
 from walferry.postgres import server
@@ -16,6 +19,8 @@ from walferry.watchdog import Watchdog
 
 
 class Servers:
+    """The ways to PostgreSQL, Kafka and the schema registry, each opened when first needed."""
+
     def __init__(
         self, settings: Settings, watchdog: Watchdog | None = None, *, read_only: bool = False
     ) -> None:
@@ -63,3 +68,18 @@ class Servers:
 
     def slot(self) -> Slot | None:
         return server.slot(self.sql, self.settings.slot)
+
+
+@dataclass(eq=False)
+class Restart(Exception):
+    """Ends an attempt on purpose, because what comes next needs a new producer or a new stream.
+
+    The next attempt starts at once, and is given these fields.
+    """
+
+    batch_bytes: int = BATCH_BYTES
+    """A topic takes less than the producer puts in a batch, and only a new producer can put in less."""
+    lends_main_slot: bool = False
+    """The server has no room for a second stream, so paused tables catch up through the slot itself."""
+    rejection: tuple[str, WalferryError] | None = None
+    """Kafka failed the whole transaction for a record of this topic, whose tables are now to pause."""

@@ -16,6 +16,8 @@ Arguments = ParamSpec("Arguments")
 
 @dataclass(frozen=True, slots=True)
 class CarriedTable:
+    """A table that the pipeline publishes: as the catalog has it, its plan, and what is stored of it."""
+
     source: SourceTable
     plan: Plan
     definition: TableDefinition
@@ -30,7 +32,7 @@ class CarriedTable:
 
 
 class TableStore:
-    """Only the loop's thread uses it. A state changes only through `apply` or `put`."""
+    """Every table's state. Only the loop's thread uses it, and changes one only by `apply` or `put`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.states: Mapping[int, TableState] = checkpoint.tables
@@ -128,4 +130,7 @@ class TableStore:
             (self.suspected, state and state.suspicion),
             (self._leaving, state and state.gone_at),
         ):
-            (members.add if belongs else members.discard)(oid)
+            if belongs:
+                members.add(oid)
+            else:
+                members.discard(oid)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from walferry.errors import Advice, SetupError
 from walferry.kafka.topics import Purpose
-from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.clients import Servers
 from walferry.postgres.catalog import Catalog, load_catalog
 from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.privacy.known_tables import Remembered

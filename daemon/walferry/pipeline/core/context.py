@@ -5,9 +5,9 @@ from typing import Self
 
 from walferry.clock import Clock
 from walferry.kafka.publisher import Publisher
-from walferry.pipeline.batch import Batch
-from walferry.pipeline.faults import Retries, TableFaults
-from walferry.pipeline.table_store import TableStore
+from walferry.pipeline.core.batch import Batch
+from walferry.pipeline.core.faults import Retries, TableFaults
+from walferry.pipeline.core.table_store import TableStore
 from walferry.settings import Settings
 from walferry.state.checkpoint import Checkpoint, Head
 

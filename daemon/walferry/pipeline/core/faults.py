@@ -14,7 +14,7 @@ import structlog
 from walferry.clock import Clock
 from walferry.compare.differences import scratch_error
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError, WalferryError, of_table
-from walferry.pipeline.table_store import TableStore
+from walferry.pipeline.core.table_store import TableStore
 from walferry.postgres.failures import explain
 from walferry.protocol import ProtocolError
 from walferry.settings import Settings

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from walferry.errors import GapError, OutageError
 from walferry.fixes import RESET, Fix
 from walferry.kafka.topics import Layout, Topics
-from walferry.pipeline.servers import Servers
+from walferry.pipeline.servers.clients import Servers
 from walferry.postgres.catalog import publication_oids
 from walferry.protocol import LSN
 from walferry.replication import Slot, SystemIdentity
