@@ -95,7 +95,7 @@ def test_a_changed_definition_is_written_after_the_work_that_it_called_for():
 
 def test_a_superseding_checkpoint_removes_every_key_that_it_lacks():
     old = migrated()
-    checkpoint = Checkpoint(parsed(old).head)
+    checkpoint = Checkpoint(parsed(old).pipeline_state)
     checkpoint.supersede(old)
     assert [key for key, value in (old | written(checkpoint)).items() if value] == ["position"]
 

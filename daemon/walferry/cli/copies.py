@@ -43,7 +43,7 @@ def ask_daemon(servers: Servers, request: Request, *, wait: bool) -> list[str]:
     names = [str(plans[oid].table) for oid in oids]
     with CheckpointReader(servers.clients) as reader:
         before = own_checkpoint(servers, reader)
-        if not requests_waiting(servers, before.head):  # a waiting request could change the answer
+        if not requests_waiting(servers, before.pipeline_state):  # a waiting request could change the answer
             check_beside_copies(before.tables, oids, request)
         offset = send_request(servers.clients, request.model_copy(update={"tables": names}))
         if wait:

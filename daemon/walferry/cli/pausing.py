@@ -48,7 +48,7 @@ def _ask(request: Request, wait: bool) -> None:
         checkpoint = own_checkpoint(servers, reader)
         # An earlier request that is still waiting may change the tables' states. Then only the daemon can
         # tell whether this one is needed and valid.
-        is_settled = not requests_waiting(servers, checkpoint.head)
+        is_settled = not requests_waiting(servers, checkpoint.pipeline_state)
         states = {
             oid: checkpoint.tables[oid]
             for oid in tables_to_pause(checkpoint.tables, request, check=is_settled)

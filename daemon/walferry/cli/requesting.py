@@ -20,7 +20,7 @@ _NO_DAEMON = "waiting for a daemon, since none is streaming"
 
 def own_checkpoint(servers: Servers, reader: CheckpointReader) -> Checkpoint:
     checkpoint = existing(reader.read(), servers)
-    check_origin(checkpoint.head.origin, origin_of(servers), servers.settings.name)
+    check_origin(checkpoint.pipeline_state.origin, origin_of(servers), servers.settings.name)
     return checkpoint
 
 
@@ -31,11 +31,13 @@ def is_streaming(servers: Servers) -> bool:
 def await_taken(servers: Servers, reader: CheckpointReader, offset: int, wait: Wait) -> None:
     topic = servers.settings.requests_topic
     topic_id = servers.topics.layouts([topic])[topic].id
-    while (head := existing(reader.read(), servers).head).next_request(topic_id) <= offset:
+    while (pipeline_state := existing(reader.read(), servers).pipeline_state).next_request(
+        topic_id
+    ) <= offset:
         wait.show("waiting for the daemon to take the request" if is_streaming(servers) else _NO_DAEMON)
         time.sleep(_POLL_SECONDS)
-    if offset in head.refusals:
-        raise SetupError(f"the daemon refused the request: {head.refusals[offset]}")
+    if offset in pipeline_state.refusals:
+        raise SetupError(f"the daemon refused the request: {pipeline_state.refusals[offset]}")
 
 
 def await_tables(

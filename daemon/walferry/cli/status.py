@@ -71,7 +71,9 @@ def _await_drained(servers: Servers, reader: CheckpointReader) -> pipeline.Statu
             is_lost = found.gap and found.blocked and not found.blocked.table
             if found.slot is None or is_lost or wait.has_lasted(obstacle):
                 return found
-            behind = target - min(int(LSN.parse(found.slot.confirmed_lsn)), checkpoint.head.position.lsn)
+            behind = target - min(
+                int(LSN.parse(found.slot.confirmed_lsn)), checkpoint.pipeline_state.position.lsn
+            )
             most_behind = max(most_behind, behind)
             busy = [
                 status_of(state)
@@ -79,7 +81,7 @@ def _await_drained(servers: Servers, reader: CheckpointReader) -> pipeline.Statu
                 if pipeline.is_busy(state) or (state.pause and not state.pause.discarded)
             ]
             # The checkpoint says when the daemon last read the catalog, unless release 0.1 wrote it.
-            mark = checkpoint.head.catalog
+            mark = checkpoint.pipeline_state.catalog
             has_looked = mark is None or pipeline.has_seen(mark, target, snapshot)
             if behind <= 0 and has_looked and not (busy or obstacle or found.requests_waiting):
                 return found

@@ -78,7 +78,7 @@ def _verify(servers: Servers, names: list[str]) -> list[Report]:
 def _vouch(servers: Servers, equal: list[Report]) -> None:
     """Consumers trust only the checkpoint, so the daemon is asked to compare the tables that it doubts."""
     checkpoint = read_checkpoint(servers.clients)
-    if checkpoint is None or not checkpoint.head.schema_topic or not is_streaming(servers):
+    if checkpoint is None or not checkpoint.pipeline_state.schema_topic or not is_streaming(servers):
         return
     doubted = {state.name for state in checkpoint.tables.values() if state.doubt and not state.pause}
     if names := [report.table for report in equal if report.table in doubted]:

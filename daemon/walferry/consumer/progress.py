@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from walferry.kafka.topics import Layout
-from walferry.state.checkpoint import Checkpoint, Head
+from walferry.state.checkpoint import Checkpoint, PipelineState
 from walferry.state.table_state import InheritedRecords, TableState
 
 _PASSING_PAUSES = ("resumed", "lock", "copy")
@@ -96,18 +96,20 @@ class CheckpointSummary:
 
 
 def summarize(checkpoint: Checkpoint, state_topic_id: str) -> CheckpointSummary:
-    head, origin = checkpoint.head, checkpoint.head.origin
+    pipeline_state, origin = checkpoint.pipeline_state, checkpoint.pipeline_state.origin
     source = SourceDatabase(origin.system_id, origin.database_oid, origin.database, origin.slot)
-    tables = {oid: table for oid, state in checkpoint.tables.items() if (table := _table(state, head))}
+    tables = {
+        oid: table for oid, state in checkpoint.tables.items() if (table := _table(state, pipeline_state))
+    }
     return CheckpointSummary(
         source,
-        head.epoch,
-        head.position.lsn,
-        head.schema_topic,
-        head.headers_from,
+        pipeline_state.epoch,
+        pipeline_state.position.lsn,
+        pipeline_state.schema_topic,
+        pipeline_state.headers_from,
         tables,
         checkpoint.topics,
-        checked_lsn=head.checked_lsn if head.awaits_look else None,
+        checked_lsn=pipeline_state.checked_lsn if pipeline_state.awaits_look else None,
         state_topic_id=state_topic_id,
     )
 
@@ -119,7 +121,7 @@ def _shortfall(state: TableState) -> str | None:
     return f"{state.doubt}; `walferry snapshot` copies it" if state.doubt else None
 
 
-def _table(state: TableState, head: Head) -> TableSummary | None:
+def _table(state: TableState, pipeline_state: PipelineState) -> TableSummary | None:
     pause = state.pause if state.pause and not state.pause.discarded else None
     if state.definition.topic is None or (state.gone_at and not pause):
         return None
@@ -131,6 +133,6 @@ def _table(state: TableState, head: Head) -> TableSummary | None:
         paused_at=pause.position.lsn if pause else None,
         is_working=bool(state.has_work or state.overlap or state.suspicion or pause) and not needs_operator,
         shortfall=_shortfall(state),
-        last_copy=f"{head.headers_from}.{state.copies}" if state.copies else "",
+        last_copy=f"{pipeline_state.headers_from}.{state.copies}" if state.copies else "",
         inherited=state.inherited,
     )

@@ -124,8 +124,9 @@ class Attempt:
         if verdict := preflight.verdict():
             raise verdict
         self._succeeds_debezium = preflight.succeeds_debezium
-        for advice in preflight.advice if advise else ():
-            log.warning(advice.what, **advice.details)
+        if advise:
+            for advice in preflight.advice:
+                log.warning(advice.what, **advice.details)
 
     def _await_lead(self) -> None:
         while rival := leadership.rival(self._servers):
@@ -165,15 +166,17 @@ class Attempt:
 
     def _build(self, startup: Startup, first_copy: FirstCopy | None) -> tuple[Loop, SlotConnections]:
         """Opens the stream and the workers, and gives them to a loop."""
-        servers, watchdog, settings, head = (
+        servers, watchdog, settings, pipeline_state = (
             self._servers,
             self.watchdog,
             startup.settings,
-            startup.context.head,
+            startup.context.pipeline_state,
         )
         connections, registry = servers.connections, servers.registry
         version, on_standby = servers.sql.info.server_version, servers.database.in_recovery
-        timeline = TimelineCheck(connections.replication() if on_standby else None, head.origin.timeline)
+        timeline = TimelineCheck(
+            connections.replication() if on_standby else None, pipeline_state.origin.timeline
+        )
         options = pgoutput_options(settings.publications, messages=version >= 140000)
         slot_connections = SlotConnections(servers, options, timeline, self._wake.set)
         slots = SlotReader(slot_connections, self._workers("slots"))
@@ -185,7 +188,7 @@ class Attempt:
         source = SourceReads(
             slots=slots,
             main_slot=slots.open_main(
-                head.position, witnessed=startup.witnessed, lend=self._restart.lends_main_slot
+                pipeline_state.position, witnessed=startup.witnessed, lend=self._restart.lends_main_slot
             ),
             catalog=startup.catalog,
             catalog_thread=self._workers("catalog"),
@@ -199,7 +202,7 @@ class Attempt:
             requests_topic_id=own[settings.requests_topic].id,
             postpones_publications=settings is not self._settings,
         )
-        self._opened_at = head.position
+        self._opened_at = pipeline_state.position
         loop = assemble(
             startup.context, servers.planner, startup.follower, source, self._observations, watchdog
         )
@@ -210,7 +213,7 @@ class Attempt:
     def _watch(self, checkpoint: Checkpoint, own: Mapping[str, Layout], requests: RequestQueue) -> None:
         """Queues the requests that are waiting, and starts the watchers. `own` are the pipeline's topics."""
         servers, topic = self._servers, self._settings.requests_topic
-        start = checkpoint.head.next_request(own[topic].id)
+        start = checkpoint.pipeline_state.next_request(own[topic].id)
 
         def deliver(offset: int, value: bytes) -> None:
             requests.waiting.append((offset, value))

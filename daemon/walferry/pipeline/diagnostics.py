@@ -18,12 +18,17 @@ from walferry.state.table_state import Fault, TableState
 
 def table_states(servers: Servers, checkpoint: Checkpoint) -> list[TableState]:
     """A table whose topic has changed counts as paused, even if no daemon has noticed yet."""
-    lost, head = changed_topics(servers.topics, checkpoint.topics, servers.watchdog), checkpoint.head
+    lost, pipeline_state = (
+        changed_topics(servers.topics, checkpoint.topics, servers.watchdog),
+        checkpoint.pipeline_state,
+    )
     states = []
     for state in filter(is_shown, checkpoint.tables.values()):
         if what := lost.get(state.definition.topic or ""):
             fault = Fault.of(lost_topic_error(what, state.name))
-            states.append(transitions.paused(state, "fault", head.position, head.floor, fault))
+            states.append(
+                transitions.paused(state, "fault", pipeline_state.position, pipeline_state.floor, fault)
+            )
         else:
             states.append(state)
     return sorted(states, key=lambda state: state.name)
@@ -38,8 +43,8 @@ def slot_facts(slot: Slot | None) -> SlotFacts | None:
 
 def blocker(checkpoint: Checkpoint) -> WalferryError | None:
     """What stopped every table when a daemon last ran."""
-    head = checkpoint.head
-    return head.blocked.error(head.blocked_table) if head.blocked else None
+    pipeline_state = checkpoint.pipeline_state
+    return pipeline_state.blocked.error(pipeline_state.blocked_table) if pipeline_state.blocked else None
 
 
 def stored_problems(servers: Servers, checkpoint: Checkpoint) -> Iterator[WalferryError]:

@@ -41,7 +41,7 @@ class Loop:
         self._settings, self._clock, self._publisher = context.settings, context.clock, context.publisher
         self._checkpoint, self._faults, self._batch = context.checkpoint, context.faults, context.batch
         self._committed_at = 0.0
-        self._head_has_changed = True
+        self._state_has_changed = True
 
     def run(self, stop: threading.Event, wake: threading.Event) -> None:
         """Returns after the last commit. Another thread sets `wake` when it has something for the loop."""
@@ -51,7 +51,7 @@ class Loop:
                 is_busy = (
                     self._batch.has_records or self.scheduler.is_pending or self.streams.has_paused_tables
                 )
-                is_busy |= self._checkpoint.head.awaits_look
+                is_busy |= self._checkpoint.pipeline_state.awaits_look
                 wake.wait(_BUSY_SECONDS if is_busy else self._settings.idle_seconds)
         with self._restarting_after_rejection():
             self._drain(wake)
@@ -89,10 +89,10 @@ class Loop:
 
     def _release_consumers(self, wake: threading.Event, deadline: float) -> None:
         """Without one more look at the catalog, consumers could not vouch for the last transactions."""
-        while self._checkpoint.head.awaits_look and self._clock.monotonic() < deadline:
+        while self._checkpoint.pipeline_state.awaits_look and self._clock.monotonic() < deadline:
             wake.clear()
             self._catalog.step(self.streams.position)
-            if self._checkpoint.head.awaits_look:
+            if self._checkpoint.pipeline_state.awaits_look:
                 wake.wait(_BUSY_SECONDS)
             else:
                 self._commit()
@@ -124,25 +124,25 @@ class Loop:
         else:
             self._publisher.poll()
         streams.confirm()
-        self._head_has_changed |= self._reporter.note_progress(has_caught_up=streams.has_caught_up)
-        self._head_has_changed |= self._reporter.note_waits()
+        self._state_has_changed |= self._reporter.note_progress(has_caught_up=streams.has_caught_up)
+        self._state_has_changed |= self._reporter.note_waits()
         return self.scheduler.start_reads() or progressed
 
     def _take_news(self) -> bool:
         self._watchdog.beat("streaming")
-        head = self._checkpoint.head
-        is_awaited, mark = head.awaits_look, head.catalog
+        pipeline_state = self._checkpoint.pipeline_state
+        is_awaited, mark = pipeline_state.awaits_look, pipeline_state.catalog
         self.streams.note_visible(self._catalog.step(self.streams.position))
-        self._head_has_changed |= is_awaited and head.catalog is not mark
+        self._state_has_changed |= is_awaited and pipeline_state.catalog is not mark
         took_request = self.requests.step(self.streams.position)
-        self._head_has_changed |= took_request
+        self._state_has_changed |= took_request
         return took_request
 
     def _is_commit_due(self) -> bool:
         batch, streams = self._batch, self.streams
         if batch.is_overdue or not streams.is_between_transactions:
             return batch.is_overdue
-        if batch.is_full or self._head_has_changed:
+        if batch.is_full or self._state_has_changed:
             return True
         if batch.has_records and streams.is_behind:
             return False
@@ -157,7 +157,7 @@ class Loop:
         """Every record up to the streams' positions has been added, and no later one."""
         batch, streams = self._batch, self.streams
         batch.counts.update(streams.take_counts())
-        position = self._checkpoint.head.position = streams.position()
+        position = self._checkpoint.pipeline_state.position = streams.position()
         self._follower.before_commit(position.lsn, batch.counts)
         self._watchdog.beat("committing to Kafka")
         self._publisher.commit(self._checkpoint.take_changes(self._settings.state_topic))
@@ -166,4 +166,4 @@ class Loop:
         self._reporter.note_commit(batch, holds_stream=self.scheduler.holds_stream)
         batch.clear()
         streams.confirm()
-        self._committed_at, self._head_has_changed = self._clock.monotonic(), False
+        self._committed_at, self._state_has_changed = self._clock.monotonic(), False

@@ -27,7 +27,11 @@ class Reporter:
     def __init__(
         self, context: Context, observations: Observations, main: ChangeStream[MainRole], waits: Waits
     ) -> None:
-        self._head, self._store, self._faults = context.head, context.store, context.faults
+        self._pipeline_state, self._store, self._faults = (
+            context.pipeline_state,
+            context.store,
+            context.faults,
+        )
         self._observations, self._main, self._waits = observations, main, waits
         self._changed = context.store.watch()
         self._changed.update(observations.tables)  # an earlier attempt's, some of which may be gone
@@ -38,7 +42,7 @@ class Reporter:
 
     def note_obstacle(self, error: WalferryError) -> None:
         """The checkpoint says what stops every table, so that `status` and `doctor` can."""
-        self._head.blocked, self._head.blocked_table = Fault.of(error), error.table
+        self._pipeline_state.blocked, self._pipeline_state.blocked_table = Fault.of(error), error.table
 
     def note_commit(self, batch: Batch, *, holds_stream: bool) -> None:
         counters, now = self._observations.counters, time.time()
@@ -61,9 +65,9 @@ class Reporter:
     def note_progress(self, *, has_caught_up: bool) -> bool:
         """Whether this attempt has just got past what blocked an earlier one."""
         is_past = self._has_progressed or (has_caught_up and not self._store.copying)
-        if self._head.blocked is None or not is_past:
+        if self._pipeline_state.blocked is None or not is_past:
             return False
-        self._head.blocked, self._head.blocked_table = None, ""
+        self._pipeline_state.blocked, self._pipeline_state.blocked_table = None, ""
         self._observations.note_progress()
         return True
 
@@ -71,9 +75,9 @@ class Reporter:
         """Puts the present waits in the checkpoint, for `status`. Returns whether they have changed."""
         notable = [wait for wait in self._waits.current() if wait.is_notable]
         waits = tuple(replace(wait, seconds=None) for wait in notable[:_MOST_WAITS_STORED])
-        if waits == self._head.waits:
+        if waits == self._pipeline_state.waits:
             return False
-        self._head.waits = waits
+        self._pipeline_state.waits = waits
         return True
 
     def _enter(self, phase: Phase) -> None:
@@ -82,7 +86,7 @@ class Reporter:
         self._phase = phase
         if phase == "streaming" and not self._observations.blocker:
             lsn, tables = str(LSN(self._main.cursor.lsn)), len(self._store.carried)
-            log.info("streaming", slot=self._head.origin.slot, lsn=lsn, tables=tables)
+            log.info("streaming", slot=self._pipeline_state.origin.slot, lsn=lsn, tables=tables)
         self._observations.enter(phase)
 
     def _note_tables(self, states: dict[int, TableState | None]) -> None:

@@ -196,7 +196,7 @@ class RequestQueue:
         """Offsets and values. The thread that reads the topic appends them."""
         self.restart: Restart | None = None
         """What the loop is to end the attempt with, after its next commit."""
-        self._topic_id, self._head, self._catalog = topic_id, context.head, catalog
+        self._topic_id, self._pipeline_state, self._catalog = topic_id, context.pipeline_state, catalog
         self._store, self._faults, self._follower = context.store, context.faults, catalog.follower
         self._check: Future[CatalogAnswer] | None = None
 
@@ -237,12 +237,14 @@ class RequestQueue:
             obey(request, oid, position, store, self._faults, self._follower)
 
     def _finish(self, offset: int, refusal: str | None) -> None:
-        head = self._head
-        if not head.next_request(self._topic_id):
-            head.refusals = {}  # their offsets were another topic's
-        head.requests = (self._topic_id, offset + 1)
+        pipeline_state = self._pipeline_state
+        if not pipeline_state.next_request(self._topic_id):
+            pipeline_state.refusals = {}  # their offsets were another topic's
+        pipeline_state.requests = (self._topic_id, offset + 1)
         if refusal:
             log.warning("refused a request", offset=offset, why=refusal)
-            head.refusals = dict([*head.refusals.items(), (offset, refusal)][-_REFUSALS_KEPT:])
+            pipeline_state.refusals = dict(
+                [*pipeline_state.refusals.items(), (offset, refusal)][-_REFUSALS_KEPT:]
+            )
         self.waiting.popleft()
         self._check = None

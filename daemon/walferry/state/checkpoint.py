@@ -1,8 +1,8 @@
 """What a pipeline remembers, and how the state topic holds it.
 
-Each record is JSON. Key `position` holds the Head, `definition:<oid>` a table's definition, `table:<oid>`
-the rest of its state, and `topic:<name>` a topic's layout. This is a stored format: every later release
-must read it whole, which `upgrade.py` sees to.
+Each record is JSON. Key `position` holds the PipelineState, `definition:<oid>` a table's definition,
+`table:<oid>` the rest of its state, and `topic:<name>` a topic's layout. This is a stored format: every later
+release must read it whole, which `upgrade.py` sees to.
 """
 
 import json
@@ -49,7 +49,7 @@ class CatalogMark(BaseModel, frozen=True):
     running: frozenset[int]
 
 
-class Head(BaseModel):
+class PipelineState(BaseModel):
     """The part of the checkpoint that belongs to no table. It is stored under the key `position`."""
 
     format: int = FORMAT
@@ -95,7 +95,7 @@ class Head(BaseModel):
     def begin_epoch(self) -> None:
         self.epoch = max(self.epoch + 1, self.origin.epoch)
 
-    def follow_epoch(self, earlier: "Head", wal_end: int) -> None:
+    def follow_epoch(self, earlier: "PipelineState", wal_end: int) -> None:
         """Keeps this pipeline's records in order after those of the checkpoint that a reset replaces."""
         self.epoch = max(self.epoch, earlier.epoch)
         if self.epoch == earlier.epoch and wal_end < max(earlier.position.lsn, earlier.position.commit_lsn):
@@ -109,8 +109,8 @@ class Head(BaseModel):
 class Checkpoint:
     """All that a pipeline remembers. It tracks its changes, so a commit writes only those records."""
 
-    def __init__(self, head: Head) -> None:
-        self.head = head
+    def __init__(self, pipeline_state: PipelineState) -> None:
+        self.pipeline_state = pipeline_state
         self.topics: Mapping[str, Layout] = {}
         """Never changed in place, so that another thread may read it."""
         self._tables: dict[int, TableState] = {}
@@ -162,7 +162,7 @@ class Checkpoint:
             for kind, value in _table_records(before, self._tables.get(oid)):
                 yield topic, f"{kind}:{oid}".encode(), value, None
         self._stored_topics, self._stored_tables = topics, {}
-        yield topic, b"position", self.head.model_dump_json().encode(), None
+        yield topic, b"position", self.pipeline_state.model_dump_json().encode(), None
         spent, self._spent_notes = self._spent_notes, []
         for key in spent:
             yield topic, key.encode(), None, None
@@ -180,8 +180,8 @@ class Checkpoint:
                 fix="run the release that wrote it, or a later one",
                 reason="state",
             )
-        checkpoint = cls(Head.model_validate_json(stored["position"]))
-        checkpoint.head.format, topics = FORMAT, {}
+        checkpoint = cls(PipelineState.model_validate_json(stored["position"]))
+        checkpoint.pipeline_state.format, topics = FORMAT, {}
         for key, value in stored.items():
             kind, _, name = key.partition(":")
             if kind == "topic":

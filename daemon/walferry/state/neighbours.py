@@ -38,7 +38,7 @@ class _Neighbour:
     next_offset: int = 0
     mentions: dict[str, int] = field(default_factory=dict)
     """The offset at which each data topic was last named."""
-    head: bytes = b""
+    pipeline_state: bytes = b""
 
     def skim(self, message: Message) -> None:
         offset, value = message.offset() or 0, message.value()
@@ -47,7 +47,7 @@ class _Neighbour:
             return
         kind, _, name = (message.key() or b"").decode(errors="replace").partition(":")
         if kind == "position":
-            self.head = value
+            self.pipeline_state = value
         elif kind in ("topic", Note.CLAIM):
             self.mentions[name] = offset
         elif kind == "definition":
@@ -89,7 +89,7 @@ class Neighbours:
         self._skim()
         for state_topic, neighbour in self._known.items():
             with suppress(*_NOT_OUR_JSON):
-                theirs = json.loads(neighbour.head)["origin"]
+                theirs = json.loads(neighbour.pipeline_state)["origin"]
                 if (theirs["system_id"], theirs["slot"]) == (origin.system_id, origin.slot):
                     return state_topic.removesuffix(self._suffix)
         return None

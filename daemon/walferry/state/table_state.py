@@ -130,7 +130,7 @@ class Pause(BaseModel, frozen=True):
         return self.cause == "discard"
 
 
-class Suspicion(BaseModel, frozen=True):
+class UnexplainedFile(BaseModel, frozen=True):
     """A new file, which is all that a TRUNCATE leaves in the catalog, and all that some DDL does.
 
     If the stream has no TRUNCATE of the table between the two positions, its topic may differ from it.
@@ -175,7 +175,7 @@ class TableState:
     """The error at which the last copy with a condition ended."""
     stale: str | None = None
     """What made the topic differ from the table, where the settings forbid mending that."""
-    suspicion: Suspicion | None = None
+    suspicion: UnexplainedFile | None = None
     truncated_at: int = 0
     """The commit of the last TRUNCATE that was streamed."""
     truncated_by: int = 0

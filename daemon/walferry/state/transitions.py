@@ -32,8 +32,8 @@ from walferry.state.table_state import (
     Overlap,
     Pause,
     Position,
-    Suspicion,
     TableState,
+    UnexplainedFile,
 )
 
 LOST_TOPIC = "topic_changed"
@@ -150,7 +150,7 @@ def remedied(state: TableState, remedy: Remedy) -> TableState:
 
 def suspected(state: TableState, why: str, since: int, until: int, first_xid: int | None) -> TableState:
     since = state.suspicion.since if state.suspicion else since
-    return _changed(state, suspicion=Suspicion(since=since, until=until, why=why, first_xid=first_xid))
+    return _changed(state, suspicion=UnexplainedFile(since=since, until=until, why=why, first_xid=first_xid))
 
 
 def suspicion_settled(state: TableState) -> TableState:

@@ -10,7 +10,7 @@ from tests.support.wire import UNCHANGED, insert, update
 from walferry.consumer import Rebuild, subscription
 from walferry.consumer.place import dump_place, load_place
 from walferry.records import header
-from walferry.state.checkpoint import Head, SourceIdentity
+from walferry.state.checkpoint import PipelineState, SourceIdentity
 from walferry.state.table_state import InheritedRecords, Position
 
 TOPIC = "shop.public.t"
@@ -163,21 +163,23 @@ def test_a_rebuild_that_the_program_asks_for_waits_for_the_daemons_work(cluster,
         )
 
 
-def head(created=1_700_000_000, timeline=1, slot="a"):
+def pipeline_state(created=1_700_000_000, timeline=1, slot="a"):
     origin = SourceIdentity(
         system_id=created << 32 | 7, database_oid=5, database="d", timeline=timeline, slot=slot
     )
-    made = Head(origin=origin, publications={}, position=Position(lsn=1000))
+    made = PipelineState(origin=origin, publications={}, position=Position(lsn=1000))
     made.begin_epoch()
     return made
 
 
 def test_an_epoch_is_the_databases_and_rises_only_where_positions_can_go_back():
-    first = head()
-    assert head(slot="b").epoch == first.epoch > 2_000_000_000
-    assert first.epoch < head(timeline=2).epoch < head(created=1_800_000_000).epoch < 1 << 32
+    first = pipeline_state()
+    assert pipeline_state(slot="b").epoch == first.epoch > 2_000_000_000
+    assert (
+        first.epoch < pipeline_state(timeline=2).epoch < pipeline_state(created=1_800_000_000).epoch < 1 << 32
+    )
     for wal_end, rise in ((2000, 0), (500, 1)):
-        after_reset = head()
+        after_reset = pipeline_state()
         after_reset.follow_epoch(first, wal_end)
         assert after_reset.epoch == first.epoch + rise
 

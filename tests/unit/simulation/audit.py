@@ -216,7 +216,7 @@ class Audit:
         """One Kafka transaction."""
         self.follow_wal()
         self.checkpoint = checkpoint
-        self._take_requests(checkpoint.head)
+        self._take_requests(checkpoint.pipeline_state)
         for topic, partition, key, value in records:
             if topic == "shop.transaction":
                 self._take_boundary(json.loads(value))
@@ -227,16 +227,16 @@ class Audit:
                 self.tables[envelope["source"]["table"]].take(partition, key, envelope)
                 self.seen[envelope["op"] + "*" * (envelope["source"]["txId"] is None)] += 1
         status, lsn = self._boundary
-        require(status == "END" or lsn >= checkpoint.head.position.lsn, _BRACKETED, lsn)
-        self.seen["cut"] += checkpoint.head.position.done is not None
+        require(status == "END" or lsn >= checkpoint.pipeline_state.position.lsn, _BRACKETED, lsn)
+        self.seen["cut"] += checkpoint.pipeline_state.position.done is not None
         for table in self.tables.values():
             if not (state := checkpoint.tables.get(table.heap.oid)):
                 continue
             pause = state.pause
             if table.is_discarded and not (pause and pause.discarded):
-                position = checkpoint.head.position
+                position = checkpoint.pipeline_state.position
                 table.given_up_until = position.commit_lsn + 1 if position.done else position.lsn
-            position = pause.position if pause else checkpoint.head.position
+            position = pause.position if pause else checkpoint.pipeline_state.position
             if state.whole_from and not (position.done or table.is_damaged):
                 table.check_whole(position.lsn)
             self.seen[pause and pause.cause] += 1
@@ -250,7 +250,7 @@ class Audit:
 
     def check_confirmation(self, lsn):
         promise, stored = "the slot is not confirmed past anything unpublished", self.checkpoint
-        require(stored and lsn <= stored.head.position.lsn, promise, lsn)
+        require(stored and lsn <= stored.pipeline_state.position.lsn, promise, lsn)
         for table in self.tables.values():
             state, waiting = stored.tables.get(table.heap.oid), table.first_unpublished
             pause = state and state.pause
@@ -258,12 +258,12 @@ class Audit:
             if table.heap.has_key and waiting:
                 require(lsn <= waiting.commit_lsn, promise, table.heap.name, lsn, waiting)
 
-    def _take_requests(self, head):
-        taken = head.next_request("requests")
+    def _take_requests(self, pipeline_state):
+        taken = pipeline_state.next_request("requests")
         for offset in range(self.requests_taken, taken):
             request = self._kafka.requests[offset]
             topic = self.tables[request.tables[0].removeprefix("public.")].topic
-            if offset in head.refusals:
+            if offset in pipeline_state.refusals:
                 self.refused.append(request)
             elif request.action == "discard":
                 for table in (each for each in self.tables.values() if each.topic is topic):

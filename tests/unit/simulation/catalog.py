@@ -73,7 +73,7 @@ class Catalog:
     def __init__(self, world):
         self._world, self._carried, self._event_limits = world, {}, {}
 
-    def look(self, order):
+    def look(self, inputs):
         postgres, topics = self._world.postgres, self._world.kafka.topics
         snapshot, tables, faults, reconfigured = postgres.snapshot(), {}, {}, set()
         for oid, heap in postgres.heaps.items():
@@ -87,11 +87,15 @@ class Catalog:
             if self._carried.get(oid) is not table:
                 tables[oid] = self._carried[oid] = table
             if heap.is_outbox:
-                if oid in order.suspects and self._event_limits and self._event_limits != self._read_limits():
+                if (
+                    oid in inputs.suspects
+                    and self._event_limits
+                    and self._event_limits != self._read_limits()
+                ):
                     reconfigured.add(oid)
                 continue
             limit = topics[table.plan.topic].size_limit
-            if oid in order.suspects and limit != table.plan.size_limit:
+            if oid in inputs.suspects and limit != table.plan.size_limit:
                 reconfigured.add(oid)
             if oid in tables or oid in reconfigured:
                 table.plan.size_limit = limit
@@ -116,16 +120,16 @@ class Catalog:
         self._event_limits = self._read_limits()
         return CatalogAnswer(event_limits=self._event_limits)
 
-    def plan(self, order, relation, _types, _xid, _partition, _publishes):
-        report = self.look(order)
+    def plan(self, inputs, relation, _types, _xid, _partition, _publishes):
+        report = self.look(inputs)
         return CatalogAnswer(
             report,
             error=report.faults.get(relation.oid),
             plan=self._table(self._world.postgres.heaps[relation.oid]).plan,
         )
 
-    def check(self, order, request):
-        report, heaps = self.look(order), self._world.postgres.heaps.values()
+    def check(self, inputs, request):
+        report, heaps = self.look(inputs), self._world.postgres.heaps.values()
         [heap] = [heap for heap in heaps if f"public.{heap.name}" in request.tables]
         return CatalogAnswer(
             report, oids=(heap.oid,), error=None if heap.oid in self._carried else denied(heap)

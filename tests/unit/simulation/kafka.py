@@ -66,7 +66,7 @@ class Committed:
     checkpoint: Checkpoint
 
     def __str__(self):
-        lines = [f"Kafka commits at {self.checkpoint.head.position}"]
+        lines = [f"Kafka commits at {self.checkpoint.pipeline_state.position}"]
         for topic, _, _, value in self.records:
             if topic == EVENTS:
                 lines.append(f"{topic} {value[:12]}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tests.unit.simulation.catalog import denied
 from tests.unit.simulation.kafka import partition_of
 from walferry.compare.differences import Differences
-from walferry.pipeline.backfill.chunks import HeldSnapshot, Moment, converted
+from walferry.pipeline.backfill.chunks import HeldSnapshot, ReadMoment, converted
 from walferry.pipeline.backfill.scheduler import Activity
 from walferry.pipeline.stream.deferred import LookupResult
 from walferry.postgres.scanning import Chunk, TableUnavailable
@@ -115,13 +115,13 @@ class Chunks(Reads):
 
     def _begin(self, request, held):
         postgres = self._postgres
-        snapshot, moment = self._world.exported, Moment(0, None)
+        snapshot, moment = self._world.exported, ReadMoment(0, None)
         if not request.exported:
             yield from _await_visible(postgres, request.xids)
             snapshot = postgres.snapshot()
             if not postgres.is_standby:
                 yield
-            moment = Moment(postgres.lsn, None if postgres.is_standby else snapshot)
+            moment = ReadMoment(postgres.lsn, None if postgres.is_standby else snapshot)
             postgres.flush()
         if request.needs_exact_cut:
             records = self._world.kafka.topics[request.table.plan.topic].records

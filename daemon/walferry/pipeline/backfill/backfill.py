@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from walferry.pipeline.backfill.chunks import ChunkRequest, ChunkResult, HeldSnapshot, LineFilter, Moment
+from walferry.pipeline.backfill.chunks import ChunkRequest, ChunkResult, HeldSnapshot, LineFilter, ReadMoment
 from walferry.pipeline.core.batch import Keys
 from walferry.pipeline.core.table_store import CarriedTable
 from walferry.postgres.ranges import LINE_OVERHEAD, UNKNOWN_END, ChunkSizer, first_gap, merged
@@ -38,7 +38,7 @@ def is_keyless(table: CarriedTable) -> bool:
     return table.plan.kind is PlanKind.TABLE and not table.plan.key
 
 
-def may_land(moment: Moment, has_reached: Callable[[int], bool]) -> bool:
+def may_land(moment: ReadMoment, has_reached: Callable[[int], bool]) -> bool:
     return has_reached(moment.lsn)
 
 
@@ -90,7 +90,7 @@ class Backfill:
     ) -> None:
         self.table, self.generation, self.exported, self.wanted = table, generation, exported, wanted
         self.jobs: list[Job] = []
-        self.moment: Moment | None = None
+        self.moment: ReadMoment | None = None
         """That of the last chunk that landed."""
         self._sizer = sizer
         self._leaves = {leaf.oid: leaf for leaf in table.source.published.leaves}

@@ -50,7 +50,7 @@ class ChunkRequest:
 
 
 @dataclass(frozen=True)
-class Moment:
+class ReadMoment:
     """When a chunk was read."""
 
     lsn: int
@@ -67,11 +67,11 @@ class ChunkResult:
     chunk: Chunk
     """Without its lines, which have become `rows`."""
     rows: CopiedRows
-    moment: Moment
+    moment: ReadMoment
     rows_read: int
 
 
-def converted(request: ChunkRequest, chunk: Chunk, moment: Moment) -> ChunkResult:
+def converted(request: ChunkRequest, chunk: Chunk, moment: ReadMoment) -> ChunkResult:
     rows = request.table.plan.convert(request.wanted(chunk.lines) if request.wanted else chunk.lines)
     return ChunkResult(
         replace(chunk, lines=[], size=max(chunk.size, rows.size)), rows, moment, len(chunk.lines)
@@ -113,7 +113,7 @@ class HeldSnapshot:
     """A snapshot that lasts from one chunk to the next. One job at a time uses it, and never the loop."""
 
     def __init__(self) -> None:
-        self.session: tuple[Scanner, Moment] | None = None
+        self.session: tuple[Scanner, ReadMoment] | None = None
 
 
 class ChunkReads:
@@ -166,12 +166,12 @@ class ChunkReads:
                 raise
             raise ConditionFailed(error) from error
 
-    def _begin(self, request: ChunkRequest, held: HeldSnapshot) -> tuple[Scanner, Moment]:
+    def _begin(self, request: ChunkRequest, held: HeldSnapshot) -> tuple[Scanner, ReadMoment]:
         scanner = Scanner(self._pool.take(), self._watchdog)
-        held.session = scanner, Moment(0, None)
+        held.session = scanner, ReadMoment(0, None)
         if request.exported:
             scanner.begin(request.exported)
-        moment = Moment(0, None) if request.exported else self._take_snapshot(scanner, request)
+        moment = ReadMoment(0, None) if request.exported else self._take_snapshot(scanner, request)
         if request.needs_exact_cut and (topic := request.table.plan.topic):
             moment = replace(
                 moment, topic_has_records=bool(self._topics.ever_written(self._topics.layouts([topic])))
@@ -179,7 +179,7 @@ class ChunkReads:
         held.session = scanner, moment
         return held.session
 
-    def _take_snapshot(self, scanner: Scanner, request: ChunkRequest) -> Moment:
+    def _take_snapshot(self, scanner: Scanner, request: ChunkRequest) -> ReadMoment:
         """A commit is streamed before it is visible, and can wait for a synchronous standby in between."""
         connection, delay = scanner.connection, 0.001
         while True:
@@ -196,7 +196,7 @@ class ChunkReads:
         if server.wal_end(connection) < lsn:
             with self._pool.connection() as other:  # this one's transaction must stay open
                 server.hasten_flush(other, lsn)
-        return Moment(lsn, None if self._on_standby else snapshot)
+        return ReadMoment(lsn, None if self._on_standby else snapshot)
 
     def _end(self, held: HeldSnapshot) -> None:
         if held.session:

@@ -81,7 +81,7 @@ def _leading(servers: Servers) -> Iterator[tuple[Publisher, CheckpointReader]]:
 
 def _check_slot_is_ours(servers: Servers, checkpoint: Checkpoint | None) -> None:
     """Unless our own checkpoint names the slot, no other pipeline's may."""
-    stored, found = checkpoint.head.origin if checkpoint else None, origin_of(servers)
+    stored, found = checkpoint.pipeline_state.origin if checkpoint else None, origin_of(servers)
     if servers.slot() and not (stored and (stored.system_id, stored.slot) == (found.system_id, found.slot)):
         slot_ownership.check_not_a_neighbours(servers)
 
@@ -93,7 +93,7 @@ def _store(startup: Startup, publisher: Publisher, reader: CheckpointReader) -> 
     checkpoint.supersede(reader.keys)
     publisher.commit(checkpoint.take_changes(startup.settings.state_topic))
     reader.read(settled=False)  # so that a daemon which is started next cannot see the old one
-    return LSN(checkpoint.head.position.lsn), len(startup.store.copying)
+    return LSN(checkpoint.pipeline_state.position.lsn), len(startup.store.copying)
 
 
 def losses(servers: Servers) -> list[str]:
@@ -152,7 +152,7 @@ def drop(servers: Servers, *, keep_slot: bool) -> list[str]:
             )
         raise
     if checkpoint:
-        check_origin(checkpoint.head.origin, origin_of(servers), settings.name)
+        check_origin(checkpoint.pipeline_state.origin, origin_of(servers), settings.name)
     if not keep_slot:
         _check_slot_is_ours(servers, checkpoint)
     _take_lead_from_all(servers)

@@ -20,7 +20,7 @@ from walferry.postgres.failures import explain
 from walferry.postgres.visibility import XidSnapshot, blockers_of
 from walferry.protocol import LSN
 from walferry.replication import Slot
-from walferry.state.checkpoint import CatalogMark, Checkpoint, Head
+from walferry.state.checkpoint import CatalogMark, Checkpoint, PipelineState
 from walferry.state.reader import CheckpointReader
 from walferry.state.status import error_of, is_shown, status_of
 from walferry.state.table_state import TableState
@@ -176,11 +176,11 @@ def status(servers: Servers, checkpoint: Checkpoint) -> Status:
     elif slot and slot.active_pid:
         holder = slot_holder(servers, slot)
         if holder.kind == "leader":
-            facts = replace(facts, phase="streaming", waits=checkpoint.head.waits)
+            facts = replace(facts, phase="streaming", waits=checkpoint.pipeline_state.waits)
         else:
             facts = replace(facts, phase="standby", rival=holder)
     found = _status_of(servers.settings.name, assess(facts), checkpoint, slot)
-    return replace(found, requests_waiting=requests_waiting(servers, checkpoint.head))
+    return replace(found, requests_waiting=requests_waiting(servers, checkpoint.pipeline_state))
 
 
 def _blocker(servers: Servers, checkpoint: Checkpoint, slot: Slot | None) -> WalferryError | None:
@@ -196,7 +196,7 @@ def _status_of(name: str, health: Health, checkpoint: Checkpoint | None, slot: S
     figures, error = health.figures, health.error
     return Status(
         name=name,
-        position=str(LSN(checkpoint.head.position.lsn)) if checkpoint else None,
+        position=str(LSN(checkpoint.pipeline_state.position.lsn)) if checkpoint else None,
         wal_end=None if figures.wal_end is None else str(LSN(figures.wal_end)),
         lag_bytes=figures.lag_bytes,
         slot=_slot(slot, figures) if slot else None,
@@ -218,12 +218,12 @@ def _refusal(servers: Servers) -> WalferryError | None:
     return None if isinstance(verdict, OutageError) else verdict
 
 
-def requests_waiting(servers: Servers, head: Head) -> int:
+def requests_waiting(servers: Servers, pipeline_state: PipelineState) -> int:
     topic = servers.settings.requests_topic
     if not (layouts := servers.topics.layouts([topic])):
         return 0
     first, end = (servers.topics.offsets(layouts, first=first)[topic][0] for first in (True, False))
-    return end - max(first, head.next_request(layouts[topic].id))
+    return end - max(first, pipeline_state.next_request(layouts[topic].id))
 
 
 def _slot(slot: Slot, figures: Figures) -> SlotStatus:

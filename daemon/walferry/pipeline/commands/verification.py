@@ -176,7 +176,7 @@ def _follow_stream(
         ):  # another table may be paused, and hold the slot back
             if state.pause and state.pause.cause != "copy":
                 return False
-            confirmed = (state.pause or stored.head).position.lsn
+            confirmed = (state.pause or stored.pipeline_state).position.lsn
         if confirmed >= comparison.scanned_lsn:
             return True
         if (now := (confirmed, open_keys)) != seen:

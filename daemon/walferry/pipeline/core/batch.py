@@ -5,7 +5,7 @@ from collections import Counter
 from walferry.clock import Clock
 from walferry.kafka.publisher import Publisher
 from walferry.records import Record
-from walferry.state.checkpoint import Head
+from walferry.state.checkpoint import PipelineState
 
 _BACKLOG_SECONDS = 0.5  # how long a batch grows while more is waiting
 _SECONDS_FOR_EACH_TOPIC = 0.005  # or longer, since each topic in a transaction costs the broker a millisecond
@@ -16,11 +16,11 @@ Keys = set[bytes | None]
 class Batch:
     """Hands records to the producer, and keeps what the next commit must know of them."""
 
-    def __init__(self, publisher: Publisher, head: Head, clock: Clock) -> None:
+    def __init__(self, publisher: Publisher, pipeline_state: PipelineState, clock: Clock) -> None:
         self.counts: Counter[tuple[str, str]] = Counter()
         self.commit_times: list[float] = []
         """When the source committed each transaction in it."""
-        self._publisher, self._head, self._clock = publisher, head, clock
+        self._publisher, self._pipeline_state, self._clock = publisher, pipeline_state, clock
         self._opened_at: float | None = None
         self._changed_at: float | None = None
         self._collectors: dict[str, list[Keys]] = {}
@@ -80,11 +80,11 @@ class Batch:
 
     def note_read(self, lsn: int) -> None:
         """The next records hold values that were read from tables, before this flushed position."""
-        self._head.read_lsn = max(self._head.read_lsn, lsn)
+        self._pipeline_state.read_lsn = max(self._pipeline_state.read_lsn, lsn)
 
     def note_landing(self, lsn: int) -> None:
         """Copied rows or swept keys carry this position, so later changes must be lifted above it."""
-        self._head.floor = max(self._head.floor, lsn)
+        self._pipeline_state.floor = max(self._pipeline_state.floor, lsn)
 
     def clear(self) -> None:
         self._opened_at = self._changed_at = None

@@ -9,7 +9,7 @@ from walferry.pipeline.core.batch import Batch
 from walferry.pipeline.core.faults import Retries, TableFaults
 from walferry.pipeline.core.table_store import TableStore
 from walferry.settings import Settings
-from walferry.state.checkpoint import Checkpoint, Head
+from walferry.state.checkpoint import Checkpoint, PipelineState
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Context:
         cls, settings: Settings, clock: Clock, publisher: Publisher, checkpoint: Checkpoint, retries: Retries
     ) -> Self:
         store = TableStore(checkpoint)
-        faults = TableFaults(settings, clock, store, checkpoint.head, retries)
-        batch = Batch(publisher, checkpoint.head, clock)
+        faults = TableFaults(settings, clock, store, checkpoint.pipeline_state, retries)
+        batch = Batch(publisher, checkpoint.pipeline_state, clock)
         return cls(settings, clock, publisher, checkpoint, store, faults, batch)
 
     @property
-    def head(self) -> Head:
-        return self.checkpoint.head
+    def pipeline_state(self) -> PipelineState:
+        return self.checkpoint.pipeline_state

@@ -19,7 +19,7 @@ from walferry.postgres.failures import explain
 from walferry.protocol import ProtocolError
 from walferry.settings import Settings
 from walferry.state import transitions
-from walferry.state.checkpoint import Head
+from walferry.state.checkpoint import PipelineState
 from walferry.state.status import error_of, status_of
 from walferry.state.table_definition import OUTBOX_TOPICS
 from walferry.state.table_state import Cause, Fault, Position
@@ -87,11 +87,21 @@ class TableFaults:
     """Pauses a table, or stops its copy, when it has a fault, and schedules its next try."""
 
     def __init__(
-        self, settings: Settings, clock: Clock, store: TableStore, head: Head, retries: Retries
+        self,
+        settings: Settings,
+        clock: Clock,
+        store: TableStore,
+        pipeline_state: PipelineState,
+        retries: Retries,
     ) -> None:
         self.failed_tries: list[str] = []
         """The reason of each try that has failed, kept until the metrics have counted it."""
-        self._settings, self._clock, self._store, self._head = settings, clock, store, head
+        self._settings, self._clock, self._store, self._pipeline_state = (
+            settings,
+            clock,
+            store,
+            pipeline_state,
+        )
         self._stops_all = settings.on_table_fault == "block" or settings.on_blocked == "exit"
         self._obstacle: WalferryError | None = None
         self._of_catalog: dict[int, WalferryError] = {}
@@ -118,7 +128,7 @@ class TableFaults:
 
     def pause(self, oid: int, cause: Cause, position: Position, fault: Fault | None = None) -> None:
         before = self._store.states[oid]
-        self._store.apply(oid, transitions.paused, cause, position, self._head.floor, fault)
+        self._store.apply(oid, transitions.paused, cause, position, self._pipeline_state.floor, fault)
         after = self._store.states[oid]
         if cause in ("lock", "topic") and not before.pause:
             log.warning("paused a table", table=after.name, why=status_of(after).detail)

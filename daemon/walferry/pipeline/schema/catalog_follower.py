@@ -32,7 +32,7 @@ from walferry.records import Plan, PlanKind, Planner
 from walferry.state import transitions
 from walferry.state.status import command
 from walferry.state.table_definition import OUTBOX_TOPICS, TableDefinition
-from walferry.state.table_state import InheritedRecords, Position, Suspicion, TableState
+from walferry.state.table_state import InheritedRecords, Position, TableState, UnexplainedFile
 from walferry.state.transitions import Remedy
 
 log = structlog.get_logger()
@@ -49,7 +49,9 @@ class CatalogFollower:
         settings, self._clock = context.settings, context.clock
         self.has_new_mark = False
         """The catalog has been read at a later moment than the stored checkpoint says."""
-        self._schema_topic = SchemaTopic(planner.metadata, context.head, context.batch, settings.name)
+        self._schema_topic = SchemaTopic(
+            planner.metadata, context.pipeline_state, context.batch, settings.name
+        )
         self._loosely_keyed: set[int] = set()
         self.copies_new_tables = settings.snapshot == "initial"
         self._settings, self._checkpoint = settings, context.checkpoint
@@ -59,11 +61,14 @@ class CatalogFollower:
 
     def take(self, report: CatalogReport, position: Position) -> None:
         """Applies a report. A table with a new fault is paused at `position`, the main stream's."""
-        store, head = self._store, self._checkpoint.head
-        span = (head.catalog.lsn if head.catalog else 0, max(report.lsn, position.lsn))
-        head.publications, head.unpublished_hidden = report.publications, report.unpublished_hidden
-        if report.complete and report.mark != head.catalog:
-            head.catalog, self.has_new_mark = report.mark, True
+        store, pipeline_state = self._store, self._checkpoint.pipeline_state
+        span = (pipeline_state.catalog.lsn if pipeline_state.catalog else 0, max(report.lsn, position.lsn))
+        pipeline_state.publications, pipeline_state.unpublished_hidden = (
+            report.publications,
+            report.unpublished_hidden,
+        )
+        if report.complete and report.mark != pipeline_state.catalog:
+            pipeline_state.catalog, self.has_new_mark = report.mark, True
         left = {
             store.states[oid].definition.topic
             for oid in (*report.tables, *report.gone)
@@ -305,7 +310,7 @@ class CatalogFollower:
         """Asks for a new table's copy, or else notes that its topic is not known to have its rows."""
         ends = report.used_topics.get(topic)
         if ends and topic in report.layouts:
-            epoch = self._checkpoint.head.epoch
+            epoch = self._checkpoint.pipeline_state.epoch
             inherited = InheritedRecords(topic_id=report.layouts[topic].id, ends=ends, epoch=epoch, lsn=lsn)
             self._store.apply(oid, transitions.topic_inherited, inherited)
         if self.copies_new_tables:
@@ -347,7 +352,7 @@ class CatalogFollower:
         return oid in self._store.paused and self._store.paused[oid].discarded
 
 
-def _was_truncated(state: TableState, suspicion: Suspicion) -> bool:
+def _was_truncated(state: TableState, suspicion: UnexplainedFile) -> bool:
     """Whether a TRUNCATE that the stream has shown accounts for the table's new file."""
     if state.truncated_at < max(suspicion.since, 1):
         return False

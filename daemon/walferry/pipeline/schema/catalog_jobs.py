@@ -11,7 +11,7 @@ from walferry.errors import UnpublishableError, shown
 from walferry.pipeline.core.context import Context
 from walferry.pipeline.core.table_store import TableStore
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
-from walferry.pipeline.schema.catalog_worker import CatalogAnswer, CatalogWorker, CheckedRequest, LookOrder
+from walferry.pipeline.schema.catalog_worker import CatalogAnswer, CatalogWorker, CheckedRequest, LookInputs
 from walferry.pipeline.schema.remedies import after_rereading
 from walferry.pipeline.servers.workers import Workers
 from walferry.postgres.visibility import XidSnapshot
@@ -20,7 +20,7 @@ from walferry.records import Plan, Record
 from walferry.records.formats.store import SubjectSchema, unregistered
 from walferry.records.plans.oversize import oversize_fix
 from walferry.state import transitions
-from walferry.state.checkpoint import Head
+from walferry.state.checkpoint import PipelineState
 from walferry.state.table_state import Position
 
 _REST_FOR_EACH_SECOND = 20  # with thousands of tables a look takes long, so looks grow rarer
@@ -39,7 +39,9 @@ class PlanJob:
     future: Future[CatalogAnswer]
 
 
-def look_order(head: Head, store: TableStore, lost_topics: Collection[str] = ()) -> LookOrder:
+def look_inputs(
+    pipeline_state: PipelineState, store: TableStore, lost_topics: Collection[str] = ()
+) -> LookInputs:
     states = store.states
     unwanted = [
         oid
@@ -48,7 +50,7 @@ def look_order(head: Head, store: TableStore, lost_topics: Collection[str] = ())
     ]
     unwanted += [oid for oid in states if states[oid].definition.topic in lost_topics] if lost_topics else []
     topics = frozenset((oid, states[oid].definition.topic) for oid in unwanted)
-    return LookOrder(head.publications, topics, frozenset(store.faulty))
+    return LookInputs(pipeline_state.publications, topics, frozenset(store.faulty))
 
 
 class CatalogJobs:
@@ -59,7 +61,7 @@ class CatalogJobs:
     ) -> None:
         self.follower = follower
         self._settings, self._clock = context.settings, context.clock
-        self._head, self._store = context.head, context.store
+        self._pipeline_state, self._store = context.pipeline_state, context.store
         self._catalog, self._worker = catalog, worker
         self._jobs: deque[Future[CatalogAnswer]] = deque()
         self._look_at = self._clock.monotonic() + self._settings.check_seconds
@@ -97,14 +99,14 @@ class CatalogJobs:
         *,
         publishes: bool,
     ) -> PlanJob:
-        job = partial(self._catalog.plan, self._order(), relation, types, xid, partition, publishes)
+        job = partial(self._catalog.plan, self._inputs(), relation, types, xid, partition, publishes)
         return PlanJob(relation.oid, publishes, self._submit(job))
 
     def look_past(self, xid: int) -> Future[CatalogAnswer]:
-        return self._submit(partial(self._catalog.look_past, self._order(), xid))
+        return self._submit(partial(self._catalog.look_past, self._inputs(), xid))
 
     def check(self, request: CheckedRequest) -> Future[CatalogAnswer]:
-        return self._submit(partial(self._catalog.check, self._order(), request))
+        return self._submit(partial(self._catalog.check, self._inputs(), request))
 
     def admits_events(self, records: list[Record]) -> bool:
         """False until a worker has readied their topics and schemas. Raises if an event is refused."""
@@ -151,17 +153,17 @@ class CatalogJobs:
                 self._look_at = max(self._look_at, now + earned)
             rest = (now - self._look_began_at) * _HURRIED_REST_FOR_EACH_SECOND
             self._look_began_at, self._rested_at = None, now + max(rest, _SHORTEST_REST_SECONDS)
-        if now >= self._look_at or (self._head.awaits_look and now >= self._rested_at):
+        if now >= self._look_at or (self._pipeline_state.awaits_look and now >= self._rested_at):
             self._look_began_at, self._look_at = now, now + self._settings.check_seconds
-            order = self._order()
-            self._submit(lambda: CatalogAnswer(self._catalog.look(order)))
+            inputs = self._inputs()
+            self._submit(lambda: CatalogAnswer(self._catalog.look(inputs)))
 
     def _submit(self, job: Callable[[], CatalogAnswer]) -> Future[CatalogAnswer]:
         self._jobs.append(self._worker.submit("reading the catalog", job))
         return self._jobs[-1]
 
-    def _order(self) -> LookOrder:
-        return look_order(self._head, self._store)
+    def _inputs(self) -> LookInputs:
+        return look_inputs(self._pipeline_state, self._store)
 
     def _take(self, answer: CatalogAnswer, position: Position) -> None:
         if answer.report:

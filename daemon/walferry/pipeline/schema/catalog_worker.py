@@ -27,7 +27,7 @@ from walferry.watchdog import Watchdog
 
 
 @dataclass(frozen=True)
-class LookOrder:
+class LookInputs:
     """What the loop knows that bears on a look."""
 
     publications: Mapping[str, int]
@@ -77,23 +77,23 @@ class CatalogWorker:
         self._event_topics: set[str] = set()
         self._seen = XidSnapshot(0, frozenset())
 
-    def look(self, order: LookOrder, within: Connection | None = None) -> CatalogReport:
+    def look(self, inputs: LookInputs, within: Connection | None = None) -> CatalogReport:
         """`within` is a connection whose open transaction is to be read instead."""
         former = dict(self._reader.tables)
         report = self._reader.look(within or self._connection)
-        check_publications(order.publications, report.publications, self._settings.publications)
+        check_publications(inputs.publications, report.publications, self._settings.publications)
         today, self._seen = self._reader.tables, report.snapshot
         left = {*report.gone, *report.faults, *report.tables}
         self._forget_topics({former[oid].plan.topic for oid in (left & former.keys()) - self._unfit})
         wanted = {oid: today[oid] for oid in self._unfit - left} | report.tables
         opened = {
-            oid: table.plan for oid, table in wanted.items() if (oid, table.plan.topic) not in order.unwanted
+            oid: table.plan for oid, table in wanted.items() if (oid, table.plan.topic) not in inputs.unwanted
         }
         topic_faults = self._prepare(opened, lasting=True)
         self._unfit = set(topic_faults)
         tables = {oid: table for oid, table in wanted.items() if oid not in self._unfit}
         topics = {plan.topic for oid, plan in opened.items() if plan.topic and oid in tables}
-        reconfigured, event_limits = self._look_at_suspects(order.suspects)
+        reconfigured, event_limits = self._look_at_suspects(inputs.suspects)
         return replace(
             report,
             lsn=server.reachable_mark(self._connection) if tables or report.gone else report.lsn,
@@ -106,16 +106,16 @@ class CatalogWorker:
             is_at_slot_start=within is not None,
         )
 
-    def look_past(self, order: LookOrder, xid: int) -> CatalogAnswer:
+    def look_past(self, inputs: LookInputs, xid: int) -> CatalogAnswer:
         """Looks at the catalog, unless the last look saw this transaction, which the stream has brought."""
         if self._seen.sees(xid):
             return CatalogAnswer()
         await_visible(self._connection, [xid], self._watchdog)
-        return CatalogAnswer(self.look(order))
+        return CatalogAnswer(self.look(inputs))
 
     def plan(
         self,
-        order: LookOrder,
+        inputs: LookInputs,
         relation: Relation,
         types: Mapping[int, Type],
         xid: int,
@@ -127,10 +127,10 @@ class CatalogWorker:
         # DDL can move hidden values to another column's name, and leave the message as it was.
         current = self._current(relation)
         if partition or current is None or current.definition.hidden:
-            report = self.look_past(order, xid).report  # its DDL may be in this very transaction
+            report = self.look_past(inputs, xid).report  # its DDL may be in this very transaction
         if partition:
             self._reader.note_partition(self._connection, relation.oid, partition, types)
-            report = self._look_if_outdated(order, report)
+            report = self._look_if_outdated(inputs, report)
         name, current = f"{relation.namespace}.{relation.name}", self._current(relation)
         past = None if current else (relation.oid, name, server.reachable_mark(self._connection))
         if report and relation.oid in report.faults:
@@ -142,7 +142,7 @@ class CatalogWorker:
             else:
                 found = self._reader.plan_past(self._connection, relation, types)
                 plan, remedies = found.plan, found.remedies
-                report = self._look_if_outdated(order, report)
+                report = self._look_if_outdated(inputs, report)
             if plan and publishes:
                 self._make_ready(plan)
         except (SetupError, UnpublishableError) as failure:
@@ -169,8 +169,8 @@ class CatalogWorker:
             return CatalogAnswer(error=refusal)
         return CatalogAnswer()
 
-    def check(self, order: LookOrder, request: CheckedRequest) -> CatalogAnswer:
-        report = self.look(order)
+    def check(self, inputs: LookInputs, request: CheckedRequest) -> CatalogAnswer:
+        report = self.look(inputs)
         tables = {oid: (table.source, table.plan) for oid, table in self._reader.tables.items()}
         try:
             return CatalogAnswer(report, oids=tuple(request.check(self._connection, tables)))
@@ -186,10 +186,10 @@ class CatalogWorker:
         table = self._ready(relation.oid)
         return table if table and table.source.relation == relation else None
 
-    def _look_if_outdated(self, order: LookOrder, report: CatalogReport | None) -> CatalogReport | None:
+    def _look_if_outdated(self, inputs: LookInputs, report: CatalogReport | None) -> CatalogReport | None:
         if not self._reader.is_outdated:
             return report
-        return report.followed_by(self.look(order)) if report else self.look(order)
+        return report.followed_by(self.look(inputs)) if report else self.look(inputs)
 
     def _prepare(self, plans: Mapping[int, Plan], *, lasting: bool) -> dict[int, WalferryError]:
         """Gives the fault of each table whose topic cannot take its records."""

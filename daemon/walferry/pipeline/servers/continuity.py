@@ -9,7 +9,7 @@ from walferry.pipeline.servers.clients import Servers
 from walferry.postgres.catalog import publication_oids
 from walferry.protocol import LSN
 from walferry.replication import Slot, SystemIdentity
-from walferry.state.checkpoint import Checkpoint, Head, SourceIdentity
+from walferry.state.checkpoint import Checkpoint, PipelineState, SourceIdentity
 from walferry.state.transitions import forked
 from walferry.watchdog import Watchdog
 
@@ -36,18 +36,18 @@ def check_continuity(servers: Servers, checkpoint: Checkpoint, *, is_latest: boo
 
     Only a checkpoint that is known to be the latest shows whether the slot is ahead of it.
     """
-    head, identity = checkpoint.head, servers.replication.identify_system()
+    pipeline_state, identity = checkpoint.pipeline_state, servers.replication.identify_system()
     origin = _origin(servers, identity)
-    check_origin(head.origin, origin, servers.settings.name)
+    check_origin(pipeline_state.origin, origin, servers.settings.name)
     slot_lsn = slot_position(servers.slot(), origin.slot)
-    if origin.timeline != head.origin.timeline:
+    if origin.timeline != pipeline_state.origin.timeline:
         _follow_timeline(servers, checkpoint, origin.timeline)
-    head.origin = origin
-    _check_wal_end(servers, head, identity.xlog_pos)
+    pipeline_state.origin = origin
+    _check_wal_end(servers, pipeline_state, identity.xlog_pos)
     paused = [
         state.pause for state in checkpoint.tables.values() if state.pause and not state.pause.discarded
     ]
-    lowest = min([head.position.lsn, *(pause.position.lsn for pause in paused)])
+    lowest = min([pipeline_state.position.lsn, *(pause.position.lsn for pause in paused)])
     if is_latest and slot_lsn > lowest:
         raise GapError(
             f"slot {origin.slot} is at {slot_lsn}, ahead of the checkpoint at {LSN(lowest)}",
@@ -56,7 +56,7 @@ def check_continuity(servers: Servers, checkpoint: Checkpoint, *, is_latest: boo
             reason="slot_ahead",
         )
     names = servers.settings.publications
-    check_publications(head.publications, publication_oids(servers.sql, names), names)
+    check_publications(pipeline_state.publications, publication_oids(servers.sql, names), names)
 
 
 def check_origin(stored: SourceIdentity, found: SourceIdentity, name: str) -> None:
@@ -102,33 +102,36 @@ def slot_position(slot: Slot | None, name: str) -> LSN:
     return slot.confirmed_flush_lsn or LSN(0)
 
 
-def _published_until(head: Head) -> int:
-    return max(head.position.commit_lsn + 1, head.read_lsn, head.floor)
+def _published_until(pipeline_state: PipelineState) -> int:
+    return max(pipeline_state.position.commit_lsn + 1, pipeline_state.read_lsn, pipeline_state.floor)
 
 
 def _follow_timeline(servers: Servers, checkpoint: Checkpoint, timeline: int) -> None:
-    head = checkpoint.head
+    pipeline_state = checkpoint.pipeline_state
+    ours = pipeline_state.origin.timeline
     switches = servers.replication.timeline_history(timeline).switches if timeline > 1 else ()
-    fork = next((switch.lsn for switch in switches if switch.timeline == head.origin.timeline), None)
-    if fork is None or fork < _published_until(head):
+    fork = next((switch.lsn for switch in switches if switch.timeline == ours), None)
+    if fork is None or fork < _published_until(pipeline_state):
         where = "is not among its ancestors" if fork is None else f"was left at {fork}"
         raise GapError(
-            f"the server is on timeline {timeline}, and our timeline {head.origin.timeline} {where}",
+            f"the server is on timeline {timeline}, and our timeline {ours} {where}",
             why="The topics hold changes that this server never had.",
             fix=Fix("connect to the server that has them, or ", RESET),
             reason="history_differs",
         )
     # Nothing was published beyond the fork, but the new timeline has its own commits there.
-    head.position = head.position.model_copy(update={"lsn": min(head.position.lsn, int(fork))})
-    head.origin = head.origin.model_copy(update={"timeline": timeline})
-    head.begin_epoch()
+    pipeline_state.position = pipeline_state.position.model_copy(
+        update={"lsn": min(pipeline_state.position.lsn, int(fork))}
+    )
+    pipeline_state.origin = pipeline_state.origin.model_copy(update={"timeline": timeline})
+    pipeline_state.begin_epoch()
     for oid, state in list(checkpoint.tables.items()):
         if state.pause:
             checkpoint.put(oid, forked(state, int(fork)))
 
 
-def _check_wal_end(servers: Servers, head: Head, wal_end: LSN) -> None:
-    needed = LSN(max(head.position.lsn, _published_until(head)))
+def _check_wal_end(servers: Servers, pipeline_state: PipelineState, wal_end: LSN) -> None:
+    needed = LSN(max(pipeline_state.position.lsn, _published_until(pipeline_state)))
     if wal_end >= needed:
         return
     if servers.database.in_recovery:
@@ -144,8 +147,9 @@ def _check_wal_end(servers: Servers, head: Head, wal_end: LSN) -> None:
 def check_publications(known: Mapping[str, int], existing: Mapping[str, int], names: Iterable[str]) -> None:
     for name in names:
         if name in known and existing.get(name) != known[name]:
+            fate = "was dropped, and created again" if name in existing else "was dropped"
             raise GapError(
-                f"publication {name} was dropped" + ", and created again" * (name in existing),
+                f"publication {name} {fate}",
                 why="PostgreSQL sends no changes from the time without it.",
                 fix=RESET if name in existing else Fix("create it again, and ", RESET),
                 reason="publication_gone",
@@ -162,7 +166,8 @@ def changed_topics(topics: Topics, expected: Mapping[str, Layout], watchdog: Wat
     changed = {}
     for name, layout in expected.items():
         if (now := found.get(name)) is None or now.id != layout.id:
-            changed[name] = f"topic {name} was deleted" + ", and created again" * bool(now)
+            fate = "was deleted, and created again" if now else "was deleted"
+            changed[name] = f"topic {name} {fate}"
         elif now != layout:
             changed[name] = f"topic {name} went from {layout.partitions} to {now.partitions} partitions"
     return changed

@@ -94,8 +94,8 @@ def unmatched_patterns(
 def _proven_patterns(planner: Planner, checkpoint: Checkpoint | None) -> frozenset[str]:
     if checkpoint is None:
         return frozenset()
-    if checkpoint.head.patterns is not None:
-        return checkpoint.head.patterns
+    if checkpoint.pipeline_state.patterns is not None:
+        return checkpoint.pipeline_state.patterns
     definitions = [state.definition for state in checkpoint.tables.values()]
     names = [name for each in definitions for name in (each.name, each.topic or "")]
     names += [str(column.hidden_as) for each in definitions for column in each.hidden.values()]
@@ -106,10 +106,10 @@ def remembered_tables(checkpoint: Checkpoint | None, origin: SourceIdentity | No
     """What it holds of hidden columns. `origin` is today's, if it may have changed."""
     if checkpoint is None:
         return Remembered()
-    was, now = checkpoint.head.origin, origin or checkpoint.head.origin
+    was, now = checkpoint.pipeline_state.origin, origin or checkpoint.pipeline_state.origin
     tables = {oid: state.definition for oid, state in checkpoint.tables.items()}
     is_same_database = (was.system_id, was.database_oid) == (now.system_id, now.database_oid)
-    return Remembered(tables, checkpoint.head.unpublished_hidden, is_same_database)
+    return Remembered(tables, checkpoint.pipeline_state.unpublished_hidden, is_same_database)
 
 
 def carried_tables(servers: Servers) -> tuple[Catalog, dict[int, Plan]]:

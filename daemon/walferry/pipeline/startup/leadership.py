@@ -22,7 +22,7 @@ from walferry.postgres.catalog import publication_oids
 from walferry.postgres.creation import NewPublication
 from walferry.postgres.visibility import blockers_of
 from walferry.replication import CreatedSlot, Slot
-from walferry.state.checkpoint import Checkpoint, Head
+from walferry.state.checkpoint import Checkpoint, PipelineState
 from walferry.state.table_state import Position
 
 log = structlog.get_logger()
@@ -87,9 +87,11 @@ def blank_checkpoint(servers: Servers) -> Checkpoint:
     topic = servers.settings.requests_topic
     layouts = servers.topics.layouts([topic])
     requests = (layouts[topic].id, servers.topics.offsets(layouts)[topic][0])
-    head = Head(origin=origin_of(servers), publications={}, position=Position(lsn=0), requests=requests)
-    head.begin_epoch()
-    return Checkpoint(head)
+    pipeline_state = PipelineState(
+        origin=origin_of(servers), publications={}, position=Position(lsn=0), requests=requests
+    )
+    pipeline_state.begin_epoch()
+    return Checkpoint(pipeline_state)
 
 
 def create_slot(servers: Servers, snapshot: Literal["export", "nothing"]) -> CreatedSlot:

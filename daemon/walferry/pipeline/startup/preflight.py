@@ -166,7 +166,7 @@ class Preflight:
         published = list(self.catalog.tables.values())
         self.findings += checks.check_identities(sql, self.catalog.publications)
         tables = dict(self.catalog.tables)
-        known = self.checkpoint.head.publications if self.checkpoint and history else {}
+        known = self.checkpoint.pipeline_state.publications if self.checkpoint and history else {}
         for name in settings.publications:
             if name not in self.catalog.publications and name not in known:
                 tables = self._tables_to_publish(name) | tables

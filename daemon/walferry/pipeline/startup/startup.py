@@ -14,7 +14,7 @@ from walferry.pipeline.core.context import Context
 from walferry.pipeline.core.faults import Retries
 from walferry.pipeline.core.table_store import TableStore
 from walferry.pipeline.schema.catalog_follower import CatalogFollower
-from walferry.pipeline.schema.catalog_jobs import look_order
+from walferry.pipeline.schema.catalog_jobs import look_inputs
 from walferry.pipeline.schema.catalog_reader import CatalogReader, CatalogReport
 from walferry.pipeline.schema.catalog_worker import CatalogWorker
 from walferry.pipeline.servers import Servers
@@ -52,15 +52,15 @@ def prepare_startup(
         check_continuity(servers, stored, is_latest=True)
     checkpoint = stored or leadership.blank_checkpoint(servers)
     if superseded:
-        checkpoint.head.follow_epoch(superseded.head, server.wal_end(servers.sql))
+        checkpoint.pipeline_state.follow_epoch(superseded.pipeline_state, server.wal_end(servers.sql))
     settings = _streamed_settings(servers.settings, checkpoint)
     leadership.create_publications(servers)
     claims = TopicClaims(servers.clients, servers.neighbours, checkpoint)
     destinations = Destinations(servers.topics, claims, publisher.batch_bytes, publisher.largest_record)
     destinations.require(own_topics(settings))
-    checkpoint.head.patterns = servers.planner.patterns()
+    checkpoint.pipeline_state.patterns = servers.planner.patterns()
     definitions = {oid: state.definition for oid, state in checkpoint.tables.items()}
-    remembered = remembered_tables(superseded or checkpoint, checkpoint.head.origin)
+    remembered = remembered_tables(superseded or checkpoint, checkpoint.pipeline_state.origin)
     reader = CatalogReader(settings, servers.planner, definitions, servers.registry, remembered)
     catalog = CatalogWorker(settings, servers.sql, reader, destinations, servers.registry, servers.watchdog)
     context = Context.create(settings, time, publisher, checkpoint, retries)
@@ -69,7 +69,7 @@ def prepare_startup(
 
 def _streamed_settings(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """Before PostgreSQL 18, a replay fails on a publication that is newer than its changes."""
-    known = checkpoint.head.publications
+    known = checkpoint.pipeline_state.publications
     will_replay = any(state.pause and not state.pause.discarded for state in checkpoint.tables.values())
     if will_replay and not known.keys() >= set(settings.publications):
         log.warning("new publications are streamed only once no table is paused")
@@ -107,7 +107,7 @@ class Startup:
         self.context, self.catalog, self.destinations = context, catalog, destinations
         self.settings, self.checkpoint, self.store = context.settings, context.checkpoint, context.store
         self.follower = CatalogFollower(context, servers.planner)
-        self.witnessed = context.head.publications.keys() == set(context.settings.publications)
+        self.witnessed = context.pipeline_state.publications.keys() == set(context.settings.publications)
         """The publications are those of the checkpoint, so a replay sends the same transactions."""
         self._servers, self._is_new = servers, is_new
 
@@ -118,7 +118,7 @@ class Startup:
         """
         if self._is_new:
             return self._begin_history()
-        servers, position = self._servers, self.checkpoint.head.position
+        servers, position = self._servers, self.checkpoint.pipeline_state.position
         forget_catch_ups(self.store, witnessed=self.witnessed)
         lost = changed_topics(servers.topics, self.checkpoint.topics, servers.watchdog)
         report = self._look(lost=lost)
@@ -158,7 +158,7 @@ class Startup:
 
     def _note_slot(self) -> None:
         """After a crash before the first commit, the note tells the next attempt that the slot is ours."""
-        name = slot_ownership.noted_name(self.checkpoint.head.origin)
+        name = slot_ownership.noted_name(self.checkpoint.pipeline_state.origin)
         Note.SLOT.write(self._servers.clients, [name])
         self.checkpoint.remove_notes([Note.SLOT.key(name)])
 
@@ -182,7 +182,7 @@ class Startup:
         [(name,)] = keeper.connection.execute("SELECT pg_export_snapshot()")
         self._take(
             report.followed_by(
-                self.catalog.look(look_order(self.checkpoint.head, self.store), keeper.connection)
+                self.catalog.look(look_inputs(self.checkpoint.pipeline_state, self.store), keeper.connection)
             )
         )
         outboxes_first = sorted(self.store.carried, key=lambda oid: not self.store.carried[oid].plan.outbox)
@@ -197,15 +197,15 @@ class Startup:
         )
 
     def _start_at(self, lsn: int) -> None:
-        self.checkpoint.head.position = Position(lsn=int(lsn))
-        self.checkpoint.head.headers_from = int(lsn)
+        self.checkpoint.pipeline_state.position = Position(lsn=int(lsn))
+        self.checkpoint.pipeline_state.headers_from = int(lsn)
 
     def _look(self, *, strict: bool = False, lost: Collection[str] = ()) -> CatalogReport:
         """Reads the catalog. `strict` raises a table's fault, so that no pipeline begins with one.
 
         Waiting for another pipeline's topic is the exception, since that is how a table moves.
         """
-        report = self.catalog.look(look_order(self.checkpoint.head, self.store, lost))
+        report = self.catalog.look(look_inputs(self.checkpoint.pipeline_state, self.store, lost))
         faults = [
             error
             for error in report.faults.values()
@@ -219,4 +219,4 @@ class Startup:
         events = data_topics(self.settings, self._servers.planner, [])
         self.destinations.require(events)
         self.follower.remember_topics(self.destinations.layouts(events))
-        self.follower.take(report, self.checkpoint.head.position)
+        self.follower.take(report, self.checkpoint.pipeline_state.position)

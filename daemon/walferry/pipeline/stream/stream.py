@@ -71,8 +71,8 @@ class MainRole:
     """The role of the stream that carries every table that is not paused."""
 
     def __init__(self, context: Context) -> None:
-        self._store, self._batch, self._head = context.store, context.batch, context.head
-        start = context.head.position
+        self._store, self._batch, self._pipeline_state = context.store, context.batch, context.pipeline_state
+        start = context.pipeline_state.position
         self._missed = {
             oid for oid, pause in self._store.paused.items() if pause.position.order != start.order
         }
@@ -81,7 +81,7 @@ class MainRole:
 
     @property
     def floor(self) -> int:
-        return self._head.floor
+        return self._pipeline_state.floor
 
     @property
     def withheld(self) -> Container[int]:
@@ -112,7 +112,7 @@ class MainRole:
         self._batch.add_changes(records)
 
     def note_position(self, position: Position) -> None:
-        """The checkpoint's head takes it at each commit."""
+        """The checkpoint takes it at each commit."""
 
     def maybe_invisible_xids(self) -> frozenset[int]:
         """What has been published, the open transaction included, and no snapshot has been seen to see."""
