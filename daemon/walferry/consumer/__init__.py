@@ -33,11 +33,12 @@ from walferry.consumer.events import (
 )
 from walferry.consumer.progress import ConsumerProgress, SourceDatabase
 from walferry.consumer.tables import ColumnSchema, ColumnType, TableSchema
-from walferry.consumer.values import UNAVAILABLE, Interval, PgText
+from walferry.consumer.values import UNAVAILABLE, BoundedList, Interval, PgText
 from walferry.errors import OutageError, SetupError, WalferryError
 
 __all__ = [
     "UNAVAILABLE",
+    "BoundedList",
     "Change",
     "ColumnSchema",
     "ColumnType",

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from itertools import chain
 from typing import Self
 
@@ -242,7 +242,4 @@ def _position(sequencer: Sequencer, horizon: Horizon) -> tuple[LSN, datetime | N
     if sequencer.first_record is None:
         return LSN(header.lsn_of(horizon.limit)), None
     order, content = sequencer.first_record[0], sequencer.first_record[3]
-    if not content or order.endswith(header.LANDED):
-        return LSN(header.lsn_of(order)), None
-    since_1970 = timedelta(microseconds=header.microseconds_of(content))
-    return LSN(header.lsn_of(order)), datetime.fromtimestamp(0, UTC) + since_1970
+    return LSN(header.lsn_of(order)), header.commit_time_of(content)

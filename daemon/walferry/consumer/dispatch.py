@@ -12,7 +12,7 @@ from walferry.consumer.events import Change, Event, SchemaChange, Truncation
 from walferry.consumer.merge import AnnotatedHeader, MergedRecord
 from walferry.consumer.place import Place
 from walferry.consumer.progress import CheckpointSummary
-from walferry.consumer.rows import RowDecoder
+from walferry.consumer.rows import RowDecoder, restore_bounds
 from walferry.consumer.tables import TableSchema, table_schema
 from walferry.consumer.values import UNAVAILABLE
 from walferry.errors import SetupError
@@ -136,18 +136,21 @@ class Dispatcher:
                 change = decoder.change(kind, key, value)
             except MISFITS:
                 raise _misfit(decoder, topics[index], offset) from None
+            change.header = content
             if change.partial or type(content) is not bytes:
-                self._note_unsent_values(change, content)
+                self._apply_annotations(change, content)
             if decoder.is_keyless and change.old_values is None:
                 self._note_missing_old_row(change)
             yield change
         yield from self._release()
 
-    def _note_unsent_values(self, change: Change, content: bytes) -> None:
-        """Handles a change that the stream did not bring whole: its values were read again, or left out."""
+    def _apply_annotations(self, change: Change, content: bytes) -> None:
+        """Handles a change whose record is not whole: it lacks bounds or values, or some were read again."""
         oid, reread = change.table.id, None
         if isinstance(content, AnnotatedHeader):
-            reread = content.reread
+            reread, change.header = content.reread, bytes(content)
+            if content.bounds:
+                restore_bounds(change, content.bounds)
             if content.is_trimmed:
                 self.doubt(oid, "a value was left out of a record that was too large")
         if reread is None:
@@ -208,7 +211,7 @@ class Dispatcher:
         if kind == header.TRUNCATE:
             if decoder.is_keyless:  # a keyed table's later records may have expired, and this one not
                 known.doubt = ""
-            return [*events, Truncation(decoder.table)]
+            return [*events, Truncation(decoder.table, header=content)]
         if kind == header.SWEPT_OLD_KEY:
             # Such a key cannot be matched with a row: it may well stand for one that is alive.
             if known.rebuilt_for != decoder.record.key_form:
@@ -226,8 +229,9 @@ class Dispatcher:
             change = decoder.change(kind, key, value)
         except MISFITS:
             raise _misfit(decoder, topic, offset) from None
+        change.header = content
         if change.partial or isinstance(content, AnnotatedHeader):
-            self._note_unsent_values(change, content)
+            self._apply_annotations(change, content)
         if decoder.is_keyless and change.old_values is None:
             self._note_missing_old_row(change)
         return [*events, change]
@@ -260,7 +264,7 @@ class Dispatcher:
                 if kind is not None:
                     change = decoder.change(kind, key, value)
                     if change.partial:
-                        self._note_unsent_values(change, b"")
+                        self._apply_annotations(change, b"")
                     return [*events, change]
             except MISFITS:
                 self.doubt(oid, "some records without a header have another shape, and were left out")

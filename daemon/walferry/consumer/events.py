@@ -1,7 +1,7 @@
 """What a consumer is given: changes to rows and to tables, and the transactions that hold them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain
 from typing import Any, Literal
@@ -10,6 +10,7 @@ import msgspec
 
 from walferry.consumer.tables import TableSchema
 from walferry.protocol import LSN
+from walferry.records.header import commit_time_of, lsn_of
 
 Values = tuple[Any, ...]
 
@@ -18,7 +19,24 @@ class Stopped(Exception):
     """`Consumer.stop` was called inside a transaction. Roll back what you have applied of it."""
 
 
-class Change(msgspec.Struct, gc=False):
+class _Positioned:
+    """An event that stands at a position in the source's stream."""
+
+    __slots__ = ()
+    header: bytes
+
+    @property
+    def lsn(self) -> LSN | None:
+        """Where its transaction committed. For a copied row or a sweep's delete, where it was published."""
+        return LSN(lsn_of(self.header)) if self.header else None
+
+    @property
+    def commit_time(self) -> datetime | None:
+        """None if it belongs to no transaction of the source."""
+        return commit_time_of(self.header)
+
+
+class Change(_Positioned, msgspec.Struct, gc=False):
     """A change to one row."""
 
     table: TableSchema
@@ -36,6 +54,8 @@ class Change(msgspec.Struct, gc=False):
     """The size of its record, in bytes."""
     reread: tuple[str, ...] = ()
     """The columns that the update left unchanged, and whose values were read from the table afterwards."""
+    header: bytes = b""
+    """Its record's order header, which a record from before CONSUMER_METADATA lacks."""
 
     @property
     def row(self) -> dict[str, Any] | None:
@@ -70,10 +90,11 @@ class SchemaChange:
 
 
 @dataclass(frozen=True, slots=True)
-class Truncation:
+class Truncation(_Positioned):
     """Forget every row of the table."""
 
     table: TableSchema
+    header: bytes = field(default=b"", kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,9 +35,10 @@ _ORDER, _VALUE = itemgetter(0), itemgetter(5)
 
 
 class AnnotatedHeader(bytes):
-    """The order header of a record whose other headers say that some values are not the change's own."""
+    """The order header of a record whose other headers say more about its values."""
 
     reread: bytes | None
+    bounds: bytes | None
     is_trimmed: bool
 
 
@@ -243,10 +244,11 @@ def _partition_of_message(message: Any) -> tuple[str, int]:
 def _find_header(headers: Sequence[tuple[str, bytes]] | None) -> bytes:
     by_name = dict(headers or ())
     content = by_name.get(header.NAME, b"")
-    if header.REREAD not in by_name and header.TRIMMED not in by_name:
+    if by_name.keys().isdisjoint((header.REREAD, header.BOUNDS, header.TRIMMED)):
         return content
     annotated = AnnotatedHeader(content)
     annotated.reread, annotated.is_trimmed = by_name.get(header.REREAD), header.TRIMMED in by_name
+    annotated.bounds = by_name.get(header.BOUNDS)
     return annotated
 
 

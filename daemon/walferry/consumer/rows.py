@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from walferry.consumer.converters import MISFITS, converter, pairs
 from walferry.consumer.documents import RegistryAccess, Row, document_reader
 from walferry.consumer.events import Change, Values
 from walferry.consumer.tables import TableSchema, numeric_modifiers
-from walferry.consumer.values import UNAVAILABLE
+from walferry.consumer.values import UNAVAILABLE, BoundedList, PgText
 from walferry.records import header
 from walferry.records.plans.envelope import DELETED_FIELD
 from walferry.records.schema_records import ColumnRecord, TableRecord
@@ -183,3 +183,21 @@ class RowDecoder:
         if key is None and (source["schema"], source["table"]) != (self.table.schema, self.table.name):
             return None
         return ord(fields["op"])  # an envelope has the same letters as the header
+
+
+def restore_bounds(change: Change, content: bytes) -> None:
+    """Gives the change's arrays the bounds that its record's header holds."""
+    before, after = header.parse_bounds(content)
+    change.old_values = _with_bounds(change.table, change.old_values, before)
+    change.values = _with_bounds(change.table, change.values, after)
+
+
+def _with_bounds(table: TableSchema, values: Values | None, bounds: Mapping[str, str]) -> Values | None:
+    if values is None:
+        return None
+    restored = list(values)
+    for index, column in enumerate(table.columns):
+        if column.name in bounds and isinstance(values[index], list):
+            text = bounds[column.name]
+            restored[index] = PgText(text) if text.endswith("}") else BoundedList(values[index], text)
+    return tuple(restored)

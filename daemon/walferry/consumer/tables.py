@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from walferry.consumer.values import array_text, vector_text
+from walferry.consumer.values import BoundedList, array_text, vector_text
 from walferry.records.schema_records import TableRecord, TypeRecord
 
 TypeKind = Literal["base", "enum", "composite", "range", "multirange", "array"]
@@ -63,9 +63,10 @@ def _text(kind: ColumnType, value: object) -> str:
     element = kind.element
     if element is None or not isinstance(value, list):
         return vector_text(value)
+    bounds = f"{value.bounds}=" if isinstance(value, BoundedList) else ""
     if element.element:  # a domain over an array: each item is a whole array, and not a further dimension
         value = [None if item is None else _text(element, item) for item in value]
-    return array_text(value, element._delimiter, of_vectors=element.name in VECTORS)
+    return bounds + array_text(value, element._delimiter, of_vectors=element.name in VECTORS)
 
 
 @dataclass(frozen=True, slots=True)

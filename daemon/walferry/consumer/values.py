@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
+from typing import Any
 
 # PostgreSQL's own rule, so that an array which is stored as text reads as it does in the source.
 _NEEDS_QUOTES = re.compile(r'[{}"\\\s]|^(?:NULL)?$', re.ASCII | re.IGNORECASE)
@@ -32,6 +33,17 @@ class PgText(str):
 
     def __repr__(self) -> str:
         return f"PgText({str(self)!r})"
+
+
+class BoundedList(list[Any]):
+    """An array that does not begin at index 1. `bounds` are as PostgreSQL writes them, such as `[0:1]`."""
+
+    def __init__(self, items: Iterable[Any], bounds: str) -> None:
+        super().__init__(items)
+        self.bounds = bounds
+
+    def __repr__(self) -> str:
+        return f"BoundedList({list(self)!r}, {self.bounds!r})"
 
 
 @dataclass(frozen=True, slots=True)

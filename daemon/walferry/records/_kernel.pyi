@@ -131,6 +131,8 @@ class Writer:
     epoch: Epoch | None
     """If it is set, each record gets the header of its order, which names `version`."""
     version: bytes
+    array_columns: tuple[tuple[int, str, bool], ...]
+    """The columns whose bounds go into a header: position, name, and whether the elements are arrays too."""
     def __init__(
         self,
         table: Table,

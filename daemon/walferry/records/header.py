@@ -11,13 +11,18 @@ commits there. A tombstone has the header of its delete. This is a stored format
 
 A record with values that were read again from the table has a second header after that one. It holds a
 position from after the read, a dot, and the columns' names as a JSON array.
+
+A record with an array that does not begin at index 1 has a header of JSON, whose `before` and `after` give
+the bounds of each such column, as in `[0:1]`. If the elements are arrays too, it has the column's whole text.
 """
 
 import json
 from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 
 NAME = "__walferry.order"
 REREAD = "__walferry.reread"
+BOUNDS = "__walferry.bounds"
 TRIMMED = "__walferry.trimmed"
 LENGTH = 72
 
@@ -32,6 +37,7 @@ MOVED_FROM, MOVED_TO = b"mn"  # the delete and the insert of a change of key
 SWEPT = ord("s")
 SWEPT_OLD_KEY = ord("x")  # its key has a form that the table's keys no longer have
 _SMALL_LETTER = 0x20
+_1970 = datetime.fromtimestamp(0, UTC)
 
 LANDED = b"0" * 12
 """What the order of a copied row or a swept key ends with."""
@@ -64,6 +70,12 @@ def parse_reread(content: bytes) -> tuple[int, tuple[str, ...]]:
     return int(lsn, 16), tuple(json.loads(names))
 
 
+def parse_bounds(content: bytes) -> tuple[dict[str, str], dict[str, str]]:
+    """Those of the old row and those of the new one, by each column's name."""
+    rows = json.loads(content)
+    return rows["before"], rows["after"]
+
+
 def end_of_transaction(order: bytes) -> bytes:
     """An order after every record of that transaction, and before the next one."""
     return order[: -len(LANDED)] + b"f" * len(LANDED)
@@ -84,3 +96,10 @@ def ordinal_of(order: bytes) -> int:
 def microseconds_of(header: bytes) -> int:
     """When the transaction committed, or the row was copied, counted from 1970."""
     return int(header[_MICROSECONDS], 16)
+
+
+def commit_time_of(header: bytes) -> datetime | None:
+    """None for a record without a header, and for one that belongs to no transaction."""
+    if not header or header[ORDER].endswith(LANDED):
+        return None
+    return _1970 + timedelta(microseconds=microseconds_of(header))

@@ -98,9 +98,10 @@ def test_each_type_and_its_array_arrive_as_they_do_by_default(mirrored, settings
     assert [(one, other) for one, other in zip(ours, usual, strict=True) if one != other] == []
 
 
-def test_an_array_as_text_keeps_its_bounds_where_the_target_has_bounds(mirrored, target):
-    [(_, _, text)] = mirrored("t", [("int4[]", "[0:1]={7,8}")], array_mode="text")
-    assert text == ("[7, 8]" if target.url.startswith("duckdb:") else "[0:1]={7,8}")
+@pytest.mark.parametrize("settings", [{}, {"array_mode": "text"}], ids=str)
+def test_an_array_keeps_its_bounds(mirrored, settings):
+    cells = [("int4[]", "[0:1]={7,8}"), ("text[]", '[-1:0][2:2]={{"a b"},{NULL}}')]
+    assert [text for _, _, text in mirrored("t", cells, **settings)] == [text for _, text in cells]
 
 
 @pytest.mark.extended

@@ -1,5 +1,6 @@
 """A value is the same in every format and mode, copied or streamed."""
 
+from dataclasses import replace
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from uuid import UUID
@@ -8,7 +9,7 @@ import pytest
 
 from tests.support.memory_cluster import MemoryCluster, table
 from tests.support.wire import UNCHANGED, delete, insert, numeric, pg_type, update
-from walferry.consumer import UNAVAILABLE, Interval, PgText
+from walferry.consumer import UNAVAILABLE, BoundedList, ColumnSchema, Interval, PgText
 from walferry.records import PgType
 
 ID = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
@@ -61,6 +62,8 @@ CASES = [
     ("polygon", "polygon", "((0,0),(1,0),(1,1))", "((0,0),(1,0),(1,1))"),
     (pg_type("geometry", 3857 << 8 | 1 << 2 | 2), "geometry(PointZ,3857)", "01AB", "01AB"),
     ("date[]", "date[]", "{2024-02-29,NULL,infinity}", [date(2024, 2, 29), None, PgText("infinity")]),
+    ("int4[]", "int4[]", "[0:1]={7,8}", BoundedList([7, 8], "[0:1]")),
+    ("text[]", "text[]", "{[0:1]=}", ["[0:1]="]),
     ("pg_lsn", "pg_lsn", "0/16B3748", "0/16B3748"),
     (MOOD, '"my ""mood"""', "so so", "so so"),
 ]
@@ -161,3 +164,33 @@ def test_a_keyless_row_is_found_by_its_old_values(follow):
     cluster.transact(insert(1, "a"), insert(1, "a"), update(1, "b", old=(1, "a")), delete(old=(1, "a")))
     assert follow(cluster)[-1].old_row == {"id": 1, "v": "a"}
     assert follow.replica.rows("t") == [(1, "b")]
+
+
+def test_each_row_of_a_change_has_its_own_bounds_and_only_such_records_have_the_header(follow):
+    cluster = MemoryCluster(partitions=1)
+    nested = replace(pg_type("int4[]"), element=pg_type("int4[]"))
+    cluster.carry(table(key=(), full=True, a="int4[]", b=nested))
+    plain, bounded = ("{1}", '{"{2}"}'), ("[0:0]={1}", '{"[5:5]={2}"}')
+    cluster.copy(1, "\t".join(plain), "\t".join(bounded))
+    cluster.transact(update(*plain, old=bounded), update(*bounded, old=plain), delete(old=plain))
+    announced, *changes = follow(cluster)
+
+    def texts(values):
+        return values and tuple(map(ColumnSchema.text, announced.new.columns, values))
+
+    assert [(texts(each.old_values), texts(each.values)) for each in changes] == [
+        (None, ("{1}", '{"{2}"}')),
+        (None, bounded),
+        (bounded, plain),
+        (plain, bounded),
+        (plain, None),
+    ]
+    [log] = cluster.logs[announced.new.topic]
+    assert [len(record.headers()) for record in log] == [1, 2, 2, 2, 1]
+
+
+@pytest.mark.parametrize("settings", [{"consumer_metadata": False}, {"hash_columns": "public.t.a"}], ids=str)
+def test_no_bounds_are_published_for_plain_consumers_or_of_a_hidden_column(settings):
+    cluster = publish({"hash_key": "k" * 32} | settings, a="int4[]")
+    [(_, _, _, headers)] = cluster.encode(insert(1, "[0:0]={1}"))
+    assert "__walferry.bounds" not in dict(headers or ())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from walferry.consumer import ColumnSchema, ColumnType, Interval
+from walferry.consumer import BoundedList, ColumnSchema, ColumnType, Interval
 from walferry.mirror.databases.array_text import array_reader
 
 TEXT = "VARCHAR"
@@ -83,6 +83,8 @@ def writer(column: ColumnSchema) -> Writer:
     read_array = array_reader(column)
 
     def write_value(value: list[Any] | str) -> object:
+        if isinstance(value, BoundedList) or (isinstance(value, str) and value.startswith("[")):
+            return column.text(value)  # DuckDB's lists have no bounds, so the column becomes text
         try:
             return write_array(read_array(value) if isinstance(value, str) else value)
         except (ValueError, IndexError):  # text from when the column had another type

@@ -44,6 +44,7 @@ cdef class Buffer:
     cdef Py_ssize_t size
     cdef Py_ssize_t capacity
     cdef bint took_gil  # a value that was written here needed Python
+    cdef bint lost_bounds  # an array that was written here does not begin at index 1
 
     def __cinit__(self):
         self.resize(FIRST_CAPACITY)

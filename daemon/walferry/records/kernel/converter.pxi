@@ -140,6 +140,7 @@ cdef class Converter:
     cdef bint write_array(self, Buffer out, Cursor text) except -1 nogil:
         """Like the functions below it, says whether it met a NULL."""
         if peek(&text) == c'[':  # bounds, as in [5:6]={1,2}
+            out.lost_bounds = True
             read_until(&text, c'=')
             expect(&text, c'=')
         cdef bint met_null = self.write_dimension(out, &text, 1)

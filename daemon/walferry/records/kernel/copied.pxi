@@ -93,7 +93,8 @@ cdef class CopiedRows:
         cdef Py_ssize_t row
         change.start(self.plan.width)
         change.is_unlimited = not limited
-        if self.value is not None:
+        cdef bint needs_bounds = self.converted.lost_bounds and self.plan.epoch is not None
+        if self.value is not None and not needs_bounds:
             self.add_converted(change, out)
         else:
             for row in range(self.count):

@@ -1,6 +1,7 @@
-# The header that says where a record stands in commit order. records/header.py describes its fields.
+# The headers of CONSUMER_METADATA: a record's order, and its arrays' bounds. records/header.py describes them.
 
 cdef str ORDER_HEADER = "__walferry.order"
+cdef str BOUNDS_HEADER = "__walferry.bounds"
 cdef bytes NO_DEFINITION = b"0000000000000000"
 
 cdef enum:
@@ -49,3 +50,25 @@ cdef tuple ordered_event(tuple record, Epoch epoch, Stamp stamp, int64_t step):
     stamp = stamp.copy()
     stamp.numbers.ordinal += step
     return topic, key, value, with_order(headers, epoch, stamp, c'e', NO_DEFINITION)
+
+
+cdef list with_bounds(list headers, RowChange change, tuple array_columns, bint has_after):
+    cdef dict rows = {
+        "before": bounds_of(change.before, change.width, array_columns) if change.has_before else {},
+        "after": bounds_of(change.after, change.width, array_columns) if has_after else {},
+    }
+    return [*(headers or ()), (BOUNDS_HEADER, json.dumps(rows, ensure_ascii=False, separators=(",", ":")).encode())]
+
+
+cdef dict bounds_of(const Cell* cells, int width, tuple array_columns):
+    cdef dict found = {}
+    cdef int position
+    for position, name, holds_arrays in array_columns:
+        if not 0 <= position < width or cells[position].state != HAS_TEXT:
+            continue
+        text = rest_of(cells[position].text).decode()
+        if holds_arrays and "]=" in text:
+            found[name] = text
+        elif text.startswith("["):
+            found[name] = text.partition("=")[0]
+    return found

@@ -37,6 +37,7 @@ cdef class Writer:
     cdef readonly bint rereads
     cdef public Epoch epoch  # None unless records get the header of their order
     cdef public bytes version
+    cdef public tuple array_columns
     cdef readonly str topic
     cdef str label
     cdef tuple names, key_columns, identity_columns, needed_columns, moved_by
@@ -47,7 +48,7 @@ cdef class Writer:
 
     def __cinit__(self):
         self.layouts = [None] * VARIANTS
-        self.in_identity, self.version = b"", NO_DEFINITION
+        self.in_identity, self.version, self.array_columns = b"", NO_DEFINITION, ()
         self.size_limit = 2**31 - 1
 
     def __init__(
@@ -193,8 +194,11 @@ cdef class Writer:
     ) except -1:
         cdef Template template = self.layout(variant)[0]
         headers = self.with_headers(change, variant, headers)
+        change.out.lost_bounds = False
         # The value is measured in the buffer, so that one that is refused is never copied.
         cdef bint has_value = template is not None and template.write(change, change.after)
+        if change.out.lost_bounds and self.array_columns:
+            headers = with_bounds(headers, change, self.array_columns, variant != Variant.DELETE)
         cdef Py_ssize_t size = self.size(key, change.out.size if has_value else 0, headers)
         if size > self.size_limit and not change.is_unlimited:
             headers = self.trim(change, template, key, size, headers or [])

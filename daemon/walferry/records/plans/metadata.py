@@ -57,6 +57,11 @@ class ConsumerMetadata:
         if isinstance(plan, TablePlan):
             described = self._described[plan] = self._table(plan)
             plan.version = _digest([plan.table.oid, described.model_dump_json()]).encode()
+            plan.array_columns = tuple(
+                (each.position, each.name, each.mapping.element.kind == Kind.ARRAY)
+                for each in plan.published
+                if each.mapping.element and plan.table.columns[each.position].type.element and not each.hidden
+            )
 
     def definition(self, plan: Plan, lsn: int, *, past: bool = False) -> list[Record]:
         """The schema topic's record for this plan. An outbox has none.
