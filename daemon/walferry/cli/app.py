@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from walferry.cli import commands, copies, doctor, mirror, pausing, setup, status, verify
+from walferry.cli import commands, copies, doctor, mirror, pausing, setup, status, tail, verify
 from walferry.cli.debezium import import_debezium
 from walferry.cli.terminal import show_error
 from walferry.service import error_policy
@@ -31,7 +31,8 @@ app = typer.Typer(
 for command in (
     *(setup.setup, commands.run, doctor.doctor, status.status, copies.snapshot, verify.verify),
     *(pausing.pause, pausing.resume),
-    *(commands.reset, commands.adopt, commands.drop, commands.peek, mirror.mirror, import_debezium),
+    *(commands.reset, commands.adopt, commands.drop, commands.peek),
+    *(tail.tail, mirror.mirror, import_debezium),
 ):
     app.command()(command)
 
