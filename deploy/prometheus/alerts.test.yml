@@ -174,3 +174,111 @@ tests:
               description: "`walferry status` names them, and `walferry snapshot TABLE` brings one up to date."
               runbook: docs/runbook.md#walferrytablestale
       - {alertname: WalferryTableStale, eval_time: 12m, exp_alerts: []}
+
+  - name: a pipeline whose pods stay away pages from the end of the first hour, until one is back
+    interval: 1m
+    input_series:
+      - {series: 'up{job="walferry", pipeline="shop", pod="a"}', values: 1x4 stale}
+      - {series: 'up{job="walferry", pipeline="shop", pod="b"}', values: _x300 1x10}
+      - {series: 'up{job="walferry", pipeline="stock"}', values: 1x310}
+    alert_rule_test:
+      - {alertname: WalferryVanished, eval_time: 63m, exp_alerts: []}
+      - alertname: WalferryVanished
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: critical}
+            exp_annotations:
+              summary: shop has had no daemon for over an hour, and its slot may be holding WAL
+              runbook: docs/runbook.md#walferryvanished
+      - alertname: WalferryVanished
+        eval_time: 4h
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: critical}
+            exp_annotations:
+              summary: shop has had no daemon for over an hour, and its slot may be holding WAL
+              runbook: docs/runbook.md#walferryvanished
+      - {alertname: WalferryVanished, eval_time: 301m, exp_alerts: []}
+
+  - name: much retained WAL pages with no limit on the slot, even beside a standby that cannot measure it
+    interval: 1m
+    input_series:
+      - {series: 'walferry_slot_retained_bytes{pipeline="shop", pod="leader"}', values: 500000000000x10 0x5}
+      - {series: 'walferry_slot_retained_bytes{pipeline="shop", pod="standby"}', values: NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN NaN}
+      - {series: 'walferry_slot_retained_bytes{pipeline="stock"}', values: 19000000000x15}
+    alert_rule_test:
+      - {alertname: WalferrySlotRetainsMuchWal, eval_time: 4m, exp_alerts: []}
+      - alertname: WalferrySlotRetainsMuchWal
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: critical}
+            exp_annotations:
+              summary: The slot of shop holds 500GB of WAL
+              runbook: docs/runbook.md#walferryslotretainsmuchwal
+      - {alertname: WalferrySlotRetainsMuchWal, eval_time: 12m, exp_alerts: []}
+
+  - name: a sweep that never ends warns, and one that waits for a copy or many short ones do not
+    interval: 1m
+    input_series:
+      - {series: 'walferry_oldest_sweep_seconds{pipeline="shop"}', values: 0+60x70}
+      - {series: 'walferry_snapshot_tables_pending{pipeline="shop"}', values: 0x70}
+      - {series: 'walferry_oldest_sweep_seconds{pipeline="copying"}', values: 0+60x70}
+      - {series: 'walferry_snapshot_tables_pending{pipeline="copying"}', values: 1x70}
+      - {series: 'walferry_oldest_sweep_seconds{pipeline="busy"}', values: 30x70}
+    alert_rule_test:
+      - {alertname: WalferrySweepStalled, eval_time: 62m, exp_alerts: []}
+      - alertname: WalferrySweepStalled
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: warning}
+            exp_annotations:
+              summary: A sweep of shop is unfinished after 1h 10m 0s
+              runbook: docs/runbook.md#walferrysweepstalled
+
+  - name: a mirror that retries or has gone pages, and another mirror of its pipeline does not hide it
+    interval: 1m
+    input_series:
+      - {series: 'up{job="walferry-mirror", pipeline="shop", mirror="reports"}', values: 1x20 stale}
+      - {series: 'walferry_mirror_state{pipeline="shop", mirror="reports", walferry_mirror_state="mirroring"}', values: 1x4 0x15 stale}
+      - {series: 'up{job="walferry-mirror", pipeline="shop", mirror="audit"}', values: 1x180}
+      - {series: 'walferry_mirror_state{pipeline="shop", mirror="audit", walferry_mirror_state="mirroring"}', values: 1x180}
+    alert_rule_test:
+      - {alertname: WalferryMirrorDown, eval_time: 8m, exp_alerts: []}
+      - alertname: WalferryMirrorDown
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, mirror: reports, severity: critical}
+            exp_annotations:
+              summary: Mirror reports of shop is not applying changes
+              runbook: docs/runbook.md#walferrymirrordown
+      - alertname: WalferryMirrorDown
+        eval_time: 3h
+        exp_alerts:
+          - exp_labels: {pipeline: shop, mirror: reports, severity: critical}
+            exp_annotations:
+              summary: Mirror reports of shop is not applying changes
+              runbook: docs/runbook.md#walferrymirrordown
+      - {alertname: WalferryNoLeader, eval_time: 12m, exp_alerts: []}
+
+  - name: a mirror warns of lag and of inconsistent tables that last, and a reload is quiet
+    interval: 1m
+    input_series:
+      - {series: 'walferry_mirror_lag_seconds{pipeline="shop", mirror="reports"}', values: 0+60x20}
+      - {series: 'walferry_mirror_tables_inconsistent{pipeline="shop", mirror="reports"}', values: 2x70}
+      - {series: 'walferry_mirror_tables_inconsistent{pipeline="shop", mirror="reloading"}', values: 1x30 0x40}
+    alert_rule_test:
+      - {alertname: WalferryMirrorLagging, eval_time: 12m, exp_alerts: []}
+      - alertname: WalferryMirrorLagging
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, mirror: reports, severity: warning}
+            exp_annotations:
+              summary: Mirror reports of shop is 17m 0s behind
+              runbook: docs/runbook.md#walferrymirrorlagging
+      - {alertname: WalferryMirrorInconsistent, eval_time: 59m, exp_alerts: []}
+      - alertname: WalferryMirrorInconsistent
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, mirror: reports, severity: warning}
+            exp_annotations:
+              summary: "Mirror reports of shop has tables that may differ from their source: 2"
+              runbook: docs/runbook.md#walferrymirrorinconsistent

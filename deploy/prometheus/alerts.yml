@@ -1,4 +1,6 @@
 # Targets need job="walferry" and a pipeline label, which prometheus.yml and the chart's PodMonitor set.
+# A mirror's need job="walferry-mirror", the pipeline label, and a mirror label.
+# A number before a comment `# threshold: NAME` is the chart's value monitoring.rules.thresholds.NAME.
 groups:
   - name: walferry
     rules:
@@ -11,7 +13,7 @@ groups:
           summary: "{{ $labels.pipeline }} is blocked ({{ $labels.reason }}) and needs an operator"
           runbook: docs/runbook.md#walferryblocked
 
-      # Looking back at `up` keeps this firing for an hour after the pods have vanished altogether.
+      # Looking back at `up` keeps this firing for an hour after the pods have gone. The next rule then takes over.
       - alert: WalferryNoLeader
         expr: |
           group by (namespace, pipeline) (last_over_time(up{job="walferry"}[1h]))
@@ -24,12 +26,32 @@ groups:
           summary: "No daemon of {{ $labels.pipeline }} is copying or streaming"
           runbook: docs/runbook.md#walferrynoleader
 
+      - alert: WalferryVanished
+        expr: |
+          group by (namespace, pipeline) (last_over_time(up{job="walferry"}[14d])) # threshold: vanishedDays
+          unless on (namespace, pipeline) last_over_time(up{job="walferry"}[1h])
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.pipeline }} has had no daemon for over an hour, and its slot may be holding WAL"
+          runbook: docs/runbook.md#walferryvanished
+
+      # With no max_slot_wal_keep_size, nothing else pages before the server's disk is full. Fit it to that disk.
+      - alert: WalferrySlotRetainsMuchWal
+        expr: max by (namespace, pipeline) (walferry_slot_retained_bytes) > 20000000000 # threshold: retainedBytes
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The slot of {{ $labels.pipeline }} holds {{ $value | humanize }}B of WAL"
+          runbook: docs/runbook.md#walferryslotretainsmuchwal
+
       # With no max_slot_wal_keep_size a slot is never invalidated, and this never fires.
       - alert: WalferrySlotNearInvalidation
         expr: |
           min by (namespace, pipeline) (
             walferry_slot_safe_bytes / (walferry_slot_safe_bytes + walferry_slot_retained_bytes)
-          ) < 0.25
+          ) < 0.25 # threshold: slotLeftRatio
         for: 1m
         labels:
           severity: critical
@@ -39,7 +61,7 @@ groups:
 
       # Fires later than the ten minutes for which a first copy may keep the stream waiting.
       - alert: WalferryLagging
-        expr: max by (namespace, pipeline) (walferry_lag_seconds) > 300
+        expr: max by (namespace, pipeline) (walferry_lag_seconds) > 300 # threshold: lagSeconds
         for: 10m
         labels:
           severity: warning
@@ -62,6 +84,18 @@ groups:
           summary: "The copy of {{ $labels.pipeline }} is not advancing; tables waiting: {{ $value }}"
           runbook: docs/runbook.md#walferrycopystalled
 
+      # A sweep waits for its table's copy, which WalferryCopyStalled watches.
+      - alert: WalferrySweepStalled
+        expr: |
+          max by (namespace, pipeline) (walferry_oldest_sweep_seconds) > 3600 # threshold: sweepSeconds
+          unless on (namespace, pipeline) walferry_snapshot_tables_pending > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A sweep of {{ $labels.pipeline }} is unfinished after {{ $value | humanizeDuration }}"
+          runbook: docs/runbook.md#walferrysweepstalled
+
       # Waits out a pause for a lock, or for a short piece of maintenance. A fault also fires WalferryBlocked.
       - alert: WalferryTablePaused
         expr: |
@@ -75,9 +109,8 @@ groups:
           description: Mend the cause or run `walferry resume TABLE`. `walferry pause --discard TABLE` frees the WAL, and gives up the table's history.
           runbook: docs/runbook.md#walferrytablepaused
 
-      # With no max_slot_wal_keep_size, nothing else pages before the server's disk is full. Fit it to that disk.
       - alert: WalferryPauseHoldsMuchWal
-        expr: max by (namespace, pipeline) (walferry_paused_held_bytes) > 10e9
+        expr: max by (namespace, pipeline) (walferry_paused_held_bytes) > 10000000000 # threshold: pausedBytes
         for: 1m
         labels:
           severity: critical
@@ -95,3 +128,33 @@ groups:
           summary: "A migration left topics of {{ $labels.pipeline }} different from their tables; stale tables: {{ $value }}"
           description: "`walferry status` names them, and `walferry snapshot TABLE` brings one up to date."
           runbook: docs/runbook.md#walferrytablestale
+
+      - alert: WalferryMirrorDown
+        expr: |
+          group by (namespace, pipeline, mirror) (last_over_time(up{job="walferry-mirror"}[14d])) # threshold: vanishedDays
+          unless on (namespace, pipeline, mirror) walferry_mirror_state{walferry_mirror_state="mirroring"} == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Mirror {{ $labels.mirror }} of {{ $labels.pipeline }} is not applying changes"
+          runbook: docs/runbook.md#walferrymirrordown
+
+      - alert: WalferryMirrorLagging
+        expr: max by (namespace, pipeline, mirror) (walferry_mirror_lag_seconds) > 300 # threshold: mirrorLagSeconds
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Mirror {{ $labels.mirror }} of {{ $labels.pipeline }} is {{ $value | humanizeDuration }} behind"
+          runbook: docs/runbook.md#walferrymirrorlagging
+
+      # A table is inconsistent while it is copied or reloaded, so this waits for an hour.
+      - alert: WalferryMirrorInconsistent
+        expr: max by (namespace, pipeline, mirror) (walferry_mirror_tables_inconsistent) > 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "Mirror {{ $labels.mirror }} of {{ $labels.pipeline }} has tables that may differ from their source: {{ $value }}"
+          runbook: docs/runbook.md#walferrymirrorinconsistent

@@ -11,3 +11,8 @@ scrape_configs:
       - targets: ["walferry:8080"]
         labels:
           pipeline: walferry
+  # For each `walferry mirror --port`, add an entry such as:
+  #   - targets: ["reports-mirror:8080"]
+  #     labels: {pipeline: walferry, mirror: reports}
+  - job_name: walferry-mirror
+    static_configs: []

@@ -3,6 +3,8 @@ image:
   repository: walferry
   # The chart's appVersion when empty.
   tag: ""
+  # Such as sha256:9f86...; it takes the place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -31,21 +33,34 @@ certificates: {}
 
 # Several pipelines in one release, each a Deployment. An entry's settings, secretSettings and resources
 # override those above. Its NAME, and so its slot, publication and topic prefix, is <release>-<entry>.
+# The entry with `original: true` is the pipeline that the release had before it listed any, and keeps its names.
 #
 #   pipelines:
-#     orders: {settings: {PUBLICATIONS: orders}}
-#     rest: {settings: {PUBLICATIONS: rest}}
+#     main: {original: true}
+#     orders: {settings: {PUBLICATIONS: orders, TOPIC_PREFIX: shop}}
 pipelines: {}
 
+# Runs no daemon. An entry of `pipelines` can have `stopped` too. The slot holds WAL meanwhile.
+stopped: false
+
+# One command, which a Job runs once with a pipeline's settings.
+job:
+  # Such as [reset, --yes]. With none there is no Job.
+  args: []
+  # The entry of `pipelines`, where there are several.
+  pipeline: ""
+  # Change it to run the same command again.
+  id: ""
+
 # Each entry is a Deployment of `walferry mirror`, which keeps tables in another PostgreSQL database equal
-# to a pipeline's topics. The pipeline needs the setting CONSUMER_METADATA: true.
+# to a pipeline's topics. The chart turns CONSUMER_METADATA on for that pipeline.
 #
 #   mirrors:
 #     reports:
 #       to: postgresql://mirror@reports/shop
 #       password: {name: reports-postgres, key: password}
 #       tables: [public.orders]   # by default all
-#       pipeline: orders          # needed only where there are several
+#       pipeline: orders          # by default the only one, or the original
 mirrors: {}
 
 standby:
@@ -77,6 +92,17 @@ monitoring:
   rules:
     enabled: false
     labels: {}
+    thresholds:
+      # WAL that a slot holds, and that one paused table holds. Fit them to the database server's disk.
+      retainedBytes: 20000000000
+      pausedBytes: 10000000000
+      # The share of max_slot_wal_keep_size that is left.
+      slotLeftRatio: 0.25
+      lagSeconds: 300
+      mirrorLagSeconds: 300
+      sweepSeconds: 3600
+      # For how long a pipeline or a mirror that has gone is missed. Prometheus must keep samples that long.
+      vanishedDays: 14
   # A ConfigMap for Grafana's sidecar.
   dashboard:
     enabled: false
@@ -84,6 +110,8 @@ monitoring:
       grafana_dashboard: "1"
 
 serviceAccount:
+  # An existing account. When this is empty, the chart makes one.
+  name: ""
   # For a cloud identity, such as the IAM role that signs in to Amazon MSK.
   annotations: {}
 
@@ -95,6 +123,12 @@ podSecurityContext:
 
 # Variables that are not walferry's own, such as libpq's, in the form of a container's `env`.
 extraEnv: []
+# Secrets or ConfigMaps of variables, in the form of a container's `envFrom`. Settings there have their prefix.
+# A mirror gets neither this nor extraEnv, and can have its own.
+envFrom: []
+# For every pod, in the form of a pod's `volumes` and a container's `volumeMounts`.
+extraVolumes: []
+extraVolumeMounts: []
 podAnnotations: {}
 podLabels: {}
 priorityClassName: ""

@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 import yaml
 
+from tests.support.daemon import Daemon, Pipeline
 from tests.support.ports import free_port
 from tests.support.process import Process
 from tests.support.secured import Authority
@@ -59,15 +60,45 @@ class ApiServer:
 
     def __init__(self, kubeconfig: Path) -> None:
         self._kubeconfig = str(kubeconfig)
+        self._folder = kubeconfig.parent
         self._cache = str(kubeconfig.parent / "cache")
 
     def kubectl(self, *arguments: str, stdin: str = "") -> str:
         program = kubernetes_program("kubectl")
         return run(program, *arguments, stdin=stdin, KUBECONFIG=self._kubeconfig, KUBECACHEDIR=self._cache)
 
-    def helm(self, *arguments: str | Path) -> str:
+    def helm(self, *arguments: str | Path, stdin: str = "") -> str:
         program = kubernetes_program("helm")
-        return run(program, *arguments, KUBECONFIG=self._kubeconfig, KUBECACHEDIR=self._cache)
+        return run(program, *arguments, stdin=stdin, KUBECONFIG=self._kubeconfig, KUBECACHEDIR=self._cache)
+
+    def deploy(self, release: str, values: Mapping[str, Any]) -> str:
+        """Installs or upgrades the chart, and gives its notes."""
+        return self.helm("upgrade", "--install", release, CHART, "--values=-", stdin=json.dumps(values))
+
+    def objects(self, kind: str, release: str) -> dict[str, Manifest]:
+        """The release's objects of one kind, by name."""
+        found = self.kubectl("get", kind, f"--selector=app.kubernetes.io/instance={release}", "--output=json")
+        return {each["metadata"]["name"]: each for each in json.loads(found)["items"]}
+
+    def evict(self, pod: str) -> None:
+        """The request that `kubectl drain` makes for each pod of a node."""
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/default/pods/{pod}/eviction"
+        self.kubectl("create", f"--raw={path}", "--filename=-", stdin=json.dumps(eviction))
+
+    def start_controllers(self) -> Process:
+        """Kubernetes's own controllers, which make a Deployment's pods and keep disruption budgets."""
+        options = [
+            "--controllers=deployment,replicaset,disruption",
+            "--leader-elect=false",
+            "--secure-port=0",
+        ]
+        command = [
+            kubernetes_program("kube-controller-manager"),
+            f"--kubeconfig={self._kubeconfig}",
+            *options,
+        ]
+        return Process(command, self._folder / "controllers.log")
 
     def define(self, kind: str, group: str) -> None:
         """Accept a custom resource, with any contents."""
@@ -86,6 +117,31 @@ class ApiServer:
         }
         self.kubectl("create", "--filename=-", stdin=json.dumps(definition))
         self.kubectl("wait", "--for=condition=Established", f"crd/{plural}.{group}")
+
+
+class Kubelet:
+    """Runs a real daemon for each of a release's pods, and reports what its readiness probe answers."""
+
+    def __init__(self, cluster: ApiServer, release: str, pipeline: Pipeline) -> None:
+        self._cluster, self._release, self._pipeline = cluster, release, pipeline
+        self.daemons: dict[str, Daemon] = {}
+        self.ready: set[str] = set()
+
+    def sync(self) -> None:
+        pods = self._cluster.objects("pods", self._release)
+        for name in self.daemons.keys() - pods.keys():
+            self.daemons.pop(name).stop()
+            self.ready.discard(name)
+        for name, pod in pods.items():
+            if name not in self.daemons:
+                self.daemons[name] = self._pipeline.launch()
+            daemon, probe = self.daemons[name], pod["spec"]["containers"][0]["readinessProbe"]
+            is_ready = bool(daemon.state) and daemon.get(probe["httpGet"]["path"]).is_success
+            if is_ready != (name in self.ready):
+                self.ready ^= {name}
+                status = {"phase": "Running", "conditions": [{"type": "Ready", "status": str(is_ready)}]}
+                patch = json.dumps({"status": status})
+                self._cluster.kubectl("patch", f"pod/{name}", "--subresource=status", f"--patch={patch}")
 
 
 @contextmanager

@@ -5,8 +5,16 @@ import json
 import pytest
 import yaml
 
-from tests.shipping.kubernetes import CHART, api_server, container_environment, pod_of, render, sample
-from tests.support.tools import ROOT
+from tests.shipping.kubernetes import (
+    CHART,
+    Kubelet,
+    api_server,
+    container_environment,
+    pod_of,
+    render,
+    sample,
+)
+from tests.support.tools import ROOT, run, system_program
 from tests.support.waiting import wait_until
 from walferry.settings import load
 from walferry.settings.environment import NAMES, PREFIX
@@ -84,6 +92,167 @@ def test_switching_an_installed_release_to_at_least_once_makes_it_recreate(clust
 
 
 @extended
+def test_a_release_gains_a_pipeline_and_keeps_its_first_and_may_only_lose_one_that_is_stopped(cluster):
+    cluster.deploy("growing", sample("minimal"))
+    first = cluster.objects("deployments", "growing")["growing-walferry"]
+    with pytest.raises(ChildProcessError, match=r"no pipeline named growing, .* `original: true`"):
+        cluster.deploy("growing", sample("scale-out"))
+
+    grown = with_settings(sample("grown"), TOPIC_PREFIX="growing")
+    cluster.deploy("growing", grown)
+    deployments = cluster.objects("deployments", "growing")
+    assert deployments.keys() == {"growing-walferry", "growing-walferry-clicks"}
+    assert deployments["growing-walferry"]["metadata"]["uid"] == first["metadata"]["uid"]
+
+    with pytest.raises(ChildProcessError, match="no pipeline named growing-clicks"):
+        cluster.deploy("growing", sample("minimal"))
+    grown["pipelines"]["clicks"]["stopped"] = True
+    cluster.deploy("growing", grown)
+    replicas = [each["spec"]["replicas"] for each in cluster.objects("deployments", "growing").values()]
+    assert replicas == [1, 0]
+    cluster.deploy("growing", sample("minimal"))
+    assert cluster.objects("deployments", "growing").keys() == {"growing-walferry"}
+
+
+@extended
+def test_two_pipelines_of_a_grown_release_write_under_one_prefix(db, kafka, own_pipeline, tmp_path):
+    release, tables = db.name.replace("_", "-"), ("customers", "orders", "clicks")
+    for table in tables:
+        db.execute(f"CREATE TABLE {table} (id int PRIMARY KEY); INSERT INTO {table} VALUES (1)")
+
+    def start(name, **shared):
+        values = with_settings(
+            sample(name), POSTGRES_URL=db.url, KAFKA_BOOTSTRAP_SERVERS=kafka.bootstrap, **shared
+        )
+        started = []
+        for deployment in render(values, "Deployment", release):
+            settings = daemon_settings(deployment, tmp_path)
+            pipeline = own_pipeline(db, kafka, settings.pop("NAME"), **settings)
+            pipeline.configure(slot=pipeline.name.replace("-", "_"))
+            pipeline.start(slot=None)
+            started.append(pipeline)
+        return started
+
+    (first,) = start("minimal")
+    first.drain()
+    first.daemon.stop()
+    pipelines = start("grown", TOPIC_PREFIX=release)
+    for table in tables:
+        db.execute(f"INSERT INTO {table} VALUES (2)")
+    for pipeline in pipelines:
+        pipeline.drain()
+    for table in tables:
+        assert [record.key["id"] for record in first.records(table)] == [1, 2]
+    assert db.value("SELECT count(*) FROM pg_replication_slots WHERE database = current_database()") == 2
+
+
+@extended
+def test_a_job_runs_once_through_upgrades_and_a_rollback_and_again_under_a_new_id(cluster):
+    values = sample("minimal") | {"stopped": True, "job": {"args": ["reset", "--yes"]}}
+    notes = cluster.deploy("once", values)
+    ((name, job),) = cluster.objects("jobs", "once").items()
+    assert f"logs -f job/{name}" in notes
+    assert cluster.objects("deployments", "once")["once-walferry"]["spec"]["replicas"] == 0
+
+    assert "NOT run again" in cluster.deploy("once", values | {"image": {"tag": "next"}})
+    cluster.deploy("once", sample("minimal"))
+    cluster.helm("rollback", "once", "1")
+    assert [each["metadata"]["uid"] for each in cluster.objects("jobs", "once").values()] == [
+        job["metadata"]["uid"]
+    ]
+    values["job"]["id"] = 2
+    cluster.deploy("once", values)
+    assert len(cluster.objects("jobs", "once")) == 2
+
+
+@extended
+def test_a_job_has_its_daemons_environment_and_is_selected_by_nothing_of_the_daemons():
+    values = sample("production") | {"job": {"args": ["snapshot", "t", "--where", "a = '$(b)'"]}}
+    (job,), (deployment,) = render(values, "Job"), render(values, "Deployment")
+    (command,), (daemon,) = pod_of(job)["containers"], pod_of(deployment)["containers"]
+    assert command["args"] == ["snapshot", "t", "--where", "a = '$$(b)'"]
+    assert (command["env"], pod_of(job)["volumes"]) == (daemon["env"], pod_of(deployment)["volumes"])
+    assert (job["spec"]["backoffLimit"], pod_of(job)["restartPolicy"]) == (0, "Never")
+    assert "livenessProbe" not in command
+    labels = job["spec"]["template"]["metadata"]["labels"].items()
+    for selecting in (deployment, *render(values, "PodMonitor"), *render(values, "PodDisruptionBudget")):
+        assert not selecting["spec"]["selector"]["matchLabels"].items() <= labels
+
+
+@extended
+def test_an_account_a_digest_volumes_and_variables_of_the_users_own_reach_the_pods(cluster):
+    digest, source = "sha256:" + "ab" * 32, {"secretRef": {"name": "everything"}}
+    mount = {"name": "keytab", "mountPath": "/keytab"}
+    values = {
+        "image": {"digest": digest},
+        "serviceAccount": {"name": "ours"},
+        "envFrom": [source],
+        "extraVolumes": [{"name": "keytab", "secret": {"secretName": "keytab"}}],
+        "extraVolumeMounts": [mount],
+        "job": {"args": ["doctor"]},
+    }
+    cluster.deploy("own", values)
+    assert cluster.objects("serviceaccounts", "own") == {}
+    pods = [pod_of(each) for each in cluster.objects("deployments,jobs", "own").values()]
+    assert len(pods) == 2
+    for pod in pods:
+        (container,) = pod["containers"]
+        assert (pod["serviceAccountName"], container["image"]) == ("ours", f"walferry@{digest}")
+        assert container["envFrom"] == [source]
+        assert mount in container["volumeMounts"]
+        assert {"name": "WALFERRY_DELIVERY", "value": "exactly-once"} in container["env"]
+
+
+@extended
+def test_a_drain_and_a_rollout_go_on_while_one_table_has_a_fault(cluster, pipeline, cleanup):
+    db = pipeline.db
+    db.execute("CREATE TABLE good (id int PRIMARY KEY); CREATE TABLE broken (id int PRIMARY KEY)")
+    pipeline.configure(tables="public.good,public.broken")
+    cleanup.callback(cluster.start_controllers().kill)
+    values = sample("minimal") | {"standby": {"enabled": True}}
+    cluster.deploy("drained", values)
+    kubelet = Kubelet(cluster, "drained", pipeline)
+
+    def budget_allows_one():
+        kubelet.sync()
+        (budget,) = cluster.objects("poddisruptionbudgets", "drained").values()
+        return len(kubelet.ready) == 2 and budget["status"]["disruptionsAllowed"] == 1
+
+    def leader_with_fault():
+        kubelet.sync()
+        faulty = [name for name, each in kubelet.daemons.items() if each.status().get("troubled_tables")]
+        return faulty and faulty[0]
+
+    wait_until(budget_allows_one, "both pods to be ready")
+    pipeline.drain()
+    pipeline.kafka.delete_topics([pipeline.topic("broken")])
+    db.execute("INSERT INTO broken VALUES (1); INSERT INTO good VALUES (1)")
+    leader = wait_until(leader_with_fault, "the leader to show the fault")
+    wait_until(budget_allows_one, "the budget to allow an eviction", 20)
+
+    (standby,) = kubelet.daemons.keys() - {leader}
+    cluster.evict(standby)
+    with pytest.raises(ChildProcessError, match="disruption budget"):
+        cluster.evict(leader)
+    wait_until(budget_allows_one, "the standby's successor to be ready")
+    cluster.evict(leader)
+    wait_until(budget_allows_one, "the leader's successor to be ready")
+
+    def is_rolled_out():
+        kubelet.sync()
+        return len(kubelet.daemons) == len(kubelet.ready) == 2 and earlier.isdisjoint(kubelet.daemons)
+
+    earlier = set(kubelet.daemons)
+    cluster.deploy("drained", values | {"image": {"tag": "next"}})
+    wait_until(is_rolled_out, "both pods to be replaced")
+    wait_until(leader_with_fault, "a new pod to lead")
+    kubelet.sync()
+    cluster.kubectl("rollout", "status", "deployment/drained-walferry", "--timeout=20s")
+    db.execute("INSERT INTO good VALUES (2)")
+    wait_until(lambda: [each.key["id"] for each in pipeline.records("good")] == [1, 2], "both rows")
+
+
+@extended
 @pytest.mark.parametrize("name", SAMPLES)
 def test_each_samples_environment_is_accepted_and_its_grace_period_outlasts_the_drain(name, tmp_path):
     deployments = render(sample(name), "Deployment")
@@ -123,7 +292,12 @@ def test_lists_numbers_booleans_secrets_and_dollars_reach_the_daemon_as_written(
         ({"settings": {"POSTGRES_URL": "host=db password=secret"}}, "holds a password"),
         ({"settings": {"DELIVERY": "at-least-once"}, "standby": {"enabled": True}}, "needs DELIVERY exactly"),
         ({"settings": {"NAME": "one"}, "pipelines": {"a": {}, "b": {}}}, "share the NAME"),
-        ({"settings": {"TOPIC_PREFIX": "one"}, "pipelines": {"a": {}, "b": {}}}, "share the TOPIC_PREFIX"),
+        ({"settings": {"SLOT": "one"}, "pipelines": {"a": {}, "b": {}}}, "share the SLOT"),
+        ({"pipelines": {"a": {"original": True}, "b": {"original": True}}}, "but a and b are"),
+        ({"image": {"digest": "latest"}}, "digest"),
+        ({"serviceAccount": {"name": "ours", "annotations": {"a": "b"}}}, "annotate it yourself"),
+        ({"job": {"args": ["status"], "pipeline": "c"}, "pipelines": {"a": {}, "b": {}}}, "one of: a, b"),
+        ({"job": {"args": ["status"]}, "pipelines": {"a": {"original": True}, "b": {}}}, "job.pipeline is"),
     ],
 )
 def test_a_mistake_in_the_values_is_refused_by_name(change, message):
@@ -140,6 +314,30 @@ def test_the_chart_ships_the_rules_and_the_dashboard_that_are_under_deploy():
     (dashboard,) = render(sample("production"), "ConfigMap")
     assert rules["spec"] == yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())
     assert dashboard["data"]["walferry.json"] == (ROOT / "deploy/grafana/dashboard.json").read_text()
+
+
+@extended
+def test_each_threshold_is_a_value_and_the_rules_stay_valid(tmp_path):
+    names = yaml.safe_load((CHART / "values.yaml").read_text())["monitoring"]["rules"]["thresholds"]
+    chosen = {name: 71 + index for index, name in enumerate(names)} | {"slotLeftRatio": 0.4}
+    chosen["retainedBytes"] = 500_000_000_000
+    monitoring = {"rules": {"enabled": True, "thresholds": chosen}}
+    (rules,) = render(sample("minimal") | {"monitoring": monitoring}, "PrometheusRule")
+    expressions = {rule["alert"]: rule["expr"] for rule in rules["spec"]["groups"][0]["rules"]}
+    expected = {
+        "WalferrySlotRetainsMuchWal": "> {retainedBytes}",
+        "WalferryPauseHoldsMuchWal": "> {pausedBytes}",
+        "WalferrySlotNearInvalidation": "< {slotLeftRatio} ",
+        "WalferryLagging": "> {lagSeconds}",
+        "WalferryMirrorLagging": "> {mirrorLagSeconds}",
+        "WalferrySweepStalled": "> {sweepSeconds} ",
+        "WalferryVanished": "[{vanishedDays}d]",
+        "WalferryMirrorDown": "[{vanishedDays}d]",
+    }
+    for alert, text in expected.items():
+        assert text.format(**chosen) in expressions[alert]
+    (tmp_path / "rules.yml").write_text(yaml.safe_dump(rules["spec"]))
+    run(system_program("promtool"), "check", "rules", tmp_path / "rules.yml")
 
 
 @extended

@@ -47,6 +47,28 @@ def test_among_several_pipelines_a_mirror_follows_the_one_that_it_names():
     assert {"name": "WALFERRY_NAME", "value": "shop-odd"} in pod_of(mirror)["containers"][0]["env"]
 
 
+def test_consumer_metadata_is_on_for_just_the_pipeline_that_a_mirror_follows_which_is_the_original():
+    values = sample("grown") | {"mirrors": {"reports": REPORTS}}
+    turned_on = {"name": "WALFERRY_CONSUMER_METADATA", "value": "true"}
+    deployments = render(values, "Deployment")
+    names = [
+        each["metadata"]["name"] for each in deployments if turned_on in pod_of(each)["containers"][0]["env"]
+    ]
+    assert names == ["shop-walferry"]
+
+    values["settings"]["CONSUMER_METADATA"] = False
+    with pytest.raises(ChildProcessError, match=r"mirrors\.reports needs CONSUMER_METADATA"):
+        render(values, "Deployment")
+
+
+def test_a_mirror_does_not_get_the_daemons_env_from_and_needs_its_own():
+    everything, kafka = ([{"secretRef": {"name": name}}] for name in ("everything", "kafka"))
+    with pytest.raises(ChildProcessError, match=r"mirrors\.reports\.envFrom"):
+        mirrors_of({"envFrom": everything, "mirrors": {"reports": REPORTS}})
+    (mirror,) = mirrors_of({"envFrom": everything, "mirrors": {"reports": REPORTS | {"envFrom": kafka}}})
+    assert pod_of(mirror)["containers"][0]["envFrom"] == kafka
+
+
 @pytest.mark.parametrize(
     ("mirror", "message"),
     [

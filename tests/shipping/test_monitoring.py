@@ -44,11 +44,14 @@ class Prometheus:
 def scrape(tmp_path, cleanup):
     """Starts Prometheus on deploy's own configuration, with the target's address and the pace changed."""
 
-    def start(port):
+    def start(port, mirror_port):
         config = yaml.safe_load((FOLDER / "prometheus.yml").read_text())
         config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
         config["rule_files"] = [str(FOLDER / name) for name in config["rule_files"]]
         config["scrape_configs"][0]["static_configs"][0]["targets"] = [f"127.0.0.1:{port}"]
+        labels = {"pipeline": "walferry", "mirror": "reports"}
+        mirror = {"targets": [f"127.0.0.1:{mirror_port}"], "labels": labels}
+        config["scrape_configs"][1]["static_configs"] = [mirror]
         (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
         address = f"127.0.0.1:{free_port()}"
         options = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
@@ -70,21 +73,26 @@ def test_the_rules_pass_their_promtool_cases_and_each_has_one_that_fires():
     assert fired == ALERTS.keys()
 
 
-def test_every_query_finds_data_as_a_daemon_copies_streams_blocks_and_dies(
-    own_postgres, kafka, own_pipeline, scrape
+def test_every_query_finds_data_as_a_daemon_and_a_mirror_work_and_fail(
+    own_postgres, kafka, own_pipeline, scrape, cleanup
 ):
-    port = free_port()
-    prometheus = scrape(port)
+    port, mirror_port = free_port(), free_port()
+    prometheus = scrape(port, mirror_port)
     db = own_postgres(max_slot_wal_keep_size="1GB").create_database()
     db.execute("CREATE TABLE t (id int PRIMARY KEY, v text)")
     db.execute("INSERT INTO t SELECT n, repeat('x', 200) FROM generate_series(1, 8000) n")
-    pipeline = own_pipeline(db, kafka, tables="public.t")
+    pipeline = own_pipeline(db, kafka, tables="public.t", consumer_metadata=True)
     wait_until(lambda: "WalferryNoLeader" in prometheus.alerts(), "a first scrape, of nothing")
 
     daemon = pipeline.launch(http_port=port, snapshot_rows_per_second=2000)
     # A query that names a metric or a label wrongly is no error: it just never finds anything.
     selectors = {found for expr in ALERTS.values() for found in re.findall(r"\bwalferry_\w+(?:{.*?})?", expr)}
     unanswered = selectors | {target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]}
+
+    def start_mirror():
+        options = [f"--to={db.server.create_database().url}", f"--port={mirror_port}"]
+        log_file = pipeline.folder / "mirror.log"
+        return Process([*pipeline.program, "mirror", *options], log_file, env=pipeline.environment())
 
     def ask():
         unanswered.difference_update([expr for expr in unanswered if prometheus.query(expr)])
@@ -95,6 +103,9 @@ def test_every_query_finds_data_as_a_daemon_copies_streams_blocks_and_dies(
         healthy = daemon.state == "streaming" and not prometheus.alerts()
         return all("blocked" in expr or "restarts" in expr for expr in ask()) and healthy
 
+    wait_until(lambda: not any("progress" in expr for expr in ask()), "data on the copy")
+    mirror = start_mirror()
+    cleanup.callback(mirror.kill)
     wait_until(streaming_and_quiet, f"data for a healthy daemon's queries, out of {unanswered}")
 
     db.execute(f"DROP PUBLICATION {pipeline.name}")
@@ -107,3 +118,7 @@ def test_every_query_finds_data_as_a_daemon_copies_streams_blocks_and_dies(
 
     daemon.kill()
     wait_until(lambda: prometheus.alerts().keys() == {"WalferryNoLeader"}, "the alert for a dead daemon")
+
+    mirror.kill()
+    labels = wait_until(lambda: prometheus.alerts().get("WalferryMirrorDown"), "the alert for a dead mirror")
+    assert (labels["pipeline"], labels["mirror"]) == ("walferry", "reports")

@@ -1,4 +1,15 @@
+{{- include "walferry.refuseOrphans" . }}
 {{- range include "walferry.pipelines" . | fromJsonArray }}
+{{- $component := dict "app.kubernetes.io/component" .component }}
+{{- $selector := include "walferry.releaseSelector" $ | fromYaml | merge (deepCopy $component) }}
+{{- $labels := include "walferry.labels" $ | fromYaml | merge (deepCopy $component) }}
+{{- $spec := dict "terminationGracePeriodSeconds" (.settings.DRAIN_SECONDS | default 20 | float64 | ceil | add 10) }}
+{{- if and $.Values.standby.enabled (not $.Values.affinity) }}
+  {{- /* Only preferred: were it required, an update's third pod would wait for ever on two nodes. */}}
+  {{- $term := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" $selector) }}
+  {{- $preferred := list (dict "weight" 100 "podAffinityTerm" $term) }}
+  {{- $_ := set $spec "affinity" (dict "podAntiAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" $preferred)) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -6,10 +17,13 @@ metadata:
   name: {{ .fullname }}
   namespace: {{ $.Release.Namespace }}
   labels:
-    {{- include "walferry.labels" $ | nindent 4 }}
-    app.kubernetes.io/component: {{ .component | quote }}
+    {{- toYaml $labels | nindent 4 }}
 spec:
+  {{- if .stopped }}
+  replicas: 0
+  {{- else }}
   replicas: {{ $.Values.standby.enabled | ternary 2 1 }}
+  {{- end }}
   strategy:
     {{- if .fenced }}
     # The new pod stands by, which counts as ready, and takes over when the old one stops.
@@ -23,138 +37,19 @@ spec:
     {{- end }}
   selector:
     matchLabels:
-      {{- include "walferry.releaseSelector" $ | nindent 6 }}
-      app.kubernetes.io/component: {{ .component | quote }}
+      {{- toYaml $selector | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "walferry.labels" $ | nindent 8 }}
-        app.kubernetes.io/component: {{ .component | quote }}
-        {{- with $.Values.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-      annotations:
-        walferry/pipeline: {{ .settings.NAME | quote }}
-        {{- with $.Values.podAnnotations }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-    spec:
-      serviceAccountName: {{ include "walferry.fullname" $ }}
-      automountServiceAccountToken: false
-      enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ .settings.DRAIN_SECONDS | default 20 | float64 | ceil | add 10 }}
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile:
-          type: RuntimeDefault
-        {{- with $.Values.podSecurityContext }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-      containers:
-        - name: walferry
-          image: "{{ $.Values.image.repository }}:{{ $.Values.image.tag | default $.Chart.AppVersion }}"
-          imagePullPolicy: {{ $.Values.image.pullPolicy }}
-          args: [run]
-          env:
-            {{- range $name, $value := .settings }}
-            - name: WALFERRY_{{ $name }}
-              {{- /* Kubernetes reads $$ as $, and $(A) as a variable. */}}
-              value: {{ kindIs "string" $value | ternary $value (toRawJson $value) | replace "$" "$$" | quote }}
-            {{- end }}
-            {{- range $name, $_ := .secrets }}
-            - name: WALFERRY_{{ $name }}_FILE
-              value: /etc/walferry/secrets/{{ $name }}
-            {{- end }}
-            {{- with $.Values.extraEnv }}
-            {{- toYaml . | nindent 12 }}
-            {{- end }}
-          ports:
-            - name: http
-              containerPort: {{ .settings.HTTP_PORT | default 8080 }}
-          # /healthz fails only when the loop is stuck, so an outage elsewhere restarts no pod.
-          startupProbe:
-            httpGet: {path: /healthz, port: http}
-            periodSeconds: 2
-            timeoutSeconds: 2
-            failureThreshold: 60
-          livenessProbe:
-            httpGet: {path: /healthz, port: http}
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
-          readinessProbe:
-            httpGet: {path: /readyz, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-            failureThreshold: 2
-          resources:
-            {{- toYaml .resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-          volumeMounts:
-            - name: scratch
-              mountPath: /tmp
-            {{- if .secrets }}
-            - name: secrets
-              mountPath: /etc/walferry/secrets
-              readOnly: true
-            {{- end }}
-            {{- range $name, $_ := $.Values.certificates }}
-            - name: certificates-{{ $name }}
-              mountPath: /etc/walferry/certificates/{{ $name }}
-              readOnly: true
-            {{- end }}
-      volumes:
-        - name: scratch
-          emptyDir:
-            sizeLimit: {{ $.Values.scratch.sizeLimit }}
-        {{- with .secrets }}
-        - name: secrets
-          projected:
-            defaultMode: 288 # 0440
-            sources:
-              {{- range $name, $reference := . }}
-              - secret:
-                  name: {{ $reference.name | quote }}
-                  items:
-                    - key: {{ $reference.key | quote }}
-                      path: {{ $name }}
-              {{- end }}
-        {{- end }}
-        {{- range $name, $source := $.Values.certificates }}
-        - name: certificates-{{ $name }}
-          {{- if $source.secret }}
-          secret:
-            secretName: {{ $source.secret | quote }}
-            defaultMode: 288 # 0440: libpq refuses a private key that everyone can read
-          {{- else }}
-          configMap:
-            name: {{ $source.configMap | quote }}
-          {{- end }}
-        {{- end }}
-      {{- if $.Values.affinity }}
-      affinity:
-        {{- toYaml $.Values.affinity | nindent 8 }}
-      {{- else if $.Values.standby.enabled }}
-      affinity:
-        podAntiAffinity:
-          # Only preferred: were it required, an update's third pod would wait for ever on two nodes.
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    {{- include "walferry.releaseSelector" $ | nindent 20 }}
-                    app.kubernetes.io/component: {{ .component | quote }}
-      {{- end }}
-      {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" }}
-      {{- with get $.Values $field }}
-      {{ $field }}:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- end }}
+    {{- include "walferry.pod" (dict
+      "root" $
+      "labels" $labels
+      "pipeline" .settings.NAME
+      "args" (list "run")
+      "settings" .settings
+      "secrets" .secrets
+      "env" $.Values.extraEnv
+      "envFrom" $.Values.envFrom
+      "resources" .resources
+      "port" (.settings.HTTP_PORT | default 8080)
+      "spec" $spec
+    ) | nindent 4 }}
 {{- end }}

@@ -39,7 +39,13 @@ metadata:
   labels:
     {{- include "walferry.labels" $ | fromYaml | merge (deepCopy .labels) | toYaml | nindent 4 }}
 spec:
-  {{- $.Files.Get "files/alerts.yml" | nindent 2 }}
+  {{- /* The file is valid for any Prometheus as it is, and a comment names each number that is a value here. */}}
+  {{- $rules := $.Files.Get "files/alerts.yml" }}
+  {{- range $name, $value := .thresholds }}
+    {{- $pattern := printf "[0-9.]+([^0-9\n]*# threshold: %s\n)" $name }}
+    {{- $rules = regexReplaceAll $pattern $rules (print (toJson $value | trimAll "\"") "${1}") }}
+  {{- end }}
+  {{- $rules | nindent 2 }}
 {{- end }}
 {{- end }}
 
