@@ -30,18 +30,31 @@ def reset(
     no_snapshot: Annotated[
         bool, typer.Option("--no-snapshot", help="Copy nothing: the topics are known to be complete.")
     ] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Publish only the rows that differ from the topics.")
+    ] = False,
 ) -> None:
-    """After a gap or a major upgrade: make a new slot, and copy every table again.
+    """After a gap or a major upgrade: make a new slot, and copy or compare every table.
 
     A blocked daemon may keep running, and carries on afterwards. A healthy one must be stopped.
     """
+    if compare and no_snapshot:
+        raise SetupError(
+            "--compare and --no-snapshot exclude each other",
+            fix="keep --compare, unless nothing was written since the pipeline last drained",
+        )
     why = "It drops the slot with any unpublished changes. An outbox's events among them are lost for good."
     _require(yes, "reset", f"{why} For one table's fault, `walferry pause --discard` is enough.")
     with open_servers() as servers:
         for sentence in maintenance.losses(servers):
             say(sentence)
-        lsn, copies = maintenance.reset(servers, snapshot=not no_snapshot)
-        say(f"Slot {servers.settings.slot} starts anew at {lsn}. Tables that the daemon will copy: {copies}.")
+        if compare:
+            new = maintenance.reset(servers, "compare")
+            work = f"compare: {new.comparisons}, and copy: {new.copies}"
+        else:
+            new = maintenance.reset(servers, "trust" if no_snapshot else "copy")
+            work = f"copy: {new.copies}"
+        say(f"Slot {servers.settings.slot} starts anew at {new.lsn}. Tables that the daemon will {work}.")
 
 
 def adopt(yes: Yes = False) -> None:
@@ -52,7 +65,7 @@ def adopt(yes: Yes = False) -> None:
     """
     _require(yes, "adopt", f"No other program can use the slot afterwards. {FORGOTTEN}")
     with open_servers() as servers:
-        lsn, copies = maintenance.adopt(servers)
+        lsn, copies, _ = maintenance.adopt(servers)
         say(FORGOTTEN)
         say(f"Adopted slot {servers.settings.slot} at {lsn}. Tables that the daemon will copy: {copies}.")
 

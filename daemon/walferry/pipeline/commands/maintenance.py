@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from typing import Literal, NamedTuple
 
+from walferry.compare.comparison import why_incomparable
 from walferry.errors import OutageError, SetupError
 from walferry.fixes import Command, Fix
 from walferry.health.facts import Rival
@@ -17,32 +19,43 @@ from walferry.pipeline.startup.preflight import run_preflight
 from walferry.pipeline.startup.startup import Startup, prepare_startup
 from walferry.postgres import server
 from walferry.protocol import LSN
-from walferry.records import PlanKind
+from walferry.records import Plan, PlanKind
 from walferry.replication import Slot
+from walferry.settings import Settings
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.reader import CheckpointReader, UnreadableState, read_checkpoint
-from walferry.state.transitions import has_lost_its_topic, relocation_requested
+from walferry.state.transitions import Remedy, has_lost_its_topic, relocation_requested
 
 _LEAD_SECONDS = 5  # a blocked daemon takes the lead for a moment at each check
 _SMALL_BATCH_BYTES = 512  # fits any topic, and only the checkpoint is written
 
 
-def reset(servers: Servers, *, snapshot: bool) -> tuple[LSN, int]:
-    """Gives the new slot's position, and how many tables the daemon is to copy.
+class NewCheckpoint(NamedTuple):
+    """Where a pipeline begins anew, and how many tables the daemon is to copy and to compare."""
+
+    lsn: LSN
+    copies: int
+    comparisons: int
+
+
+def reset(servers: Servers, tables: Literal["copy", "compare", "trust"]) -> NewCheckpoint:
+    """Replaces the slot and the checkpoint. `tables` says how the topics come to equal their tables.
 
     Until its last step the old checkpoint stands, so a reset that is cut short leaves the gap in view.
     """
     with _leading(servers) as (publisher, reader):
         old = _readable(reader)
         startup = prepare_startup(servers, publisher, None, {}, superseded=old)
-        startup.replace_slot(copy=snapshot)
+        startup.replace_slot(copy=tables == "copy")
         if old:
             _carry_work_over(old, changed_topics(servers.topics, old.topics, servers.watchdog), startup)
+        if tables == "compare":
+            _request_comparisons(startup, servers.settings)
         return _store(startup, publisher, reader)
 
 
-def adopt(servers: Servers) -> tuple[LSN, int]:
-    """Makes a first checkpoint at the slot's position. Gives that, and how many tables are to be copied."""
+def adopt(servers: Servers) -> NewCheckpoint:
+    """Makes a first checkpoint at the slot's position."""
     _slot_to_adopt(servers, read_checkpoint(servers.clients))
     with _leading(servers) as (publisher, reader):
         slot = _slot_to_adopt(servers, reader.read())
@@ -86,14 +99,15 @@ def _check_slot_is_ours(servers: Servers, checkpoint: Checkpoint | None) -> None
         slot_ownership.check_not_a_neighbours(servers)
 
 
-def _store(startup: Startup, publisher: Publisher, reader: CheckpointReader) -> tuple[LSN, int]:
+def _store(startup: Startup, publisher: Publisher, reader: CheckpointReader) -> NewCheckpoint:
     """Replaces all that the state topic holds with the new checkpoint."""
     checkpoint = startup.checkpoint
     startup.take_notes(reader.keys)
     checkpoint.supersede(reader.keys)
     publisher.commit(checkpoint.take_changes(startup.settings.state_topic))
     reader.read(settled=False)  # so that a daemon which is started next cannot see the old one
-    return LSN(checkpoint.pipeline_state.position.lsn), len(startup.store.copying)
+    comparisons = sum(state.sweep == "values" for state in checkpoint.tables.values())
+    return NewCheckpoint(LSN(checkpoint.pipeline_state.position.lsn), len(startup.store.copying), comparisons)
 
 
 def losses(servers: Servers) -> list[str]:
@@ -136,6 +150,25 @@ def _carry_work_over(old: Checkpoint, changed: Collection[str], startup: Startup
             startup.follower.request_copy(oid, sweep=True)
         if has_moved and table.plan.key:
             startup.store.apply(oid, relocation_requested)
+
+
+def _request_comparisons(startup: Startup, settings: Settings) -> None:
+    """Asks for a copy instead wherever a comparison could miss a difference."""
+    for oid, table in startup.store.carried.items():
+        if table.plan.kind is not PlanKind.TABLE or oid in startup.store.copying:
+            continue
+        if why_incomparable(table.source, table.plan) or _may_hold_placeholders(table.plan, settings):
+            startup.follower.request_copy(oid, sweep=True)
+        else:
+            remedy = Remedy("the pipeline was reset", compare=True, sweep=True)
+            startup.follower.remedy(oid, remedy, settles=False)
+
+
+def _may_hold_placeholders(plan: Plan, settings: Settings) -> bool:
+    """A comparison takes a record with a placeholder to equal any row of its key."""
+    if settings.unchanged_toast != "placeholder" and settings.on_oversize != "trim":
+        return False
+    return any(column.mapping.unavailable(settings.placeholder) for column in plan.published)
 
 
 def drop(servers: Servers, *, keep_slot: bool) -> list[str]:
