@@ -123,8 +123,9 @@ def test_a_restored_database_takes_back_just_the_rows_that_it_lost(scene_on, own
         (copy.data_dir / "standby.signal").unlink()
         restored = cleanup.enter_context(copy).database(pipeline.db.name)
     else:
-        restored, dump = own_postgres().create_database(), server.data_dir / "dump.sql"
-        restored.execute("CREATE TABLE shifts_the_oids (); DROP TABLE shifts_the_oids")
+        other = own_postgres()
+        other.create_database()  # the test servers share a system id, so this makes the oids differ
+        restored, dump = other.create_database(), server.data_dir / "dump.sql"
         server.run("pg_dump", f"--file={dump}", pipeline.db.url)
         server.run("psql", "--set=ON_ERROR_STOP=1", f"--file={dump}", restored.url)
     scene.write()

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
-from walferry.errors import OutageError
+from walferry.errors import OutageError, SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.partitions import PartitionReader
 from walferry.kafka.reading import Message
@@ -25,12 +25,15 @@ class TopicTail:
         self._topics = Topics(clients)
         self._followed: dict[str, Layout] = {}
 
-    def latest(self, topic: str, layout: Layout, limit: int) -> list[Message]:
+    def latest(self, topic: str, limit: int) -> list[Message]:
         """The last `limit` records, oldest first. Afterwards `news` goes on from the last of them.
 
         Commit markers, compaction and the filter all leave holes, so no offset is known to be `limit` records
         from the end. Each partition is read backwards, in ever larger windows, until it has given enough.
         """
+        layout = self._topics.layouts([topic]).get(topic)
+        if layout is None:
+            raise SetupError(f"topic {topic} does not exist", fix="see `walferry status` for the cause")
         ends = self._topics.offsets({topic: layout}, settled=True)[topic]
         found: dict[int, list[Message]] = {partition: [] for partition in ends}
         unread, size = dict(ends), max(_FIRST_WINDOW, limit)
@@ -52,8 +55,11 @@ class TopicTail:
         self._followed[topic] = layout
         return list(deque(heapq.merge(*found.values(), key=_order), limit))
 
-    def follow(self, topic: str, layout: Layout) -> None:
+    def follow(self, topic: str) -> None:
         """Takes in, from their beginning, the partitions that are new: added ones, or another topic's."""
+        layout = self._topics.layouts([topic]).get(topic)
+        if layout is None:
+            return
         known = self._followed.get(topic, Layout(layout.id, 0))
         if known == layout:
             return

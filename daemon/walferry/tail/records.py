@@ -17,8 +17,9 @@ from walferry.records.formats.framing import JsonWithSchema
 from walferry.records.formats.store import schema_id_of
 from walferry.records.plans.topics import route
 from walferry.records.table import Table
-from walferry.settings import KafkaSettings
+from walferry.settings import ConsumerSettings
 from walferry.settings.records import RecordSettings
+from walferry.tail.tables import Location
 
 _JSON = msgspec.json.Encoder(decimal_format="number")
 _EXACT_JSON = msgspec.json.Decoder(float_hook=Decimal)
@@ -27,7 +28,7 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _EARLIER_FORMATS = ("json", "json-with-schema", "avro", "protobuf", "string")
 
 
-class TailSettings(RecordSettings, KafkaSettings):
+class TailSettings(RecordSettings, ConsumerSettings):
     """The settings that say where a pipeline's records are, and how they are written."""
 
 
@@ -46,10 +47,10 @@ class RecordDecoder:
     def value(self, message: Message) -> bytes:
         return self._json(message.value(), self._value_format)
 
-    def line(self, message: Message) -> str:
-        """The whole record as one line of JSON."""
+    def line(self, message: Message, row: Mapping[str, object] | None) -> str:
+        """The whole record as one line of JSON, with its decoded `row` if there is one."""
         headers = dict(message.headers() or ())
-        record = {
+        record: dict[str, object] = {
             "topic": message.topic(),
             "partition": message.partition(),
             "offset": message.offset(),
@@ -58,6 +59,8 @@ class RecordDecoder:
             "value": msgspec.Raw(self.value(message)),
             "headers": {name: _header_text(content) for name, content in headers.items()},
         }
+        if row is not None:
+            record["row"] = _with_named_floats(row)
         return _JSON.encode(record).decode()
 
     def _json(self, data: bytes | None, expected_format: str) -> bytes:
@@ -117,11 +120,10 @@ class RecordFilter:
         self.other_key = ""
         """A key that was passed over, to show what the topic's keys look like."""
 
-    def share_topic(self, table: str, other_tables: Collection[str]) -> None:
-        self._other_tables = other_tables
-        self._other_tags = set(map(self._tag, other_tables)) - {None}
-        if other_tables:
-            self._other_tags -= {self._tag(table)}
+    def move_to(self, location: Location) -> None:
+        if location.table:
+            self._other_tables = location.tables - {location.table}
+            self._other_tags = set(map(self._tag, self._other_tables)) - {self._tag(location.table)}
 
     def admits(self, message: Message) -> bool:
         if self._key is None and not self._other_tables:

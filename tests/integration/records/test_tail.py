@@ -65,7 +65,7 @@ def test_following_prints_each_record_once_and_goes_with_a_renamed_table(pipelin
 
     def wait_for(expected):
         def printed():
-            return [json.loads(line)["value"]["after"]["v"] for line in follower.output.split("\n")[:-1]]
+            return [json.loads(line)["row"]["v"] for line in follower.output.split("\n")[:-1]]
 
         follower.wait_until(lambda: printed() == expected, f"the values {expected}", 30)
 
@@ -81,18 +81,26 @@ def test_following_prints_each_record_once_and_goes_with_a_renamed_table(pipelin
 @pytest.mark.extended
 def test_a_topic_that_has_had_every_format_is_printed_whole(pipeline, registry):
     db = pipeline.db
-    db.execute("CREATE TABLE t (id int PRIMARY KEY, v text, f float8, b bytea)")
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, v text, f float8, b bytea, n numeric(5, 2))")
     pipeline.publish()
     pipeline.configure(schema_registry_url=registry.url, key_format="json", snapshot="never")
+    pipeline.configure(decimal_mode="precise")
     formats = ["json", "json-with-schema", "avro", "protobuf"]
     for number, name in enumerate(formats):
         daemon = pipeline.start(format=name, on_schema_change="report", consumer_metadata=number % 2 == 1)
-        db.execute(r"INSERT INTO t VALUES (%s, %s, 'NaN', '\x00ff')", [number, HOSTILE])
+        db.execute(r"INSERT INTO t VALUES (%s, %s, 'NaN', '\x00ff', 1.5)", [number, HOSTILE])
         pipeline.drain()
         daemon.stop()
 
-    rows = [each["value"]["after"] for each in tail(pipeline, "t", format="avro")]
-    assert rows == [{"id": number, "v": HOSTILE, "f": "NaN", "b": "AP8="} for number in range(len(formats))]
+    lines = tail(pipeline, "t", format="avro")
+    rows = [{"id": number, "v": HOSTILE, "f": "NaN", "b": "AP8="} for number in range(len(formats))]
+    assert [each["value"]["after"] for each in lines] == [row | {"n": "AJY="} for row in rows]
+    assert [each.get("row") for each in lines] == [
+        None,
+        rows[1] | {"n": "1.50"},
+        None,
+        rows[3] | {"n": "1.50"},
+    ]
     without_registry = pipeline.command("tail", "t", schema_registry_url=None)
     assert without_registry.returncode == 2
     assert "WALFERRY_SCHEMA_REGISTRY_URL" in without_registry.stderr
