@@ -17,7 +17,7 @@ from walferry.kafka.clients import Clients
 from walferry.kafka.partitions import PartitionReader
 from walferry.kafka.reading import Message
 from walferry.kafka.registry import RegistryReader
-from walferry.pipeline.planning import named_oids
+from walferry.pipeline.servers.planning import named_oids
 from walferry.records.formats.store import SchemaStore
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.reader import CheckpointReader
@@ -53,7 +53,7 @@ def tail(
         chosen = RecordFilter(decoder, loaded, key)
         chosen.move_to(location)
         rows = None
-        if schema_topic := checkpoint.head.schema_topic:
+        if schema_topic := checkpoint.pipeline_state.schema_topic:
             cluster = stack.enter_context(closing(KafkaCluster(loaded, watchdog)))
             rows = DecodedRows(cluster, loaded.name, schema_topic)
         end = TopicTail(clients, stack.enter_context(closing(PartitionReader(clients))), chosen.admits)
