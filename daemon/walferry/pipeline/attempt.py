@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 
 import structlog
 
@@ -65,12 +66,10 @@ class Attempt:
         """It got as far as standing by or streaming, so its settings were right."""
         self.can_drain = False
         """It will notice that it is to stop by itself, and has something to finish."""
-        self._settings, self._observations, self._retries, self._restart = (
-            settings,
-            observations,
-            retries,
-            restart,
-        )
+        self._settings = settings
+        self._observations = observations
+        self._retries = retries
+        self._restart = restart
         self._servers = Servers(settings, self.watchdog)
         self._cleanup = ExitStack()
         self._wake = threading.Event()
@@ -166,12 +165,10 @@ class Attempt:
 
     def _build(self, startup: Startup, first_copy: FirstCopy | None) -> tuple[Loop, SlotConnections]:
         """Opens the stream and the workers, and gives them to a loop."""
-        servers, watchdog, settings, pipeline_state = (
-            self._servers,
-            self.watchdog,
-            startup.settings,
-            startup.context.pipeline_state,
-        )
+        servers = self._servers
+        watchdog = self.watchdog
+        settings = startup.settings
+        pipeline_state = startup.context.pipeline_state
         connections, registry = servers.connections, servers.registry
         version, on_standby = servers.sql.info.server_version, servers.database.in_recovery
         timeline = TimelineCheck(
@@ -222,8 +219,9 @@ class Attempt:
         # Those that are waiting come before any change, as one may pause the table that is in the way.
         if servers.topics.offsets({topic: own[topic]})[topic][0] > start:
             with TopicReader(servers.clients, topic, own[topic], start) as reader:
-                for message in (message for messages in reader.to_end() for message in messages):
-                    deliver(offset := message.offset() or 0, message.value() or b"")
+                for message in chain.from_iterable(reader.to_end()):
+                    offset = message.offset() or 0
+                    deliver(offset, message.value() or b"")
                     start = offset + 1
         self._spawn(
             partial(watchers.watch_source, servers.connections, self._settings.check_seconds, self.watchdog)
@@ -234,9 +232,10 @@ class Attempt:
         """Closing a socket that has unread data can discard what we sent last."""
         deadline, name = time.monotonic() + _CONFIRMATION_SECONDS, self._settings.slot
         connection = self._servers.connections.sql()
-        while (
-            confirmed := slot_position(server.slot(connection, name), name)
-        ) < lsn and time.monotonic() < deadline:
+        while True:
+            confirmed = slot_position(server.slot(connection, name), name)
+            if confirmed >= lsn or time.monotonic() >= deadline:
+                break
             self.watchdog.sleep(0.01)
         log.info("drained", confirmed_lsn=str(LSN(confirmed)))
 

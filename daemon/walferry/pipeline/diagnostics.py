@@ -18,10 +18,8 @@ from walferry.state.table_state import Fault, TableState
 
 def table_states(servers: Servers, checkpoint: Checkpoint) -> list[TableState]:
     """A table whose topic has changed counts as paused, even if no daemon has noticed yet."""
-    lost, pipeline_state = (
-        changed_topics(servers.topics, checkpoint.topics, servers.watchdog),
-        checkpoint.pipeline_state,
-    )
+    lost = changed_topics(servers.topics, checkpoint.topics, servers.watchdog)
+    pipeline_state = checkpoint.pipeline_state
     states = []
     for state in filter(is_shown, checkpoint.tables.values()):
         if what := lost.get(state.definition.topic or ""):

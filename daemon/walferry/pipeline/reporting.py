@@ -1,6 +1,5 @@
 """Passing on to the observations and the counters what each commit has made true."""
 
-import time
 from dataclasses import replace
 
 import structlog
@@ -27,12 +26,11 @@ class Reporter:
     def __init__(
         self, context: Context, observations: Observations, main: ChangeStream[MainRole], waits: Waits
     ) -> None:
-        self._pipeline_state, self._store, self._faults = (
-            context.pipeline_state,
-            context.store,
-            context.faults,
-        )
+        self._pipeline_state = context.pipeline_state
+        self._store = context.store
+        self._faults = context.faults
         self._observations, self._main, self._waits = observations, main, waits
+        self._clock = context.clock
         self._changed = context.store.watch()
         self._changed.update(observations.tables)  # an earlier attempt's, some of which may be gone
         self._phase: Phase | None = None
@@ -45,7 +43,7 @@ class Reporter:
         self._pipeline_state.blocked, self._pipeline_state.blocked_table = Fault.of(error), error.table
 
     def note_commit(self, batch: Batch, *, holds_stream: bool) -> None:
-        counters, now = self._observations.counters, time.time()
+        counters, now = self._observations.counters, self._clock.time()
         counters.count_records(batch.counts)
         for committed_at in batch.commit_times:
             counters.delivery_seconds.observe(now - committed_at)

@@ -110,6 +110,7 @@ def test_a_where_that_fails_at_a_row_ends_that_copy_and_shows_no_value(live, t):
     assert live.db.value(f"SELECT v FROM {t} WHERE id = 1") not in done.stderr + live.daemon.output
     live.db.execute(f"UPDATE {t} SET n = 1")
     live.assert_mirrors(t)
+    assert len(events(live, "a requested copy was given up", t)) == 1
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from itertools import islice
 import structlog
 
 from walferry.clock import Clock
-from walferry.pipeline.backfill import backfill as decisions
+from walferry.pipeline.backfill import backfill as rules
 from walferry.pipeline.backfill.backfill import Backfill, Job
 from walferry.pipeline.backfill.chunks import Allowance, ChunkReads, ChunkResult, HeldSnapshot, LineFilter
 from walferry.pipeline.core.context import Context
@@ -108,7 +108,7 @@ class Copies:
     def keeps_paused(self, oid: int) -> bool:
         """Whether the pause that its copy asked for must last."""
         state, table = self._store.states[oid], self._store.carried.get(oid)
-        is_due = state.copying and not state.fault and table and decisions.is_keyless(table)
+        is_due = state.copying and not state.fault and table and rules.is_keyless(table)
         return oid in self._active or bool(is_due)
 
     def is_repairing(self, oid: int) -> bool:
@@ -120,7 +120,7 @@ class Copies:
         state, table = self._store.states[oid], self._store.carried.get(oid)
         if table is None or oid in self._turns or not self._may_copy(state):
             return
-        if state.pause and not decisions.is_keyless(table):
+        if state.pause and not rules.is_keyless(table):
             return  # an earlier copy left it behind, and its waiting changes would land on top of newer rows
         leaves = dict.fromkeys(table.definition.leaves, LeafCopy())
         progress = Copy(leaves=leaves, leaf_count=len(leaves)) if wanted else state.copying
@@ -205,7 +205,7 @@ class Copies:
             job = backfill.jobs[0]
             try:
                 result = job.future.result()
-                while not decisions.may_land(result.moment, self._main.cursor.has_reached):
+                while not rules.may_land(result.moment, self._main.cursor.has_reached):
                     yield None
                 if not _fits_progress(backfill, result.chunk):
                     self._begin_again(oid, backfill, result.chunk)
@@ -302,7 +302,7 @@ class Copies:
             self._store.apply(oid, transitions.copy_requested)
             return
         if chunk.leaf in backfill.progress.leaves and not backfill.wanted:
-            progress = decisions.restarted(backfill.progress, [chunk.leaf])
+            progress = rules.restarted(backfill.progress, [chunk.leaf])
             self._store.apply(oid, transitions.copy_advanced, progress)
         self._start_over(oid)
 
@@ -399,4 +399,4 @@ def _fits_progress(backfill: Backfill, chunk: Chunk) -> bool:
         return False
     if chunk.leaf not in backfill.progress.leaves:  # only a rewrite could have made it smaller
         return False
-    return not decisions.was_rewritten(backfill.progress, chunk)
+    return not rules.was_rewritten(backfill.progress, chunk)

@@ -171,9 +171,8 @@ def _follow_stream(
         slot, stored = servers.slot(), reader.read()
         comparison.read_later_records()
         confirmed = (slot and slot.confirmed_flush_lsn) or 0
-        if stored and (
-            state := stored.tables.get(oid)
-        ):  # another table may be paused, and hold the slot back
+        state = stored.tables.get(oid) if stored else None
+        if stored and state:  # another table may be paused, and hold the slot back
             if state.pause and state.pause.cause != "copy":
                 return False
             confirmed = (state.pause or stored.pipeline_state).position.lsn

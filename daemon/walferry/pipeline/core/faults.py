@@ -96,12 +96,10 @@ class TableFaults:
     ) -> None:
         self.failed_tries: list[str] = []
         """The reason of each try that has failed, kept until the metrics have counted it."""
-        self._settings, self._clock, self._store, self._pipeline_state = (
-            settings,
-            clock,
-            store,
-            pipeline_state,
-        )
+        self._settings = settings
+        self._clock = clock
+        self._store = store
+        self._pipeline_state = pipeline_state
         self._stops_all = settings.on_table_fault == "block" or settings.on_blocked == "exit"
         self._obstacle: WalferryError | None = None
         self._of_catalog: dict[int, WalferryError] = {}

@@ -63,10 +63,8 @@ class CatalogFollower:
         """Applies a report. A table with a new fault is paused at `position`, the main stream's."""
         store, pipeline_state = self._store, self._checkpoint.pipeline_state
         span = (pipeline_state.catalog.lsn if pipeline_state.catalog else 0, max(report.lsn, position.lsn))
-        pipeline_state.publications, pipeline_state.unpublished_hidden = (
-            report.publications,
-            report.unpublished_hidden,
-        )
+        pipeline_state.publications = report.publications
+        pipeline_state.unpublished_hidden = report.unpublished_hidden
         if report.complete and report.mark != pipeline_state.catalog:
             pipeline_state.catalog, self.has_new_mark = report.mark, True
         left = {

@@ -111,12 +111,10 @@ class CatchUp:
         make_stream: StreamFactory,
         is_being_copied: Callable[[int], bool],
     ) -> None:
-        self._main, self._clock, self._store, self._faults = (
-            main,
-            context.clock,
-            context.store,
-            context.faults,
-        )
+        self._main = main
+        self._clock = context.clock
+        self._store = context.store
+        self._faults = context.faults
         self._lookups, self._slots, self._make_stream = lookups, slots, make_stream
         self._is_being_copied = is_being_copied
         self._pending: tuple[set[int], Future[OpenSlot | None]] | None = None

@@ -164,11 +164,9 @@ class SlotConnections:
     def __init__(
         self, servers: Servers, options: Mapping[str, str], timeline: TimelineCheck, wake: Callable[[], None]
     ) -> None:
-        self._name, self._main, self._connections = (
-            servers.settings.slot,
-            servers.replication,
-            servers.connections,
-        )
+        self._name = servers.settings.slot
+        self._main = servers.replication
+        self._connections = servers.connections
         self._options, self._timeline, self._watchdog, self._wake = options, timeline, servers.watchdog, wake
         self._threads: list[threading.Thread] = []
         self._main_receiver: WalReceiver | None = None

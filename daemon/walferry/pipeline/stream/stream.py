@@ -298,22 +298,24 @@ class ChangeStream(Generic[AnyRole]):
         if found.error:
             self._publish()
             return self._pause(oid, found.error)
-        if found.plan and carries and self._must_wait_for_topic(oid, found.plan):
+        if found.plan and carries and self._is_topic_held(found.plan):
+            self._wait_for_topic(oid, found.plan)
             return True
         self.encoder.use_plan(oid, found.plan, whole_rows=self._store.needs_whole_rows(oid))
         return True
 
-    def _must_wait_for_topic(self, oid: int, plan: Plan) -> bool:
+    def _is_topic_held(self, plan: Plan) -> bool:
         """A paused table's changes to a topic go first, even if another table has taken its name since."""
-        topic = plan.topic or OUTBOX_TOPICS
-        if plan.kind is PlanKind.SKIPPED or all(map(self.role.carries, self._store.topic_holders(topic))):
+        if plan.kind is PlanKind.SKIPPED:
             return False
+        return not all(map(self.role.carries, self._store.topic_holders(plan.topic or OUTBOX_TOPICS)))
+
+    def _wait_for_topic(self, oid: int, plan: Plan) -> None:
         self._publish()
         self.role.note_position(position := self.position)
         self._faults.pause(oid, "topic", position)
-        self._store.apply(oid, transitions.topic_held, topic)
+        self._store.apply(oid, transitions.topic_held, plan.topic or OUTBOX_TOPICS)
         self._follow_tables()
-        return True
 
     def _begin(self, commit_lsn: int, commit_micros: int, xid: int) -> bool:
         if commit_lsn >= self._limit:
