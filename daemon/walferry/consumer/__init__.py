@@ -33,8 +33,8 @@ from walferry.consumer.events import (
 )
 from walferry.consumer.progress import ConsumerProgress, SourceDatabase
 from walferry.consumer.tables import ColumnSchema, ColumnType, TableSchema
-from walferry.consumer.values import UNAVAILABLE, BoundedList, Interval, PgText
 from walferry.errors import OutageError, SetupError, WalferryError
+from walferry.records.reading.values import UNAVAILABLE, BoundedList, Interval, PgText
 
 __all__ = [
     "UNAVAILABLE",

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from walferry.consumer.converters import MISFITS
 from walferry.consumer.definitions import DefinitionHistory, is_guess
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.events import Change, Event, SchemaChange, Truncation
@@ -14,9 +13,10 @@ from walferry.consumer.place import Place
 from walferry.consumer.progress import CheckpointSummary
 from walferry.consumer.rows import RowDecoder, restore_bounds
 from walferry.consumer.tables import TableSchema, table_schema
-from walferry.consumer.values import UNAVAILABLE
 from walferry.errors import SetupError
 from walferry.records import header
+from walferry.records.reading.converters import MISFITS
+from walferry.records.reading.values import UNAVAILABLE
 
 _ORDINARY = frozenset(b"rcudRCUD")
 

@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 
 from walferry.errors import SetupError
 from walferry.records.formats.framing import Format
+from walferry.records.reading.converters import json_kind
 from walferry.records.schema_records import ColumnRecord
 
 Fields = dict[str, Any]
@@ -78,7 +79,7 @@ class _JsonReader:
 
     def __init__(self, columns: Sequence[ColumnRecord], *, with_schema: bool) -> None:
         self._with_schema = with_schema
-        self._kinds = {column.name: _json_kind(column) for column in columns}
+        self._kinds = {column.name: json_kind(column.type) for column in columns}
         self._as_row: Callable[[Any], Row]
         kind: Any
         if any(map(_ESCAPED_IN_JSON.search, self._kinds)):  # a struct's fields cannot have such names
@@ -117,13 +118,6 @@ class _JsonReader:
             return msgspec.json.Decoder(kind).decode
         decode = msgspec.json.Decoder(_WithSchema[kind]).decode
         return lambda data: decode(data).payload
-
-
-def _json_kind(column: ColumnRecord) -> Any:
-    """Embedded JSON is kept as it was written, since parsing it would round numbers."""
-    if column.type.element and column.type.element.encoding == "embedded":
-        return list[msgspec.Raw] | None
-    return msgspec.Raw if column.type.encoding == "embedded" else Any
 
 
 class _RegistryReader:

@@ -8,7 +8,6 @@ the same position as the other tables.
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 
-from walferry.consumer.converters import MISFITS
 from walferry.consumer.dispatch import Dispatcher
 from walferry.consumer.events import Event, Rebuild
 from walferry.consumer.merge import TRUNCATIONS, Merge, MergedRecord
@@ -25,6 +24,7 @@ from walferry.consumer.subscription import (
 )
 from walferry.kafka.topics import Layout
 from walferry.records import header
+from walferry.records.reading.converters import MISFITS
 
 
 class Replay:

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from walferry.consumer.converters import MISFITS, converter, pairs
 from walferry.consumer.documents import RegistryAccess, Row, document_reader
 from walferry.consumer.events import Change, Values
 from walferry.consumer.tables import TableSchema, numeric_modifiers
-from walferry.consumer.values import UNAVAILABLE, BoundedList, PgText
 from walferry.records import header
 from walferry.records.plans.envelope import DELETED_FIELD
+from walferry.records.reading.converters import MISFITS, converter, pairs
+from walferry.records.reading.values import UNAVAILABLE, BoundedList, PgText
 from walferry.records.schema_records import ColumnRecord, TableRecord
 
 _OPS: dict[int, Literal["read", "insert", "update"]] = {

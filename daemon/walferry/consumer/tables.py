@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from walferry.consumer.values import BoundedList, array_text, vector_text
+from walferry.records.reading.values import VECTORS, BoundedList, array_text, vector_text
 from walferry.records.schema_records import TableRecord, TypeRecord
 
 TypeKind = Literal["base", "enum", "composite", "range", "multirange", "array"]
 
-VECTORS = ("vector", "halfvec")
 _KINDS: dict[str, TypeKind] = {"e": "enum", "c": "composite", "r": "range", "m": "multirange"}
 _VARLENA_HEADER = 4  # PostgreSQL adds it to the modifiers of numeric, char and varchar
 _WITH_A_NUMBER = ("time", "timetz", "timestamp", "timestamptz", "bit", "varbit", *VECTORS, "sparsevec")

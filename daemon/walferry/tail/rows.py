@@ -1,13 +1,13 @@
 """A record's row as `walferry.consumer` decodes it, which needs the header of CONSUMER_METADATA."""
 
 from walferry.consumer.cluster import KafkaCluster
-from walferry.consumer.converters import MISFITS
 from walferry.consumer.definitions import DefinitionHistory
 from walferry.consumer.rows import RowDecoder
 from walferry.consumer.tables import table_schema
-from walferry.consumer.values import UNAVAILABLE
 from walferry.kafka.reading import Message
 from walferry.records import header
+from walferry.records.reading.converters import MISFITS
+from walferry.records.reading.values import UNAVAILABLE
 
 
 class DecodedRows:

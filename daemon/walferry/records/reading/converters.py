@@ -15,8 +15,9 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from walferry.consumer.tables import VECTORS
-from walferry.consumer.values import Interval, PgText, scalar_text, vector_text
+import msgspec
+
+from walferry.records.reading.values import VECTORS, Interval, PgText, scalar_text, vector_text
 from walferry.records.schema_records import TypeRecord
 from walferry.records.types import literals
 
@@ -44,6 +45,13 @@ _DEBEZIUM_INFINITIES = {"+292278994-08-16T23:00:00": "infinity", "-292275055-05-
 _INFINITE_COUNTS = {_MICROSECONDS_PER_DAY: 2**31 - 1, 1000: 2**62, 1: 2**63 - 1}
 _YEAR = re.compile(r"([+-]?\d+)(-.*)")
 _INTERVAL = re.compile(r"P(-?\d+)Y(-?\d+)M(-?\d+)DT(-?\d+)H(-?\d+)M(-?)(\d+)(?:\.(\d+))?S")
+
+
+def json_kind(record: TypeRecord) -> Any:
+    """What msgspec is to decode a field as. Embedded JSON stays as written: parsing would round numbers."""
+    if record.element and record.element.encoding == "embedded":
+        return list[msgspec.Raw] | None
+    return msgspec.Raw if record.encoding == "embedded" else Any
 
 
 def converter(record: TypeRecord, *, is_json: bool, text: bool) -> Convert | None:

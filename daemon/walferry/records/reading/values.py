@@ -9,6 +9,8 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
 
+VECTORS = ("vector", "halfvec")
+
 # PostgreSQL's own rule, so that an array which is stored as text reads as it does in the source.
 _NEEDS_QUOTES = re.compile(r'[{}"\\\s]|^(?:NULL)?$', re.ASCII | re.IGNORECASE)
 
