@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from walferry.cli import commands, copies, doctor, mirror, pausing, setup, status, tail, verify
+from walferry.cli import commands, doctor, mirror, requests, setup, status, tail, verify
 from walferry.cli.debezium import import_debezium
 from walferry.cli.terminal import show_error
 from walferry.service import error_policy
@@ -29,10 +29,21 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(setup.setup, commands.run, doctor.doctor, status.status, copies.snapshot, verify.verify),
-    *(pausing.pause, pausing.resume),
-    *(commands.reset, commands.adopt, commands.drop, commands.peek),
-    *(tail.tail, mirror.mirror, import_debezium),
+    setup.setup,
+    commands.run,
+    doctor.doctor,
+    status.status,
+    requests.snapshot,
+    verify.verify,
+    requests.pause,
+    requests.resume,
+    commands.reset,
+    commands.adopt,
+    commands.drop,
+    commands.peek,
+    tail.tail,
+    mirror.mirror,
+    import_debezium,
 ):
     app.command()(command)
 

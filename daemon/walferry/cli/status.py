@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from walferry.cli.session import open_servers
-from walferry.cli.terminal import say, show_table, size
-from walferry.cli.waiting import Wait, waiting
+from walferry.cli.terminal import Wait, say, show_table, size, waiting
 from walferry.errors import WalferryError
 from walferry.health.result import Finding
 from walferry.pipeline.commands import status as pipeline

@@ -8,8 +8,7 @@ from typing import Annotated
 
 import typer
 
-from walferry.cli.copies import ask_daemon
-from walferry.cli.requesting import is_streaming
+from walferry.cli.requests import ask_daemon, is_streaming
 from walferry.cli.session import open_servers
 from walferry.cli.status import AsJson
 from walferry.cli.terminal import progress_bar, say, show_table

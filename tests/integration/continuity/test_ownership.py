@@ -189,7 +189,8 @@ def test_a_sweep_without_scratch_space_waits_alone_and_status_says_why(pipeline,
     db.execute("INSERT INTO t VALUES (101, 'still streamed')")
     wait_until(lambda: pipeline.records("t")[-1].key == {"id": 101}, "the stream to go on")
     status = pipeline.command("status")
-    assert (status.returncode, "public.t: the scratch space failed" in status.stdout) == (2, True)
+    assert status.returncode == 2
+    assert "public.t is held up by a fault (scratch)\n  the scratch space failed" in status.stdout
     assert len(pipeline.daemon.logs("streaming")) == 1
 
 
