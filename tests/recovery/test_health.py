@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from tests.support.fixes import await_finding, run_as_printed
 from tests.support.pauses import insert_large
@@ -114,6 +115,49 @@ def test_each_wait_names_its_transaction_and_ends_by_the_command_shown(own_postg
     writer.close()
     pipeline.assert_mirrors("t")
     await_recovery(daemon, "waiting")
+
+
+@pytest.mark.extended
+def test_a_stream_that_does_not_advance_is_reported_although_every_server_answers(
+    own_postgres, kafka, own_pipeline
+):
+    db = own_postgres().create_database()
+    pipeline = publish_t(own_pipeline(db, kafka))
+    daemon = pipeline.start()
+    db.execute("SELECT pg_create_physical_replication_slot('absent', true)")
+    db.execute("ALTER SYSTEM SET synchronized_standby_slots = 'absent'")
+    db.execute("SELECT pg_reload_conf()")
+    wait_until(lambda: db.value("SHOW synchronized_standby_slots"), "the setting to take effect")
+
+    db.execute("UPDATE t SET v = 'held back'")
+
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(status, pipeline)
+        await_finding(daemon, "lagging", "has not moved", PROMISED_SECONDS)
+        assert [each["headline"] for each in asked.result()["findings"]] == ["the stream is not advancing"]
+    db.execute("ALTER SYSTEM RESET synchronized_standby_slots")
+    db.execute("SELECT pg_reload_conf()")
+    await_recovery(daemon, "lagging")
+
+
+def test_figures_are_unknown_while_the_role_cannot_sign_in(own_postgres, kafka, own_pipeline):
+    db = own_postgres(max_slot_wal_keep_size="1GB").create_database()
+    db.execute("CREATE ROLE carrier LOGIN SUPERUSER")
+    pipeline = publish_t(own_pipeline(db, kafka, postgres_url=make_conninfo(db.url, user="carrier")))
+    daemon = pipeline.start()
+    pipeline.drain()
+
+    db.execute("ALTER ROLE carrier NOLOGIN")
+    db.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'carrier'")
+
+    await_finding(daemon, "sign_in")
+    daemon.wait_until(lambda: daemon.metric("walferry_slot_measured") == 0, "the figures to be unknown")
+    served = daemon.status()
+    assert (served["lag_seconds"], served["tables_by_state"]) == (None, {"waiting": 1})
+    assert math.isnan(daemon.metric("walferry_slot_safe_bytes"))
+    db.execute("ALTER ROLE carrier LOGIN")
+    await_recovery(daemon, "sign_in")
+    daemon.wait_until(lambda: daemon.metric("walferry_slot_safe_bytes") > 0, "the figures to return")
 
 
 def test_a_copy_that_meets_a_lock_names_its_holder(pipeline, db):

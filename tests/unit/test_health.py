@@ -53,6 +53,7 @@ def health(**facts):
         ({"tables": [FINE, COPYING], "sample": sample(75, 25, lag=60)}, ["ok: all is well"]),
         ({"tables": []}, ["warning: no table is published"]),
         ({"sample": sample(lag=61)}, ["warning: behind the database"]),
+        ({"sample": replace(sample(), unmoved_seconds=8)}, ["warning: the stream is not advancing"]),
         ({"phase": "snapshotting", "sample": sample(lag=99)}, ["info: making the first copy"]),
         ({"phase": "standby", "rival": Rival("leader", 7)}, ["info: standing by"]),
         ({"phase": "standby", "rival": Rival("other", 7)}, ["critical: another program holds the slot"]),

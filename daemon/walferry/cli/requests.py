@@ -189,7 +189,7 @@ def await_tables(
     is_unfinished: Callable[[TableState], bool],
     wait: Wait,
 ) -> dict[int, TableState]:
-    """Waits until none of these tables is unfinished, and returns their states. Raises a fault that stops one."""
+    """Waits until these tables are finished, and returns their states. Raises a fault that stops one."""
     while True:
         checkpoint = existing(reader.read(), servers)
         states = {oid: checkpoint.tables[oid] for oid in oids if oid in checkpoint.tables}

@@ -270,10 +270,22 @@ def _of_tables(facts: Facts) -> Iterator[Finding]:
 def _of_stream(facts: Facts, figures: Figures) -> Iterator[Finding]:
     if not facts.tables:
         yield Finding("warning", "no table is published", fix=DOCTOR, reason="no_tables")
-    is_slot_held_back = any(table.paused_lsn for table in facts.tables)  # which explains any lag
-    if (figures.lag_seconds or 0) > _LONG_LAG_SECONDS and not is_slot_held_back:
+    if any(table.paused_lsn for table in facts.tables):  # it holds the slot back, which explains any lag
+        return
+    if facts.sample and figures.wal_end is not None and facts.sample.unmoved_seconds > STALE_SECONDS:
+        yield Finding(
+            "warning",
+            "the stream is not advancing",
+            "WAL is waiting, and the pipeline's position has not moved",
+            "A large transaction passes by itself.",
+            "if it lasts, look at the daemon, at its WAL sender, and at any standby in"
+            " synchronized_standby_slots",
+            reason="lagging",
+            seconds=facts.sample.unmoved_seconds,
+        )
+    elif (figures.lag_seconds or 0) > _LONG_LAG_SECONDS:
         cause = "changes reach Kafka more than a minute after their commit"
-        why = "A backlog or a large transaction passes by itself, and nothing is lost meanwhile."
+        why = "A backlog passes by itself, and nothing is lost meanwhile."
         yield Finding("warning", "behind the database", cause, why, reason="lagging")
 
 

@@ -54,6 +54,8 @@ class SourceSample:
     slot: SlotFacts | None
     lag_seconds: float | None = None
     age_seconds: float = 0
+    unmoved_seconds: float = 0
+    """For how long the pipeline had been seen to stay at one position, with WAL waiting beyond it."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from psycopg import errors, sql
 from psycopg.pq import TransactionStatus
 
-from walferry.health.facts import OpenTransaction, Wait
+from walferry.health.facts import Wait
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.conditions import select_matching
 from walferry.postgres.connections import Connection
@@ -62,13 +62,10 @@ def reading_table() -> Iterator[None]:
         raise TableUnavailable("it was altered") from error
 
 
-def is_locked(connection: Connection, source: SourceTable) -> bool:
-    """Whether a lock that shuts readers out is held or awaited, on the table or on one of its partitions."""
-    return bool(_lockers(connection, source))
-
-
-def _lockers(connection: Connection, source: SourceTable) -> tuple[OpenTransaction, ...]:
-    return lockers_of(connection, [source.table.oid, *(leaf.oid for leaf in source.published.leaves)])
+def lock_wait(connection: Connection, source: SourceTable) -> Wait | None:
+    """The wait for a lock that shuts readers out of the table or of a partition, if there is such a lock."""
+    lockers = lockers_of(connection, [source.table.oid, *(leaf.oid for leaf in source.published.leaves)])
+    return Wait("reading", "a lock", str(source.table), lockers) if lockers else None
 
 
 @dataclass(frozen=True)
@@ -191,8 +188,8 @@ class Scanner:
                 cursor = self.connection.execute(probe)
             except errors.LockNotAvailable:
                 self.end()
-                lockers = _lockers(self.connection, source)
-                self._watchdog.waits.note(Wait("reading", "a lock", str(source.table), lockers))
+                if wait := lock_wait(self.connection, source):
+                    self._watchdog.waits.note(wait)
                 raise
         cursor.nextset()
         result = cursor.pgresult

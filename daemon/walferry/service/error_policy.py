@@ -7,7 +7,7 @@ import psycopg
 
 from walferry.compare.differences import scratch_error
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError, WalferryError, of_table
-from walferry.fixes import RESET_COMMAND, Fix
+from walferry.fixes import RESET_COMMAND, Fix, discard
 from walferry.kafka import failures as kafka
 from walferry.postgres import failures as postgres
 from walferry.protocol import LSN, ProtocolError
@@ -52,9 +52,10 @@ def recurring(error: WalferryError, lsn: int, attempts: int) -> UnpublishableErr
         f"{attempts} attempts in a row have failed at position {LSN(lsn)}: {error.what}",
         why="Both servers answer, so the cause is probably the next transaction. walferry keeps trying.",
         fix=Fix(
-            "look in PostgreSQL's and the brokers' logs for the cause. `walferry peek` shows that"
-            " transaction. If it is one table's, `walferry pause --discard TABLE` gets past it."
-            " If PostgreSQL itself cannot send it, run ",
+            "look in PostgreSQL's and the brokers' logs for the cause; `walferry peek` shows that"
+            " transaction. If it is one table's, ",
+            discard(error.table) if error.table else "`walferry pause --discard TABLE` (lossy)",
+            " gets past it. If PostgreSQL itself cannot send it, run ",
             RESET_COMMAND,
         ),
         reason="recurring",

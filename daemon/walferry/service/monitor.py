@@ -23,6 +23,8 @@ class Monitor:
         self._settings = settings
         self._clock = LagClock()
         self._sampled_at = time.monotonic()
+        self._confirmed_lsn: int | None = None
+        self._moved_at = self._sampled_at
         self._latest: SourceSample | WalferryError | None = None
 
     def add_to(self, facts: Facts, behind_since: float | None) -> Facts:
@@ -51,5 +53,11 @@ class Monitor:
     def _sample(self, connection: Connection) -> None:
         slot = slot_facts(server.slot(connection, self._settings.slot))
         wal_end, now = server.wal_end(connection), time.monotonic()
-        lag = self._clock.lag_at(now, wal_end, slot.confirmed_lsn) if slot and slot.confirmed_lsn else None
-        self._latest, self._sampled_at = SourceSample(wal_end, slot, lag), now
+        if slot is None or slot.confirmed_lsn is None:
+            sample = SourceSample(wal_end, slot)
+        else:
+            if slot.confirmed_lsn != self._confirmed_lsn:
+                self._confirmed_lsn, self._moved_at = slot.confirmed_lsn, now
+            lag = self._clock.lag_at(now, wal_end, slot.confirmed_lsn)
+            sample = SourceSample(wal_end, slot, lag, unmoved_seconds=min(lag, now - self._moved_at))
+        self._latest, self._sampled_at = sample, now

@@ -170,8 +170,8 @@ def delete_misplaced(clients: Clients, topic: str, ends: Mapping[int, int]) -> N
         raise SetupError(
             refusal.what,
             why="The topic has records in other partitions than their keys', which mislead a new consumer.",
-            fix=f"grant Delete and AlterConfigs on topic {topic}. Or run `walferry pause --discard` for its"
-            " tables, delete the topic, create it as you want it, and run `walferry resume`",
+            fix=f"grant Delete and AlterConfigs on topic {topic}. Or run `walferry pause --discard` (lossy)"
+            " for its tables, delete the topic, create it as you want it, and run `walferry resume`",
             reason="topic",
         ) from refusal
 

@@ -69,7 +69,7 @@ def _slot_to_adopt(servers: Servers, checkpoint: Checkpoint | None) -> Slot:
     if checkpoint:
         raise SetupError(
             f"pipeline {settings.name} has a checkpoint already",
-            fix="start `walferry run`; if that reports a gap, run `walferry reset --yes`",
+            fix="start `walferry run`; if that reports a gap, run `walferry reset --yes` (lossy)",
         )
     if (slot := servers.slot()) is None:
         raise SetupError(

@@ -1,5 +1,6 @@
 """A pipeline's state as the servers know it, whether or not a daemon is running."""
 
+import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import psycopg
 
 from walferry.errors import GapError, OutageError, SetupError, WalferryError
-from walferry.health.assessment import assess
+from walferry.health.assessment import STALE_SECONDS, assess
 from walferry.health.facts import Facts, SourceSample, TableStatus
 from walferry.health.result import Figures, Health
 from walferry.pipeline import diagnostics
@@ -24,6 +25,8 @@ from walferry.state.checkpoint import CatalogMark, Checkpoint, PipelineState
 from walferry.state.reader import CheckpointReader
 from walferry.state.status import error_of, is_shown, status_of
 from walferry.state.table_state import TableState
+
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -139,13 +142,38 @@ def available_status(servers: Servers, reader: CheckpointReader) -> Status:
     checkpoint = None
     try:
         checkpoint = existing(reader.read(), servers)
-        return status(servers, checkpoint)
+        found = status(servers, checkpoint)
+        if found.health.level != "ok":
+            return found
+        return _after_watching(servers, reader, checkpoint, found)
     except OutageError as outage:
         return _partial_status(servers, checkpoint, outage)
     except psycopg.OperationalError as failure:
         if isinstance(error := explain(failure), OutageError):
             return _partial_status(servers, checkpoint, error)
         raise
+
+
+def _after_watching(
+    servers: Servers, reader: CheckpointReader, checkpoint: Checkpoint, found: Status
+) -> Status:
+    """A slot in use does not show that its daemon is at work. So if WAL is waiting, this waits for a move."""
+    facts, started = found.health.facts, time.monotonic()
+    if (
+        facts.sample is None
+        or not found.lag_bytes
+        or checkpoint.pipeline_state.position.lsn >= facts.sample.wal_end
+    ):
+        return found
+    while (waited := time.monotonic() - started) <= STALE_SECONDS:
+        latest = existing(reader.read(), servers)
+        if (latest.pipeline_state.position, latest.tables) != (
+            checkpoint.pipeline_state.position,
+            checkpoint.tables,
+        ):
+            return found
+        time.sleep(_POLL_SECONDS)
+    return replace(found, health=assess(replace(facts, sample=replace(facts.sample, unmoved_seconds=waited))))
 
 
 def _partial_status(servers: Servers, checkpoint: Checkpoint | None, outage: OutageError) -> Status:

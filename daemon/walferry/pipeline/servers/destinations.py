@@ -30,7 +30,7 @@ def owned_topic_error(topic: str, holder: Holder) -> SetupError:
         f"topic {topic} {'belongs to' if holder.is_owner else 'is claimed by'} pipeline {holder.pipeline}",
         why="With two writers, each change would arrive twice and out of order.",
         fix="give this pipeline another WALFERRY_TOPIC_PREFIX, or take the table out of one of the two."
-        f" If {holder.pipeline} is retired, run `walferry drop --yes` with its settings",
+        f" If {holder.pipeline} is retired, run `walferry drop --yes` (lossy) with its settings",
         reason="topic_owned",
     )
 

@@ -22,7 +22,7 @@ from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
 from walferry.postgres.lookup import Values, look_up, readable_columns
-from walferry.postgres.scanning import TableUnavailable, is_locked
+from walferry.postgres.scanning import TableUnavailable, lock_wait
 from walferry.postgres.timeline import TimelineCheck
 from walferry.postgres.visibility import await_visible
 from walferry.protocol import ProtocolError
@@ -67,7 +67,10 @@ class Lookups:
     def is_locked(self, source: SourceTable) -> Future[bool]:
         def ask() -> bool:
             with self._pool.connection() as connection:
-                return is_locked(connection, source)
+                wait = lock_wait(connection, source)
+            if wait:
+                self._watchdog.waits.note(wait)
+            return wait is not None
 
         return self._worker.submit("looking at locks", ask)
 
