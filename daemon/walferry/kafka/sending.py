@@ -6,6 +6,9 @@ from confluent_kafka import KafkaError, Message
 
 from walferry.kafka.clients import Clients
 
+# The user's limits are meant for the stream. These records are in memory already.
+_UNBOUNDED_QUEUE = {"queue.buffering.max.messages": 0, "queue.buffering.max.kbytes": 2**31 - 1}
+
 
 def send_now(
     clients: Clients,
@@ -21,7 +24,7 @@ def send_now(
     reports: list[tuple[KafkaError | None, Message]] = []
     producer = clients.producer(
         {"message.timeout.ms": 30_000, "compression.type": "lz4"},
-        {"enable.idempotence": not may_repeat, "acks": "all", "max.in.flight": 1},
+        {"enable.idempotence": not may_repeat, "acks": "all", "max.in.flight": 1, **_UNBOUNDED_QUEUE},
     )
     for key, value in entries:
         producer.produce(topic, value, key, on_delivery=lambda *report: reports.append(report))
