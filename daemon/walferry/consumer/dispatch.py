@@ -8,6 +8,7 @@ from typing import Protocol
 from walferry.consumer.definitions import DefinitionHistory, is_guess
 from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.events import Change, Event, SchemaChange, Truncation
+from walferry.consumer.key_types import reads_keys_differently, with_present_key
 from walferry.consumer.merge import AnnotatedHeader, MergedRecord
 from walferry.consumer.place import Place
 from walferry.consumer.progress import CheckpointSummary
@@ -58,13 +59,14 @@ class Dispatcher:
     ) -> None:
         self.old_keys: dict[int, str] = {}
         """The tables, with their topics, to rebuild because a sweep deleted a key in an older form."""
+        self.rebuilding: dict[int, RowDecoder] = {}
+        """The present decoder of each table that is being rebuilt."""
         self._place, self._history = place, history
         self._registry, self._context, self._options = registry, context, options
         self._current: dict[int, RowDecoder] = {}
         self._in_force: dict[bytes, RowDecoder] = {}
         self._versions_by_topic: dict[str, dict[int, str]] = {}
         self._heirs_by_topic: dict[str, list[int]] = {}
-        self._rebuilt_versions: set[str] = set()
         self._moved: tuple[bytes, Change] | None = None  # a changed key's delete, until its insert comes
 
     def restore(self) -> None:
@@ -83,14 +85,15 @@ class Dispatcher:
     def decoder(self, oid: int) -> RowDecoder | None:
         return self._current.get(oid)
 
-    def key_form(self, oid: int) -> str | None:
-        return self._current[oid].record.key_form if oid in self._current else None
-
     def define(self, version: str) -> list[Event]:
         """Makes this version its table's current definition. Returns a SchemaChange if one is due."""
         definition = self._history.versions[version.encode()]
         assert definition.table is not None
         oid, record = definition.oid, self._history.numbered(definition)
+        if oid in self.rebuilding:
+            record = with_present_key(record, self.rebuilding[oid].record)
+        elif oid in self._current and reads_keys_differently(self._current[oid].record, record):
+            self._place.tables[oid].has_retyped_key = True
         old = self._forget(oid)
         table = table_schema(oid, record, is_guess=is_guess(definition.table))
         if old == table:
@@ -217,15 +220,9 @@ class Dispatcher:
             if known.rebuilt_for != decoder.record.key_form:
                 self.old_keys[oid] = topic
             return events
-        if kind == header.SWEPT and key and not decoder.can_read(key):
-            # Two types can give keys one form, as text and numeric do. One rebuild leaves all old keys out.
-            if decoder.version not in self._rebuilt_versions:
-                self._rebuilt_versions.add(decoder.version)
-                self.old_keys[oid] = topic
+        if kind == header.SWEPT and key and not decoder.is_present_key(key):
             return events
         try:
-            if kind == header.SWEPT and key and not decoder.has_present_digits(key):
-                return events
             change = decoder.change(kind, key, value)
         except MISFITS:
             raise _misfit(decoder, topic, offset) from None

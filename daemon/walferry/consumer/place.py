@@ -42,6 +42,8 @@ class TablePlace(msgspec.Struct, array_like=True):
     """The table's last whole copy when the doubt arose."""
     values_read_at: bytes = START
     """The program holds values that were read again from the table, as late as this order."""
+    has_retyped_key: bool = False
+    """The program may hold rows under keys of an earlier type, until the table is rebuilt."""
 
 
 class Place(msgspec.Struct, array_like=True):

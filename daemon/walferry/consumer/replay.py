@@ -7,12 +7,13 @@ the same position as the other tables.
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
+from functools import cache
 
 from walferry.consumer.dispatch import Dispatcher
 from walferry.consumer.events import Event, Rebuild
+from walferry.consumer.key_types import has_other_key_form
 from walferry.consumer.merge import TRUNCATIONS, Merge, MergedRecord
 from walferry.consumer.place import START, Place
-from walferry.consumer.rows import RowDecoder
 from walferry.consumer.subscription import (
     NEVER,
     Cluster,
@@ -24,7 +25,6 @@ from walferry.consumer.subscription import (
 )
 from walferry.kafka.topics import Layout
 from walferry.records import header
-from walferry.records.reading.converters import MISFITS
 
 
 class Replay:
@@ -65,6 +65,9 @@ class Replay:
 
     def _schedule_requested(self, horizon: Horizon, reached: bytes) -> None:
         checkpoint = horizon.checkpoint
+        for oid, known in self._place.tables.items():
+            if known.has_retyped_key:
+                self.requested.setdefault(oid, "its key has another type")
         for oid, reason in list(self.requested.items()):
             table = checkpoint.tables.get(oid)
             if table is None or oid not in self._place.tables:
@@ -102,18 +105,17 @@ class Replay:
         tables: Mapping[int, TableReplay],
     ) -> Iterator[Event]:
         place, dispatcher = self._place, self._dispatcher
-        current = dispatcher.tables()
-        versions = {oid: place.tables[oid].version for oid in tables if oid in current}
-        for oid, (_, reason) in tables.items():
-            if oid in current:
-                place.tables[oid].rebuilt_for = dispatcher.key_form(oid) or ""
-                yield Rebuild(current[oid], reason)
+        dispatcher.rebuilding = {oid: decoder for oid in tables if (decoder := dispatcher.decoder(oid))}
+        for oid, decoder in dispatcher.rebuilding.items():
+            place.tables[oid].rebuilt_for, place.tables[oid].has_retyped_key = decoder.record.key_form, False
+            yield Rebuild(decoder.table, tables[oid].reason)
         yield from self._join(horizon, topics, tables)
         yield from self._reread(
             horizon, {oid: each for oid, each in tables.items() if each.topic not in topics}
         )
-        for version in versions.values():
-            yield from dispatcher.define(version)
+        for decoder in dispatcher.rebuilding.values():
+            yield from dispatcher.define(decoder.version)
+        dispatcher.rebuilding = {}
         for oid, (topic, _) in tables.items():
             place.tables[oid].topics = {topic}
 
@@ -172,16 +174,20 @@ class Replay:
         )
         return self._dispatcher.events(self._items(merge, limit, tables), merge.topics)
 
+    def _has_other_key_form(self, version: bytes) -> bool:
+        definition = self._history.versions[version]
+        assert definition.table is not None
+        return has_other_key_form(definition.table, self._dispatcher.rebuilding[definition.oid].record)
+
     def _items(
         self, merge: Merge, limit: bytes, tables: Mapping[int, TableReplay]
     ) -> Iterator[MergedRecord | list[Event]]:
         dispatcher = self._dispatcher
-        forms = {oid: dispatcher.key_form(oid) for oid in tables}
-        present = {oid: dispatcher.decoder(oid) for oid in tables}
         owners: dict[str, list[int]] = {}
         for oid, table in dispatcher.tables().items():
             if oid in tables and table.key:
                 owners.setdefault(tables[oid].topic, []).append(oid)
+        present, is_outdated = dispatcher.rebuilding, cache(self._has_other_key_form)
         while merge.fill(limit):
             self._check()
             while merge.ready:
@@ -202,19 +208,11 @@ class Replay:
                         # Another table once had this topic. No later sweep repeats its deletes.
                         for oid in owners.get(topic, ()):
                             yield dispatcher.delete_if_key_fits(oid, key)
-                elif forms[definition.oid] in (None, definition.table.key_form):
-                    if not _has_former_digits(key, definition.version, present[definition.oid]):
+                elif definition.oid not in present or present[definition.oid].version == definition.version:
+                    yield item
+                elif not is_outdated(content[header.VERSION]):
+                    if key is None or present[definition.oid].is_present_key(key):  # or its delete is ignored
                         yield item
                 elif content[header.KIND] == header.SWEPT_OLD_KEY:
                     # The key may have the present form, if the table had that once before.
                     yield dispatcher.delete_if_key_fits(definition.oid, key)
-
-
-def _has_former_digits(key: bytes | None, version: str, present: RowDecoder | None) -> bool:
-    """Whether the key has a type or precision that the table has lost. Its sweep's delete is ignored."""
-    if key is None or present is None or present.version == version:
-        return False
-    try:
-        return not (present.can_read(key) and present.has_present_digits(key))
-    except MISFITS:
-        return False

@@ -3,14 +3,14 @@
 import base64
 import json
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from typing import Any, Literal
 
 import msgspec
 
 from walferry.consumer.documents import RegistryAccess, Row, document_reader
 from walferry.consumer.events import Change, Values
-from walferry.consumer.tables import TableSchema, numeric_modifiers
+from walferry.consumer.key_types import is_spelt_as_today
+from walferry.consumer.tables import TableSchema
 from walferry.records import header
 from walferry.records.plans.envelope import DELETED_FIELD
 from walferry.records.reading.converters import MISFITS, converter, pairs
@@ -23,7 +23,6 @@ _OPS: dict[int, Literal["read", "insert", "update"]] = {
     header.MOVED_TO: "insert",
     header.UPDATE: "update",
 }
-_USUAL_PLACES = 6
 
 
 class _Columns:
@@ -135,31 +134,14 @@ class RowDecoder:
         if reader.fields(key).keys() != names:
             raise ValueError("the key has other columns")
 
-    def can_read(self, key: bytes) -> bool:
-        """Whether the key holds values of its columns' types. One from before a change of type may not."""
+    def is_present_key(self, key: bytes) -> bool:
+        """Whether a row could have this key today. One from before a change of type may have no such row."""
         try:
-            self._typed_key.values(self._typed_key.reader.row(key))
+            fields = self._typed_key.reader.row(key)
+            self._typed_key.values(fields)
+            return all(map(is_spelt_as_today, (each.type for each in self._key_columns), fields))
         except MISFITS:
             return False
-        return True
-
-    def has_present_digits(self, key: bytes) -> bool:
-        """Whether the key was written with its columns' present precision.
-
-        The delete of an older key must be ignored: deleting `1.0` would remove the live row `1.00`.
-        """
-        for column, field in zip(self._key_columns, self._key.reader.row(key), strict=True):
-            if not column.type.encoding.startswith("string") or not column.type.known or field is None:
-                continue
-            _, scale = numeric_modifiers(column.type)
-            if scale is not None and field[-1].isdigit():
-                if Decimal(field).as_tuple().exponent != -max(scale, 0):
-                    return False
-            elif column.type.name == "timestamptz" and field.endswith("Z"):
-                places = column.type.modifier if column.type.modifier >= 0 else _USUAL_PLACES
-                if len(field[:-1].partition(".")[2]) != places:
-                    return False
-        return True
 
     def guess_kind(self, key: bytes | None, value: bytes | None) -> int | None:
         """The kind of a record without a header, or None if it is another table's in a shared topic."""

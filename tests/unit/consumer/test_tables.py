@@ -1,6 +1,8 @@
 """Schema changes, rebuilds, and when a table is said to be consistent."""
 
 import time
+from datetime import datetime
+from uuid import UUID
 
 import pytest
 
@@ -200,7 +202,8 @@ def rekey(cluster, described, *lines):
     plan = cluster.carry(described)
     cluster.copy(1, *lines)
     cluster.transact()
-    for key in filter(live.get, live):
+    copied = {record[1] for record in plan.copied([f"{line}\n".encode() for line in lines], cluster.lsn)}
+    for key in sorted(filter(live.get, live.keys() - copied)):
         cluster.send(plan.deleted(key, cluster.lsn))
     cluster.transact()
 
@@ -251,6 +254,35 @@ def test_a_consumer_of_text_gets_no_old_key_as_a_value_of_the_new_type(consumer_
         for batch in consumer.batches(until_caught_up=True):
             replica.apply(batch)
     assert replica.rows("t") == [("1", "a")]
+
+
+SOME_UUID = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
+
+
+@pytest.mark.parametrize("is_new_consumer", [False, True])
+@pytest.mark.parametrize(
+    ("old_type", "old_key", "new_type", "new_key", "value"),
+    [
+        ("bytea", r"\x6869", "text", "hi", "hi"),
+        ("bytea", r"\x6869", "text", "aGk=", "aGk="),  # the same bytes
+        ("timestamptz", "2024-01-01 00:00:00+00", "text", "new year", "new year"),
+        ("text", SOME_UUID, "uuid", SOME_UUID, UUID(SOME_UUID)),
+        ("text", SOME_UUID.upper(), "uuid", SOME_UUID, UUID(SOME_UUID)),
+        ("text", "2024-01-01 00:00:00", "timestamp", "2024-01-01 00:00:00", datetime(2024, 1, 1)),
+    ],
+)
+def test_a_key_whose_new_type_is_written_in_the_same_form_leaves_each_row_once(
+    follow, old_type, old_key, new_type, new_key, value, is_new_consumer
+):
+    cluster = MemoryCluster()
+    cluster.carry(table(id=old_type, v="text"))
+    cluster.transact(insert(old_key, "a"))
+    if not is_new_consumer:
+        follow(cluster)
+    rekey(cluster, table(id=new_type, v="text"), f"{new_key}\ta")
+    follow(cluster)
+    assert (follow.replica.rows("t"), follow.progress.consistent) == ([(value, "a")], True)
+    assert not follow(cluster)
 
 
 def test_tables_that_share_a_topic_are_kept_apart_also_before_there_were_headers(follow):
