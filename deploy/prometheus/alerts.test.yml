@@ -216,6 +216,24 @@ tests:
               runbook: docs/runbook.md#walferryslotretainsmuchwal
       - {alertname: WalferrySlotRetainsMuchWal, eval_time: 12m, exp_alerts: []}
 
+  - name: a working daemon that cannot measure its slot warns, and its standby need not measure it
+    interval: 1m
+    input_series:
+      - {series: 'walferry_slot_measured{pipeline="shop"}', values: 0x15}
+      - {series: 'walferry_state{pipeline="shop", walferry_state="streaming"}', values: 1x15}
+      - {series: 'walferry_slot_measured{pipeline="stock", pod="leader"}', values: 1x15}
+      - {series: 'walferry_slot_measured{pipeline="stock", pod="standby"}', values: 0x15}
+      - {series: 'walferry_state{pipeline="stock", pod="leader", walferry_state="streaming"}', values: 1x15}
+    alert_rule_test:
+      - {alertname: WalferrySlotUnmeasured, eval_time: 9m, exp_alerts: []}
+      - alertname: WalferrySlotUnmeasured
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: warning}
+            exp_annotations:
+              summary: shop cannot measure its slot or its lag
+              runbook: docs/runbook.md#walferryslotunmeasured
+
   - name: a sweep that never ends warns, and one that waits for a copy or many short ones do not
     interval: 1m
     input_series:

@@ -46,6 +46,18 @@ groups:
           summary: "The slot of {{ $labels.pipeline }} holds {{ $value | humanize }}B of WAL"
           runbook: docs/runbook.md#walferryslotretainsmuchwal
 
+      # The rules on WAL and on lag cannot fire meanwhile. If the daemon cannot stream either, WalferryNoLeader pages.
+      - alert: WalferrySlotUnmeasured
+        expr: |
+          max by (namespace, pipeline) (walferry_slot_measured) == 0
+          and on (namespace, pipeline) walferry_state{walferry_state=~"snapshotting|streaming"} == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.pipeline }} cannot measure its slot or its lag"
+          runbook: docs/runbook.md#walferryslotunmeasured
+
       # With no max_slot_wal_keep_size a slot is never invalidated, and this never fires.
       - alert: WalferrySlotNearInvalidation
         expr: |

@@ -14,6 +14,7 @@ from tests.shipping.kubernetes import (
     render,
     sample,
 )
+from tests.support.release import COMMITS
 from tests.support.tools import ROOT, run, system_program
 from tests.support.waiting import wait_until
 from walferry.settings import load
@@ -112,6 +113,22 @@ def test_a_release_gains_a_pipeline_and_keeps_its_first_and_may_only_lose_one_th
     assert replicas == [1, 0]
     cluster.deploy("growing", sample("minimal"))
     assert cluster.objects("deployments", "growing").keys() == {"growing-walferry"}
+
+
+@extended
+def test_a_release_of_the_earlier_chart_upgrades_with_its_values_and_keeps_its_pod(cluster, tmp_path):
+    run("git", "archive", f"--output={tmp_path}/chart.tar", COMMITS["0.2.0"], "helm", "deploy")
+    run("tar", "--extract", f"--file={tmp_path}/chart.tar", f"--directory={tmp_path}")
+    cluster.helm(
+        "install", "earlier", tmp_path / "helm/walferry", f"--values={CHART}/ci/production-values.yaml"
+    )
+    (before,) = cluster.objects("deployments", "earlier").values()
+    cluster.helm("upgrade", "earlier", CHART, "--reuse-values")
+    (after,) = cluster.objects("deployments", "earlier").values()
+    assert after["metadata"]["uid"] == before["metadata"]["uid"]
+    for pod in (pod_of(before), pod_of(after)):
+        del pod["containers"][0]["image"]
+    assert pod_of(after) == pod_of(before)
 
 
 @extended

@@ -47,7 +47,7 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{/* The name of the Job for a `pipeline`. It changes only with the command and its id. */}}
 {{- define "walferry.jobName" -}}
 {{- $job := .root.Values.job }}
-{{- $digest := list .pipeline.fullname $job.args (toString $job.id) | toJson | sha256sum | trunc 8 }}
+{{- $digest := list .pipeline.fullname $job.args ($job.id | default "" | toString) | toJson | sha256sum | trunc 8 }}
 {{- printf "%s-job-%s" (trunc 50 .pipeline.fullname | trimSuffix "-") $digest }}
 {{- end }}
 

@@ -1,4 +1,5 @@
-{{- with .Values.job.args }}
+{{- /* Under --reuse-values, a release of an earlier chart has no `job` at all. */}}
+{{- with (.Values.job).args }}
 {{- $entry := include "walferry.entry" (dict "root" $ "given" $.Values.job.pipeline "field" "job.pipeline") }}
 {{- if and (gt (len $.Values.pipelines) 1) (not $.Values.job.pipeline) }}
   {{- fail "job.pipeline is required, since the release has several pipelines" }}

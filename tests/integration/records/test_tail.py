@@ -4,6 +4,7 @@ import json
 from decimal import Decimal
 
 import pytest
+from confluent_kafka import Producer
 
 from tests.support.process import Process
 
@@ -133,3 +134,23 @@ def test_an_outbox_names_its_topics_and_each_can_be_printed(pipeline):
     assert [(each["key"], each["value"]) for each in tail(pipeline, topic, "--key=o-1")] == [
         ("o-1", {"total": 3})
     ]
+
+
+def test_only_committed_records_are_printed_and_bytes_of_no_format_are_base64(pipeline):
+    pipeline.db.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    pipeline.start(tables="public.t").stop()
+    producer = Producer({"bootstrap.servers": pipeline.kafka.bootstrap, "transactional.id": pipeline.name})
+    producer.init_transactions(30)
+
+    def write(key):
+        producer.begin_transaction()
+        producer.produce(pipeline.topic("t"), key=key, value=b"\xff\xfe")
+        producer.flush()
+
+    write("aborted")
+    producer.abort_transaction()
+    write("committed")
+    producer.commit_transaction()
+    write("open")
+    assert [(each["key"], each["value"]) for each in tail(pipeline, "t")] == [("committed", "//4=")]
+    producer.abort_transaction()
