@@ -20,7 +20,7 @@ WRITE_SECONDS = 0.02
 def large_row(pipeline: Pipeline, table: str) -> Iterator[None]:
     pipeline.db.execute(f"UPDATE {table} SET v = {TOO_LARGE} WHERE id = 1")
     yield
-    configure_topic(pipeline, table, "max.message.bytes", 5_000_000)
+    configure_topic(pipeline, table, "max.message.bytes", 10_000_000)
 
 
 def missing_grant(pipeline: Pipeline, table: str) -> Iterator[None]:

@@ -24,7 +24,7 @@ def test_it_follows_a_fault_from_its_cause_to_its_cure_and_shows_no_secret(pipel
     expect(page.get_by_role("rowheader").first).to_contain_text(MARKUP)
     expect(page.locator("#slot")).to_contain_text("No limit")
 
-    insert_large(pipeline, 100, 1.5)
+    insert_large(pipeline, 100, 8.5)
 
     await_text(page, "#findings", "A fault has paused public.t, while 1 table goes on")
     expect(page.locator("#findings code").last).to_have_text("walferry pause --discard public.t")

@@ -8,7 +8,7 @@ from tests.support.copies import awaiting
 from tests.support.waiting import wait_until
 
 NOISE = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, {}) n)"
-TOO_LARGE, TOASTED = NOISE.format(40_000), NOISE.format(200)
+TOO_LARGE, TOASTED = NOISE.format(270_000), NOISE.format(200)
 
 
 def add_table(pipeline, name):

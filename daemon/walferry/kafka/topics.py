@@ -39,6 +39,8 @@ _RECORDS_FOR_EACH_CREATION = 5000
 _GUESSED_PARTITIONS = 100  # for the broker's default, which is not known before a topic exists
 _LEAST_HOSTED_SEGMENT_BYTES = 50 << 20
 _ANNOUNCEMENT_SECONDS = 30  # until every broker knows of a new topic
+# The first leaves room for a record of 8 MiB. The second is the most that some hosted clusters allow.
+_LARGE_BATCH_BYTES = ((8 << 20) + 4096, 8 << 20)
 _RECORD_OVERHEAD = 200  # the batch's header and the record's framing
 
 
@@ -126,6 +128,14 @@ def _configs(settings: KafkaSettings, purpose: Purpose) -> list[dict[str, str]]:
     larger = [best | {"segment.bytes": str(_LEAST_HOSTED_SEGMENT_BYTES)}] if purpose is Purpose.STATE else []
     least = {name: value for name, value in best.items() if name in needed}
     return [best, *larger, least] if least != best else [best]
+
+
+def _with_large_records(configs: list[dict[str, str]], default_bytes: int) -> list[dict[str, str]]:
+    """Each configuration is tried with a higher limit on size first, unless the user has set one."""
+    limits = [{"max.message.bytes": str(size)} for size in _LARGE_BATCH_BYTES if size > default_bytes]
+    if "max.message.bytes" in configs[0]:
+        return configs
+    return [config | limit for config in configs for limit in (*limits, {})]
 
 
 def partition_of(key: bytes, partitions: int) -> int:
@@ -271,6 +281,9 @@ class Topics:
         """Each topic gets the best configuration that the cluster takes. The advice says what it lacks."""
         clients, settings = self._clients, self._clients.settings
         untried = {name: _configs(settings, purpose) for name, purpose in wanted.items()}
+        if of_rows := [name for name in wanted if wanted[name] in (Purpose.TABLE, Purpose.EVENTS)]:
+            default_bytes = self._default_batch_bytes()
+            untried |= {name: _with_large_records(untried[name], default_bytes) for name in of_rows}
         advice: dict[Purpose, Advice] = {}
         while untried:
             requests = [
@@ -292,6 +305,12 @@ class Topics:
                 elif lacking := new_topic(settings, wanted[name])[1].keys() - config.keys():
                     advice.setdefault(wanted[name], _untuned(name, wanted[name], lacking))
         return list(advice.values())
+
+    def _default_batch_bytes(self) -> int:
+        """The cluster's default, which must not be lowered. Our state topic shows it to any role."""
+        name = self._clients.settings.state_topic
+        topic = self.describe([name]).get(name)
+        return int(topic.config["max.message.bytes"]) if topic else 0
 
 
 def _untuned(name: str, purpose: Purpose, lacking: Iterable[str]) -> Advice:

@@ -69,11 +69,7 @@ def load_tables(
             reason="publication",
         ) from error
     selected = [each for each in published if settings.selects(f"{each.schema}.{each.name}")]
-    tables = source_tables(connection, selected, publications)
-    if settings.consumer_metadata:  # a consumer must hear that a table has lost its last partition
-        return tables
-    # Only a copy can empty a keyless table's topic, and a table with no partition has nothing to copy.
-    return {oid: each for oid, each in tables.items() if each.published.leaves or each.table.key}
+    return source_tables(connection, selected, publications)
 
 
 def source_tables(

@@ -48,7 +48,7 @@ class Remedy:
     why: str
     """One plain line that says what changed."""
     copy: frozenset[int] = frozenset()
-    """The leaves to copy."""
+    """The leaves to copy. A keyless table that has none stands for itself."""
     sweep: bool = False
     """Delete the keys that the table lacks."""
     compare: bool = False
@@ -137,9 +137,11 @@ def former_topic_taken(state: TableState) -> TableState:
 
 
 def remedied(state: TableState, remedy: Remedy) -> TableState:
-    if leaves := remedy.copy & state.definition.leaves.keys():
+    leaves = remedy.copy & state.definition.leaves.keys()
+    is_whole = bool(remedy.copy) and leaves == state.definition.leaves.keys()
+    if leaves or is_whole:
         state = copy_requested(state, sorted(leaves))
-    if leaves and leaves == state.definition.leaves.keys() and (remedy.sweep or not state.definition.key):
+    if is_whole and (remedy.sweep or not state.definition.key):
         state = doubted(state, None)
     if remedy.compare or remedy.sweep:
         state = sweep_requested(state, values=remedy.compare, deletes=remedy.sweep)

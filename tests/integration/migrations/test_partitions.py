@@ -54,6 +54,26 @@ def test_a_partition_that_comes_and_goes_between_two_looks_leaves_no_row_behind(
     assert (keys(pipeline, "t"), keys(pipeline, "later")) == ([100, 101], [100])
 
 
+def test_a_keyless_table_that_loses_its_last_partition_has_its_topic_emptied(pipeline, db):
+    db.execute("CREATE TABLE t (id int) PARTITION BY RANGE (id); ALTER TABLE t REPLICA IDENTITY FULL")
+    pipeline.publish("FOR TABLE t WITH (publish_via_partition_root)")
+    pipeline.start()
+
+    def rows_after(migration):
+        db.execute(migration)
+        succeed(pipeline, "status", "--wait-drained")
+        rows = []
+        for record in pipeline.records("t"):
+            rows = [] if record.op == "t" else [*rows, record.after["id"]]
+        return sorted(rows)
+
+    full = "; ALTER TABLE t_all REPLICA IDENTITY FULL"
+    assert (rows_after("SELECT"), pipeline.records("t")) == ([], [])
+    assert rows_after(PARTITION.format(1, 3) + full) == [1, 2, 3]
+    assert rows_after("DROP TABLE t_all") == []
+    assert rows_after(PARTITION.format(4, 5) + "; DROP TABLE t_all") == []
+
+
 def test_a_new_partition_or_a_truncate_beside_another_table_costs_no_sweep(pipeline, db):
     db.execute("CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id)")
     db.execute("CREATE TABLE other (id int PRIMARY KEY)")

@@ -19,8 +19,14 @@ PLACEHOLDER = "__debezium_unavailable_value"
 COMPACT = {"cleanup.policy": "compact"}
 
 
+def test_a_new_topic_takes_a_row_of_eight_megabytes(pipeline):
+    publish_t(pipeline).start()
+    insert_large(pipeline, 100, 8.3)
+    pipeline.assert_mirrors("t")
+
+
 def test_a_large_row_blocks_the_copy_and_the_stream_until_the_topics_limit_is_raised(pipeline):
-    publish_t(pipeline)
+    publish_t(pipeline).configure(topic_config="max.message.bytes=1000000")
     insert_large(pipeline, 100, 1.5)
     daemon = pipeline.launch()
 
@@ -43,7 +49,7 @@ def test_a_large_row_blocks_the_copy_and_the_stream_until_the_topics_limit_is_ra
 
 
 def test_a_large_row_ends_the_daemon_with_4_and_trimming_gets_past_it(pipeline):
-    publish_t(pipeline)
+    publish_t(pipeline).configure(topic_config="max.message.bytes=1000000")
     insert_large(pipeline, 100, 3)
 
     blocked = pipeline.launch(on_blocked="exit")

@@ -6,6 +6,7 @@ import org.apache.kafka.server.policy.CreateTopicPolicy;
 /** The documented limits of two hosted clusters. The start of a topic's name chooses between them. */
 public class HostedPolicy implements CreateTopicPolicy {
     private static final Map<String, Long> CLOUD_MINIMUM = Map.of("segment.bytes", 50L << 20);
+    private static final long CLOUD_LARGEST_BATCH = 8L << 20;
     private static final Set<String> SERVERLESS_ALLOWED =
         Set.of("cleanup.policy", "compression.type", "max.message.bytes", "retention.bytes", "retention.ms");
 
@@ -14,7 +15,8 @@ public class HostedPolicy implements CreateTopicPolicy {
         request.configs().forEach((name, value) -> {
             boolean refused = request.topic().startsWith("serverless")
                 ? !SERVERLESS_ALLOWED.contains(name)
-                : CLOUD_MINIMUM.containsKey(name) && Long.parseLong(value) < CLOUD_MINIMUM.get(name);
+                : CLOUD_MINIMUM.containsKey(name) && Long.parseLong(value) < CLOUD_MINIMUM.get(name)
+                    || name.equals("max.message.bytes") && Long.parseLong(value) > CLOUD_LARGEST_BATCH;
             if (refused) {
                 throw new PolicyViolationException("this cluster does not take " + name + "=" + value);
             }

@@ -47,6 +47,7 @@ def test_a_cluster_that_refuses_small_segments_gets_the_least_that_it_allows(db,
     pipeline.assert_mirrors("t")
     assert own_config(hosted, "cloud.walferry-state")["segment.bytes"] == str(50 << 20)
     assert "delete.retention.ms" in own_config(hosted, pipeline.topic("t"))
+    assert own_config(hosted, pipeline.topic("t"))["max.message.bytes"] == str(8 << 20)
 
 
 @pytest.mark.extended

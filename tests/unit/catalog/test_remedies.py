@@ -128,10 +128,26 @@ def test_an_outbox_is_never_copied_again_or_stale(migrate):
         ("VACUUM FULL, or an unlogged spell", "stale unless truncated"),
         ("a nullable column", "nothing"),
         ("SET DEFAULT", "nothing"),
-        ("a label added, and perhaps renamed", "nothing"),
     ],
 )
 def test_a_table_that_may_not_be_backfilled_is_stale_only_when_it_may_differ(setup, migration, expected):
+    table = Model(columns={"m": "mood"}, **setup)
+    MIGRATIONS[migration][0](table)
+    assert work(table.remedy()) == expected
+
+
+@pytest.mark.parametrize("migration", ["a label added, and perhaps renamed", "a publication's new owner"])
+@pytest.mark.parametrize(
+    ("setup", "expected"),
+    [
+        ({"key": ()}, "stale"),
+        ({"skip_operations": "update"}, "stale"),
+        ({"on_schema_change": "report"}, "nothing"),
+    ],
+)
+def test_what_may_hide_a_second_change_makes_a_table_stale_unless_a_check_can_tell(
+    setup, migration, expected
+):
     table = Model(columns={"m": "mood"}, **setup)
     MIGRATIONS[migration][0](table)
     assert work(table.remedy()) == expected

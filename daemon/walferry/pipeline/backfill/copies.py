@@ -14,7 +14,14 @@ import structlog
 from walferry.clock import Clock
 from walferry.pipeline.backfill import backfill as rules
 from walferry.pipeline.backfill.backfill import Backfill, Job
-from walferry.pipeline.backfill.chunks import Allowance, ChunkReads, ChunkResult, HeldSnapshot, LineFilter
+from walferry.pipeline.backfill.chunks import (
+    Allowance,
+    ChunkReads,
+    ChunkResult,
+    HeldSnapshot,
+    LineFilter,
+    ReadMoment,
+)
 from walferry.pipeline.core.context import Context
 from walferry.pipeline.core.faults import MAYBE_OF_A_TABLE, table_error
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
@@ -173,6 +180,10 @@ class Copies:
 
     def _take_turn(self, oid: int, backfill: Backfill) -> bool:
         """Requests the table's next chunk, if it may have one. Returns whether it did."""
+        if backfill.replaces_rows and not backfill.table.definition.leaves:
+            if self._main.is_between_transactions:
+                self._empty_topic(oid, backfill)
+            return False
         if not backfill.progress.leaves:
             self._finish(oid, backfill)
             return False
@@ -196,6 +207,18 @@ class Copies:
         backfill.jobs.append(Job(request, self._reads.read(request, backfill.held), keys))
         self._active[oid] = backfill
         return True
+
+    def _empty_topic(self, oid: int, backfill: Backfill) -> None:
+        """The copy of a keyless table that has no partition is a truncate record and nothing more."""
+        state, lsn = self._store.states[oid], self._main.cursor.lsn
+        is_new_topic = state.copies <= 1 and not (state.why or state.inherited)
+        if not is_new_topic:
+            self._batch.note_landing(lsn)
+            self._batch.add(backfill.table.plan.truncated(lsn))
+            self._store.apply(oid, transitions.floor_raised, lsn)
+        if state.pause:  # its waiting changes are to rows that are gone
+            backfill.moment = ReadMoment(lsn, None)
+        self._finish(oid, backfill)
 
     def _copy(self, oid: int, backfill: Backfill) -> Iterator[int | None]:
         """Lands one table's chunks in order. Yields None while it waits, and each landed chunk's size."""

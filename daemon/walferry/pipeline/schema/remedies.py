@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
+from walferry.compare.comparison import why_incomparable
 from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.differences import (
     Difference,
@@ -153,8 +154,10 @@ def _remedy(difference: Difference, table: CarriedTable, settings: Settings) -> 
             )
         if effect in (Effect.SOME_ROWS, Effect.UNLIKELY):
             return Remedy(why, copy=leaves)
-    if effect in (Effect.UNLIKELY, Effect.LOGGED_FILE):
+    if effect is Effect.LOGGED_FILE:
         return None
+    if effect is Effect.UNLIKELY and not why_incomparable(table.source, table.plan):
+        return None  # its regular check finds a difference, if there is one
     return Remedy(why, stale=True, unless_truncated=effect is Effect.NEW_FILE)
 
 
@@ -200,6 +203,8 @@ def _copy(table: CarriedTable, settings: Settings, why: str, leaves: Iterable[in
         return Remedy(f"{why}, and a step skips it")
     if settings.snapshot == "never":
         return Remedy(why, stale=True)
+    if not table.plan.key and not table.definition.leaves:
+        leaves = [table.source.table.oid]  # only a copy can empty its topic, although it has no rows to read
     return Remedy(why, copy=frozenset(leaves), sweep=sweep and _can_sweep(table, settings))
 
 
