@@ -141,7 +141,7 @@ class MemoryCluster:
     def has_new_checkpoint(self):
         return True
 
-    def checkpoint(self):
+    def checkpoint(self, _pipeline):
         self.meanwhile()
         return self._checkpoint
 

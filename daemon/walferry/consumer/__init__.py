@@ -2,12 +2,13 @@
 
 The modules, in the order in which a record passes through them:
 
+- `pipelines` joins the checkpoints of several pipelines into one.
 - `subscription` decides which topics to read, and how far it is safe to read them.
 - `merge` sorts the records of all partitions into commit order.
 - `sequencer` cuts that sequence into transactions.
 - `dispatch` and `rows` turn records into events, using the table definitions from `definitions`.
 - `consistency` decides whether a table, as delivered, is as the source's was.
-- `client` is the public `Consumer`.
+- `client` is the public `Consumer`, and `async_client` runs one on a thread for asyncio.
 
 They share these terms:
 
@@ -20,6 +21,7 @@ They share these terms:
 - A *run* is a group of copied rows or sweep deletes, which belong to no source transaction.
 """
 
+from walferry.consumer.async_client import AsyncConsumer, AsyncTransaction, AsyncTransactionBatch
 from walferry.consumer.client import Consumer
 from walferry.consumer.events import (
     Change,
@@ -38,6 +40,9 @@ from walferry.records.reading.values import UNAVAILABLE, BoundedList, Interval, 
 
 __all__ = [
     "UNAVAILABLE",
+    "AsyncConsumer",
+    "AsyncTransaction",
+    "AsyncTransactionBatch",
     "BoundedList",
     "Change",
     "ColumnSchema",

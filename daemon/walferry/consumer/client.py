@@ -1,91 +1,59 @@
-"""The public `Consumer`: its settings, its loops over transactions and batches, and how it stops."""
+"""The public `Consumer`: its loops over transactions and batches, and how it stops."""
 
-import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from itertools import chain
-from typing import Self
+from typing import NamedTuple, Self
 
 from walferry.consumer.cluster import KafkaCluster
-from walferry.consumer.dispatch import ValueOptions
 from walferry.consumer.events import Event, Stopped, Transaction, TransactionBatch
-from walferry.consumer.place import Place, dump_place, load_place
+from walferry.consumer.options import BaseConsumer, ConsumerOptions
+from walferry.consumer.place import Place, check_shard, dump_place, load_place
 from walferry.consumer.progress import ConsumerProgress, SourceDatabase
 from walferry.consumer.sequencer import Sequencer
 from walferry.consumer.subscription import Horizon
 from walferry.consumer.tables import TableSchema
 from walferry.protocol import LSN
 from walferry.records import header
-from walferry.settings import ConsumerSettings, load
 from walferry.watchdog import Watchdog
 
-_OURS = ("WALFERRY_NAME", "WALFERRY_KAFKA_", "WALFERRY_SCHEMA_REGISTRY_")
 _POLL_SECONDS = 0.025
 _REFRESH_SECONDS = 1  # the longest that an idle consumer goes without reading the checkpoint
 _STALE_SECONDS = 10  # the same for a busy consumer
 _RUN_LENGTH = 1000
 
 
-class Consumer:
-    """Reads a pipeline that runs with CONSUMER_METADATA. It connects at its first read.
+class Standing(NamedTuple):
+    """All that a consumer says of itself between two transactions."""
 
-    - `tables` are names or patterns. With none, it reads every table, including those published later.
-    - `place` is the `place` of an earlier consumer, from which this one resumes.
-    - `settings` are further variables, such as WALFERRY_KAFKA_SASL_USERNAME.
-    - With `text`, every value other than a number, a boolean, bytes or an array is delivered as the text that
-      PostgreSQL takes as input.
-    - With `keep_unchanged`, a large value that an update left unchanged is UNAVAILABLE wherever the program
-      is known to hold it already. Otherwise it is as the daemon read it later, which may be a newer one.
+    place: str
+    progress: ConsumerProgress
+    tables: dict[int, TableSchema]
+    rebuilds: dict[int, str]
+    """Those that were asked for and have not come, which the place does not remember."""
+
+
+class Consumer(BaseConsumer):
+    """Delivers a source's transactions whole and in commit order. `BaseConsumer` describes its arguments.
 
     Use it from one thread. Only `stop` and `progress` may be used from others.
     """
 
-    def __init__(
-        self,
-        name: str,
-        bootstrap_servers: str,
-        *,
-        tables: Iterable[str] = (),
-        place: str | None = None,
-        settings: Mapping[str, str] | None = None,
-        text: bool = False,
-        keep_unchanged: bool = False,
-    ) -> None:
-        given = {"WALFERRY_NAME": name, "WALFERRY_KAFKA_BOOTSTRAP_SERVERS": bootstrap_servers}
-        self._open(
-            load({**(settings or {}), **given}, ConsumerSettings),
-            tables,
-            place,
-            ValueOptions(text, keep_unchanged),
-        )
-
     @classmethod
-    def from_environment(
-        cls,
-        environ: Mapping[str, str] | None = None,
-        *,
-        tables: Iterable[str] = (),
-        place: str | None = None,
-        text: bool = False,
-        keep_unchanged: bool = False,
-    ) -> Self:
-        """Takes the pipeline's name and its Kafka and registry settings, and ignores all others."""
-        variables = os.environ if environ is None else environ
-        ours = {name: value for name, value in variables.items() if name.upper().startswith(_OURS)}
+    def _of(cls, options: ConsumerOptions, place: str | None) -> Self:
         consumer = cls.__new__(cls)
-        consumer._open(load(ours, ConsumerSettings), tables, place, ValueOptions(text, keep_unchanged))
+        consumer._open(options, place)
         return consumer
 
-    def _open(
-        self, settings: ConsumerSettings, tables: Iterable[str], place: str | None, options: ValueOptions
-    ) -> None:
-        if isinstance(tables, str):
-            raise TypeError(f"tables takes a list of names: write [{tables!r}]")
-        self._settings, self._patterns, self._options = settings, list(tables), options
-        self._place = load_place(place, settings.name) if place else Place(settings.name, [])
-        self._watchdog = Watchdog(settings.stall_seconds)
+    def _open(self, options: ConsumerOptions, place: str | None) -> None:
+        self._options = options
+        self._place = (
+            load_place(place, *self.pipelines) if place else Place(self.name, [], shard=options.shard)
+        )
+        check_shard(self._place, options.shard)
+        self._watchdog = Watchdog(options.settings.stall_seconds)
         self._cleanup = ExitStack()
         self._connected: tuple[KafkaCluster, Sequencer] | None = None
         self._is_inside = self._is_spent = False
@@ -95,11 +63,6 @@ class Consumer:
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
-
-    @property
-    def name(self) -> str:
-        """The name of the pipeline."""
-        return self._settings.name
 
     @property
     def place(self) -> str:
@@ -137,12 +100,18 @@ class Consumer:
         With `until_caught_up`, it ends once all that was published at the call has been delivered, and no
         copy or sweep of those tables is under way.
         """
+        yield from filter(None, self._transactions(until_caught_up))
+
+    def _transactions(self, until_caught_up: bool) -> Iterator[Transaction | None]:
+        """Also gives None whenever it has looked for a transaction in vain."""
         with suppress(Stopped):
             for sequencer, horizon, events in self._steps(_RUN_LENGTH, True, until_caught_up):
-                if (first := next(events, None)) is not None:
-                    transaction = Transaction(chain([first], events), *_position(sequencer, horizon))
-                    yield transaction
-                    transaction._pass()
+                if (first := next(events, None)) is None:
+                    yield None
+                    continue
+                transaction = Transaction(chain([first], events), *_position(sequencer, horizon))
+                yield transaction
+                transaction._pass()
 
     def batches(self, size: int = 50_000, *, until_caught_up: bool = False) -> Iterator[TransactionBatch]:
         """Whole transactions, joined into batches.
@@ -181,13 +150,17 @@ class Consumer:
         self._is_spent = True
         self._cleanup.close()
 
+    def _standing(self) -> Standing:
+        rebuilds = self._connected[1].requested_rebuilds() if self._connected else {}
+        return Standing(self.place, self.progress, self.tables, rebuilds)
+
     def _parts(self) -> tuple[KafkaCluster, Sequencer]:
         if self._is_spent:
             raise RuntimeError("this consumer was closed or has failed: open a new one from the stored place")
         if self._connected is None:
-            cluster = KafkaCluster(self._settings, self._watchdog)
+            cluster = KafkaCluster(self._options.settings, self._watchdog)
             self._cleanup.callback(cluster.close)
-            sequencer = Sequencer(cluster, self._place, self._patterns, self._watchdog.check, self._options)
+            sequencer = Sequencer(cluster, self._place, self._options, self._watchdog.check)
             self._cleanup.callback(sequencer.close)
             self._connected = cluster, sequencer
         return self._connected

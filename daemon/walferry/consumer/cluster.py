@@ -22,6 +22,35 @@ from walferry.watchdog import Watchdog
 _SCHEMA_WAIT_MS = 50
 
 
+class _StateTopic:
+    """Follows one pipeline's state topic, also after `drop` has deleted it."""
+
+    def __init__(self, clients: Clients, name: str) -> None:
+        self.name, self._clients = name, clients
+        self._reader = CheckpointReader(clients, name)
+        self._layout: Layout | None = None
+        self._last: CheckpointSummary | None = None
+
+    def close(self) -> None:
+        self._reader.__exit__()
+
+    def has_news(self) -> bool:
+        with suppress(WalferryError):  # the topic may be gone, and the next read finds out what is wrong
+            return self._reader.has_news()
+        return False
+
+    def read(self, layout: Layout | None) -> CheckpointSummary | None:
+        """`layout` is the topic's, if it exists. Returns None if no checkpoint has ever been read."""
+        if layout != self._layout:
+            self.close()
+            self._reader, self._layout = CheckpointReader(self._clients, self.name), layout
+        stored = self._reader.read() if layout else None
+        if layout is None or stored is None:
+            return replace(self._last, is_dropped=True) if self._last else None
+        self._last = summarize(stored, layout.id)
+        return self._last
+
+
 class KafkaCluster:
     """The real implementation of `subscription.Cluster`."""
 
@@ -30,11 +59,8 @@ class KafkaCluster:
         self._topics = Topics(self._clients)
         self._cleanup = ExitStack()
         self._cleanup.callback(self._clients.close)
-        self._state_cleanup = self._cleanup.enter_context(ExitStack())
-        self._checkpoints: CheckpointReader | None = None
-        self._checkpoint: CheckpointSummary | None = None
-        self._state_layout: dict[str, Layout] = {}
-        self._schema_reader: tuple[Layout, TopicReader] | None = None
+        self._state_topics: dict[str, _StateTopic] = {}
+        self._schema_readers: dict[str, tuple[Layout, TopicReader]] = {}
         self._readable: set[str] = set()
         self.registry: RegistryAccess | None = None
         if settings.schema_registry_url:
@@ -45,29 +71,24 @@ class KafkaCluster:
         self._cleanup.close()
 
     def has_new_checkpoint(self) -> bool:
-        """Whether the state topic has grown since the last call. This is much cheaper than reading it."""
-        with suppress(WalferryError):  # the topic may be gone, and the next read finds out what is wrong
-            return self._checkpoints is not None and self._checkpoints.has_news()
-        return False
+        """Whether a state topic has grown since the last call. This is much cheaper than reading it."""
+        news = [each.has_news() for each in self._state_topics.values()]
+        return any(news)
 
-    def checkpoint(self) -> CheckpointSummary:
-        name, topic = self._settings.name, self._settings.state_topic
-        layouts = self.layouts([topic])
-        if self._checkpoints is None or layouts != self._state_layout:  # `drop` deletes the topic
-            self._state_cleanup.close()
-            self._checkpoints = self._state_cleanup.enter_context(CheckpointReader(self._clients))
-            self._state_layout = layouts
-        stored = self._checkpoints.read() if layouts else None
-        if stored is None and self._checkpoint:
-            return replace(self._checkpoint, is_dropped=True)
-        if stored is None:
+    def checkpoint(self, pipeline: str) -> CheckpointSummary:
+        if pipeline not in self._state_topics:
+            name = self._settings.model_copy(update={"name": pipeline}).state_topic
+            self._state_topics[pipeline] = _StateTopic(self._clients, name)
+            self._cleanup.callback(self._state_topics[pipeline].close)
+        topic = self._state_topics[pipeline]
+        checkpoint = topic.read(self.layouts([topic.name]).get(topic.name))
+        if checkpoint is None:
             raise SetupError(
-                f"no pipeline named {name} has published to this cluster: {topic} has no checkpoint",
+                f"no pipeline named {pipeline} has published to this cluster: {topic.name} has no checkpoint",
                 fix="start the pipeline, or give the name that it has in WALFERRY_NAME",
                 reason="state",
             )
-        self._checkpoint = summarize(stored, layouts[topic].id)
-        return self._checkpoint
+        return checkpoint
 
     def definitions(self, topic: str) -> Iterator[bytes]:
         """The schema topic's records that have been published since the last call."""
@@ -78,10 +99,10 @@ class KafkaCluster:
                 fix="restart the pipeline, which publishes them again",
                 reason="topic",
             )
-        if self._schema_reader is None or self._schema_reader[0] != layout:
+        if topic not in self._schema_readers or self._schema_readers[topic][0] != layout:
             reader = TopicReader(self._clients, topic, layout, wait_ms=_SCHEMA_WAIT_MS)
-            self._schema_reader = layout, self._cleanup.enter_context(reader)
-        for messages in self._schema_reader[1].to_end():
+            self._schema_readers[topic] = layout, self._cleanup.enter_context(reader)
+        for messages in self._schema_readers[topic][1].to_end():
             yield from (value for message in messages if (value := message.value()))
 
     def layouts(self, names: Collection[str]) -> dict[str, Layout]:

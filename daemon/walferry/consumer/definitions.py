@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -31,20 +31,25 @@ def is_guess(table: TableRecord) -> bool:
 
 
 class DefinitionHistory:
-    """The schema topic's records so far, for one of the pipelines that may share it."""
+    """The schema topic's records so far, for some of the pipelines that may share it."""
 
-    def __init__(self, pipeline: str) -> None:
+    def __init__(self, *pipelines: str) -> None:
         self.versions: dict[bytes, SchemaRecord] = {}
         """Those of other pipelines too, since a table's topic may hold their records."""
         self.by_table: defaultdict[int, dict[str, SchemaRecord]] = defaultdict(dict)
         self.latest: dict[int, SchemaRecord] = {}
         """For each table, what the catalog last said: its definition, or that it is gone."""
-        self._pipeline = pipeline
+        self.epochs: Mapping[int, int] = {}
+        """The epochs that are read as others."""
+        self._pipelines = pipelines
+        self._latest_by_pipeline: defaultdict[int, dict[str, SchemaRecord]] = defaultdict(dict)
         self._truncations: list[Truncate] = []
 
     def add(self, topic: str, values: Iterable[bytes]) -> None:
         for value in values:
             record = _parse(topic, value)
+            if record.epoch in self.epochs:
+                record = record.model_copy(update={"epoch": self.epochs[record.epoch]})
             if record.table:
                 self.versions[record.version.encode()] = record
             if not self._is_ours(record):
@@ -56,18 +61,27 @@ class DefinitionHistory:
             if record.table:
                 self.by_table[record.oid][record.version] = record
             if not record.past:
-                self.latest[record.oid] = record
+                self.latest[record.oid] = self._latest_by_pipeline[record.oid][record.pipeline] = record
+
+    def follow_owners(self, owners: Mapping[int, str]) -> None:
+        """A table that has moved is gone for its former pipeline, but its present one has the last word."""
+        for oid, owner in owners.items():
+            said = self._latest_by_pipeline[oid]
+            if owner in said:
+                self.latest[oid] = said[owner]
+            elif oid in self.latest and self.latest[oid].table is None:
+                del self.latest[oid]
 
     def _is_ours(self, record: SchemaRecord) -> bool:
         """A record of release 0.2.0 names no pipeline. It counts until ours has described that oid."""
         if record.pipeline:
-            return record.pipeline == self._pipeline
+            return record.pipeline in self._pipelines
         return record.oid not in self.latest or not self.latest[record.oid].pipeline
 
-    def truncations(self, start: bytes, stop: bytes, headers_from: int) -> list[Truncate]:
-        """Those from the order `start` up to `stop`, each once, in the pipeline's present history."""
+    def truncations(self, start: bytes, stop: bytes, headers_froms: Container[int]) -> list[Truncate]:
+        """Those from the order `start` up to `stop`, each once, in the pipelines' present histories."""
         found = self._truncations[self._index_of(start) : self._index_of(stop)]
-        return list(dict.fromkeys(each for each in found if each.headers_from == headers_from))
+        return list(dict.fromkeys(each for each in found if each.headers_from in headers_froms))
 
     def forget_truncations(self, delivered: bytes) -> None:
         """Of those that have been delivered, a replay needs only each table's last."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Protocol
 
 from walferry.consumer.definitions import DefinitionHistory, is_guess
@@ -10,7 +9,8 @@ from walferry.consumer.documents import RegistryAccess
 from walferry.consumer.events import Change, Event, SchemaChange, Truncation
 from walferry.consumer.key_types import reads_keys_differently, with_present_key
 from walferry.consumer.merge import AnnotatedHeader, MergedRecord
-from walferry.consumer.place import Place
+from walferry.consumer.options import ConsumerOptions
+from walferry.consumer.place import WHOLE, Place
 from walferry.consumer.progress import CheckpointSummary
 from walferry.consumer.rows import RowDecoder, restore_bounds
 from walferry.consumer.tables import TableSchema, table_schema
@@ -35,14 +35,6 @@ class RecordContext(Protocol):
         """Whether compaction may have removed records of the table from before that one."""
 
 
-@dataclass(frozen=True, slots=True)
-class ValueOptions:
-    """How the program wants its values. `Consumer` describes each option."""
-
-    text: bool = False
-    keep_unchanged: bool = False
-
-
 class Dispatcher:
     """Decodes each record with the definition that its header names.
 
@@ -55,7 +47,7 @@ class Dispatcher:
         history: DefinitionHistory,
         registry: RegistryAccess | None,
         context: RecordContext,
-        options: ValueOptions,
+        options: ConsumerOptions,
     ) -> None:
         self.old_keys: dict[int, str] = {}
         """The tables, with their topics, to rebuild because a sweep deleted a key in an older form."""
@@ -63,6 +55,7 @@ class Dispatcher:
         """The present decoder of each table that is being rebuilt."""
         self._place, self._history = place, history
         self._registry, self._context, self._options = registry, context, options
+        self._is_sharded = options.shard != WHOLE
         self._current: dict[int, RowDecoder] = {}
         self._in_force: dict[bytes, RowDecoder] = {}
         self._versions_by_topic: dict[str, dict[int, str]] = {}
@@ -103,6 +96,8 @@ class Dispatcher:
         decoder = RowDecoder(table, record, version, self._registry, text=self._options.text)
         self._current[oid] = self._in_force[version.encode()] = decoder
         known = self._place.tables[oid]
+        if self._is_sharded and old and table.key and not old.key and oid not in self.rebuilding:
+            self.old_keys[oid] = record.topic  # one shard had all its rows
         if version != known.version or not known.topics:
             known.topics.add(record.topic)
         known.version = version
@@ -126,6 +121,7 @@ class Dispatcher:
         `topics` gives the topic of each partition, by the partition's index in the merge.
         """
         in_force, version_of, kind_of = self._in_force.get, header.VERSION, header.KIND
+        is_sharded = self._is_sharded
         for item in items:
             if isinstance(item, list):
                 yield from self._release() + item
@@ -136,6 +132,8 @@ class Dispatcher:
                 yield from self._paired(item, self._unusual(item, topics[index]))
                 continue
             try:
+                if is_sharded and not self._is_ours(decoder, key):
+                    continue
                 change = decoder.change(kind, key, value)
             except MISFITS:
                 raise _misfit(decoder, topics[index], offset) from None
@@ -146,6 +144,11 @@ class Dispatcher:
                 self._note_missing_old_row(change)
             yield change
         yield from self._release()
+
+    def _is_ours(self, decoder: RowDecoder, key: bytes | None) -> bool:
+        """Whether the row belongs to this consumer's shard."""
+        index, count = self._options.shard
+        return count == 1 or decoder.key_hash(key) % count == index
 
     def _apply_annotations(self, change: Change, content: bytes) -> None:
         """Handles a change whose record is not whole: it lacks bounds or values, or some were read again."""
@@ -161,7 +164,9 @@ class Dispatcher:
                 self.doubt(oid, "compaction may have removed the only record with one of its large values")
             return
         lsn, change.reread = header.parse_reread(reread)
-        if self._options.keep_unchanged and self._context.holds_every_value(oid, content):
+        # A row whose key has changed may have been another shard's.
+        may_be_new = self._is_sharded and header.plain(content[header.KIND]) == header.MOVED_TO
+        if self._options.keep_unchanged and not may_be_new and self._context.holds_every_value(oid, content):
             cells = zip(change.table.columns, change.values or (), strict=True)
             change.values = tuple(
                 UNAVAILABLE if each.name in change.reread else value for each, value in cells
@@ -189,6 +194,8 @@ class Dispatcher:
             (_, delete), self._moved = self._moved, None
             change.op, change.old_key, change.old_values = "update", delete.old_key, delete.old_values
             change.partial |= delete.partial
+        elif kind == header.MOVED_TO and change.partial and self._is_sharded:
+            self.doubt(change.table.id, "a row came from another shard without one of its large values")
         events = self._release() + events
         if kind == header.MOVED_FROM:
             self._moved = order, change
@@ -223,6 +230,8 @@ class Dispatcher:
         if kind == header.SWEPT and key and not decoder.is_present_key(key):
             return events
         try:
+            if not self._is_ours(decoder, key):
+                return events
             change = decoder.change(kind, key, value)
         except MISFITS:
             raise _misfit(decoder, topic, offset) from None
@@ -258,6 +267,8 @@ class Dispatcher:
                 if kind == header.TRUNCATE:
                     self._place.tables[oid].doubt = ""
                     return [*events, Truncation(decoder.table)]
+                if kind is not None and not self._is_ours(decoder, key):
+                    return events
                 if kind is not None:
                     change = decoder.change(kind, key, value)
                     if change.partial:
@@ -279,7 +290,8 @@ class Dispatcher:
     def delete_if_key_fits(self, oid: int, key: bytes | None) -> list[Event]:
         with suppress(*MISFITS):
             self._current[oid].check_key(key or b"")
-            return [self._current[oid].change(header.SWEPT, key, None)]
+            if self._is_ours(self._current[oid], key):
+                return [self._current[oid].change(header.SWEPT, key, None)]
         return []
 
     def doubt(self, oid: int, why: str) -> None:

@@ -13,6 +13,10 @@ from walferry.protocol import LSN
 from walferry.records.header import commit_time_of, lsn_of
 
 Values = tuple[Any, ...]
+GONE_PAST = (
+    "the consumer has gone past this transaction or batch, and its events are not kept:"
+    " read them inside the loop, as with list(transaction)"
+)
 
 
 class Stopped(Exception):
@@ -128,10 +132,7 @@ class TransactionBatch:
 
     def _check(self) -> None:
         if self._is_passed:
-            raise RuntimeError(
-                "the consumer has gone past this transaction or batch, and its events are not kept:"
-                " read them inside the loop, as with list(transaction)"
-            )
+            raise RuntimeError(GONE_PAST)
 
 
 class Transaction(TransactionBatch):

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from walferry.consumer.definitions import Truncate
 from walferry.consumer.place import START
@@ -31,6 +31,7 @@ TRUNCATIONS = ""
 BUFFER_BYTES = 32 << 20
 _ITEM_BYTES = 450  # what Python needs for an item, beside the bytes of its value
 _PATIENCE_SECONDS = 120  # a dead producer's open transaction must time out within it
+_FIRST_DISTANCE = 64
 _ORDER, _VALUE = itemgetter(0), itemgetter(5)
 
 
@@ -40,6 +41,13 @@ class AnnotatedHeader(bytes):
     reread: bytes | None
     bounds: bytes | None
     is_trimmed: bool
+
+
+class OffsetRange(NamedTuple):
+    """A topic's first offsets and its end offsets, by partition."""
+
+    first: list[int]
+    ends: dict[int, int]
 
 
 class Fetcher(Protocol):
@@ -84,7 +92,9 @@ class Partition:
 class Merge:
     """Fetches the partitions of many topics, and hands on their records in commit order."""
 
-    def __init__(self, fetcher: Fetcher) -> None:
+    def __init__(self, fetcher: Fetcher, epochs: Mapping[int, int]) -> None:
+        self.epochs = epochs
+        """The epochs that are read as others."""
         self.ready: deque[MergedRecord] = deque()
         """Sorted items. Whoever takes one must store the partition's next offset in `offsets`."""
         self.offsets: list[int] = []
@@ -201,26 +211,55 @@ class Merge:
         messages, ends = self._fetcher.poll()
         for name, run in groupby(messages, _partition_of_message):
             if partition := self._active.get(name):
-                _take(partition, run)
+                _take(partition, run, self.epochs)
         for topic, number, offset in ends:
             if partition := self._active.get((topic, number)):
                 partition.fetched = max(partition.fetched, offset)
         return bool(messages or ends)
 
 
-def _take(partition: Partition, messages: Iterable[Any]) -> None:
+def offsets_at(
+    order: bytes, ranges: Mapping[str, OffsetRange], fetcher: Fetcher, epochs: Mapping[int, int]
+) -> dict[str, list[int]]:
+    """For each partition of these topics, the offset from which its records are at or after `order`.
+
+    It reads ever more of each topic's end, until every partition has shown an earlier record or has no more.
+    """
+    found: dict[str, list[int]] = {}
+    distance = _FIRST_DISTANCE
+    while pending := {name: each for name, each in ranges.items() if name not in found}:
+        merge, unproven = Merge(fetcher, epochs), set()
+        for name, (first, ends) in pending.items():
+            merge.add(name, [max(each, ends[number] - distance) for number, each in enumerate(first)], START)
+            merge.set_ends(name, ends)
+            unproven |= {each.index for each in merge.of(name) if each.fetched > first[each.number]}
+        while merge.fill(order):
+            for _, index, offset, *_ in merge.ready:
+                merge.offsets[index] = offset + 1
+                unproven.discard(index)
+            merge.ready.clear()
+        for name in pending:
+            if unproven.isdisjoint(each.index for each in merge.of(name)):
+                found[name] = merge.delivered(name)
+            merge.remove(name)
+        distance *= 8
+    return found
+
+
+def _take(partition: Partition, messages: Iterable[Any], epochs: Mapping[int, int]) -> None:
     """Queues a partition's fetched records, and drops the repeats.
 
     A record without a header, one from another history, or a copied row that was published again, takes the
     order of the record before it, so that the queue stays sorted.
     """
     queue, index, last, placed_from = partition.queue, partition.index, partition.last, partition.placed_from
-    count, name, order_slice = len(queue), header.NAME, header.ORDER
+    count, order_slice = len(queue), header.ORDER
+    name = None if epochs else header.NAME  # no header is plain if it may need another epoch
     has_inherited = partition.fetched < partition.inherited_end
     for message in messages:
         headers, key, value = message.headers(), message.key(), message.value()
         is_plain = headers and len(headers) == 1 and headers[0][0] == name
-        content = headers[0][1] if is_plain else _find_header(headers)
+        content = headers[0][1] if is_plain else _find_header(headers, epochs)
         order = content[order_slice]
         if has_inherited and order > partition.inherited_at and message.offset() < partition.inherited_end:
             order = b""
@@ -241,9 +280,11 @@ def _partition_of_message(message: Any) -> tuple[str, int]:
     return message.topic(), message.partition()
 
 
-def _find_header(headers: Sequence[tuple[str, bytes]] | None) -> bytes:
+def _find_header(headers: Sequence[tuple[str, bytes]] | None, epochs: Mapping[int, int]) -> bytes:
     by_name = dict(headers or ())
     content = by_name.get(header.NAME, b"")
+    if epochs and content and header.epoch_of(content) in epochs:
+        content = header.in_epoch(content, epochs[header.epoch_of(content)])
     if by_name.keys().isdisjoint((header.REREAD, header.BOUNDS, header.TRIMMED)):
         return content
     annotated = AnnotatedHeader(content)

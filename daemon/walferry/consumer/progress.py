@@ -43,6 +43,8 @@ class ConsumerProgress:
     """The paused tables that delivery has gone on without, after `Consumer.pass_pauses`."""
     compacted_before: Mapping[int, float] = field(default_factory=dict)
     """For each table with a compacted topic, the time before which records may have been removed."""
+    stalled: tuple[str, ...] = ()
+    """Those of several pipelines that stand still behind the others, whose transactions wait for them."""
 
     @property
     def consistent(self) -> bool:
@@ -85,6 +87,25 @@ class CheckpointSummary:
     state_topic_id: str = ""
     is_dropped: bool = False
     """The checkpoint has been removed, and this is what it last said."""
+    looked_lsn: int = 0
+    """Where the daemon last read the catalog."""
+    database_epoch: int = 0
+    """The epoch that a new pipeline of this database would have."""
+    parts: Mapping[str, "CheckpointSummary"] = field(default_factory=dict)
+    """If this joins several pipelines' checkpoints, those by name."""
+    owners: Mapping[int, str] = field(default_factory=dict)
+    """Which of `parts` publishes each table."""
+    doubled: Mapping[int, tuple[str, str]] = field(default_factory=dict)
+    """The tables that two of `parts` publish, to different topics."""
+
+    @property
+    def headers_froms(self) -> set[int]:
+        """Each pipeline's `headers_from`, which tells its present history from one before a reset."""
+        return {part.headers_from for part in self.parts.values()} or {self.headers_from}
+
+    def of_table(self, oid: int) -> "CheckpointSummary":
+        """That of the pipeline which publishes the table."""
+        return self.parts[self.owners[oid]] if oid in self.owners else self
 
     def heirs(self, topic: str) -> list[int]:
         """The tables that were never copied, and whose rows are those that others left in this topic."""
@@ -111,6 +132,8 @@ def summarize(checkpoint: Checkpoint, state_topic_id: str) -> CheckpointSummary:
         checkpoint.topics,
         checked_lsn=pipeline_state.checked_lsn if pipeline_state.awaits_look else None,
         state_topic_id=state_topic_id,
+        looked_lsn=pipeline_state.checked_lsn,
+        database_epoch=origin.epoch,
     )
 
 

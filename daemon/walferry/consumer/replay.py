@@ -12,13 +12,12 @@ from functools import cache
 from walferry.consumer.dispatch import Dispatcher
 from walferry.consumer.events import Event, Rebuild
 from walferry.consumer.key_types import has_other_key_form
-from walferry.consumer.merge import TRUNCATIONS, Merge, MergedRecord
+from walferry.consumer.merge import TRUNCATIONS, Merge, MergedRecord, OffsetRange
 from walferry.consumer.place import START, Place
 from walferry.consumer.subscription import (
     NEVER,
     Cluster,
     Horizon,
-    OffsetRange,
     Subscription,
     TableReplay,
     describe_partitions,
@@ -83,7 +82,8 @@ class Replay:
 
         A sweep deletes only keys that are in its own topic, so the program could keep a deleted row that came
         from the former topic. The rebuild waits until the new topic has all the rows, so that the program is
-        never left without them. A keyless table needs no rebuild, as its copy begins by emptying it.
+        never left without them. A keyless table needs no rebuild, as its copy begins by emptying it,
+        unless another pipeline went on writing to the former topic.
         """
         checkpoint = horizon.checkpoint
         for oid, known in self._place.tables.items():
@@ -91,7 +91,8 @@ class Replay:
             if table is None or table.whole_from is None or known.topics <= {table.topic}:
                 continue
             is_read = reached >= header.order_at(checkpoint.epoch, table.whole_from, 1)
-            if is_read and self._merge.of(table.topic) and self._subscription.is_keyed(oid):
+            may_differ = self._subscription.is_keyed(oid) or checkpoint.parts
+            if is_read and self._merge.of(table.topic) and may_differ:
                 # The rebuild clears any earlier doubt. Only a later copy can clear one that arises now.
                 known.doubt = ""
                 self._subscription.backlog.tables[oid] = TableReplay(
@@ -132,7 +133,7 @@ class Replay:
             self._doubt_if_expired(name, first, tables)
         if position > START and any(any(ends.values()) for _, ends in topics.values()):
             with closing(self._cluster.fetcher()) as fetcher:
-                merge = Merge(fetcher)
+                merge = Merge(fetcher, self._merge.epochs)
                 for name, (first, ends) in topics.items():
                     merge.add(name, first, START)
                     merge.set_ends(name, ends)
@@ -151,7 +152,7 @@ class Replay:
         if not layouts:
             return
         with closing(self._cluster.fetcher()) as fetcher:
-            merge = Merge(fetcher)
+            merge = Merge(fetcher, self._merge.epochs)
             for name, first in self._cluster.beginnings(layouts).items():
                 self._doubt_if_expired(name, first.values(), tables)
                 merge.add(name, [first[number] for number in range(len(first))], START)
@@ -168,7 +169,7 @@ class Replay:
         self, horizon: Horizon, merge: Merge, limit: bytes, tables: Mapping[int, TableReplay]
     ) -> Iterator[Event]:
         describe_partitions(merge, horizon.checkpoint)
-        found = self._history.truncations(START, self._place.position, horizon.checkpoint.headers_from)
+        found = self._history.truncations(START, self._place.position, horizon.checkpoint.headers_froms)
         merge.add_truncations(
             each for each in found if each.oid in tables and tables[each.oid].topic in merge.topics
         )

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -125,6 +126,17 @@ class RowDecoder:
         if op is None or not value:
             return Change(self.table, "delete", values, old_values, old_key, partial, size)
         return Change(self.table, op, values, old_values, old_key, partial, size)
+
+    def key_hash(self, key: bytes | None) -> int:
+        """What chooses a row's shard, so it must never change. All rows of a keyless table have one hash.
+
+        It goes by the key's fields, less any trailing zeros, since a row stays the same row when its key
+        gets another schema id or precision.
+        """
+        if key is None or self.is_keyless:
+            return self.table.id
+        fields = [each.rstrip("0.Z") if type(each) is str else each for each in self._key.reader.row(key)]
+        return zlib.crc32(msgspec.json.encode(fields))
 
     def check_key(self, key: bytes) -> None:
         reader, tag = self._key.reader, self.record.tag

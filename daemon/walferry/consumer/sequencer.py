@@ -2,15 +2,16 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from walferry.consumer.consistency import Evidence, inconsistency
 from walferry.consumer.definitions import order_of
-from walferry.consumer.dispatch import Dispatcher, ValueOptions
+from walferry.consumer.dispatch import Dispatcher
 from walferry.consumer.events import Event
 from walferry.consumer.merge import Merge, MergedRecord
+from walferry.consumer.options import ConsumerOptions
 from walferry.consumer.place import START, Place, TablePlace, dump_place
 from walferry.consumer.progress import CheckpointSummary, ConsumerProgress
 from walferry.consumer.replay import Replay
@@ -37,6 +38,8 @@ class _Boundary(NamedTuple):
     """The order of the last transaction."""
     reached: bytes
     is_exhausted: bool
+    is_at_end: bool
+    """Whether no record waits, for a paused table or for another pipeline."""
     time: float
 
 
@@ -47,12 +50,7 @@ class Sequencer:
     """
 
     def __init__(
-        self,
-        cluster: Cluster,
-        place: Place,
-        patterns: Sequence[str],
-        check: Callable[[], None],
-        options: ValueOptions,
+        self, cluster: Cluster, place: Place, options: ConsumerOptions, check: Callable[[], None]
     ) -> None:
         self.horizon: Horizon | None = None
         self.needs_refresh = True
@@ -60,8 +58,8 @@ class Sequencer:
         """The first record of the latest transaction or run."""
         self._place, self._check = place, check
         self._fetcher = cluster.fetcher()
-        self._merge = Merge(self._fetcher)
-        self._subscription = Subscription(cluster, place, patterns, self._merge)
+        self._merge = Merge(self._fetcher, {})
+        self._subscription = Subscription(cluster, place, options, self._merge)
         self._history = self._subscription.history
         self.dispatcher = Dispatcher(place, self._history, cluster.registry, self, options)
         self._replay = Replay(cluster, place, self._subscription, self._merge, self.dispatcher, check)
@@ -87,7 +85,10 @@ class Sequencer:
     def refresh(self) -> Horizon:
         """Learns how far the pipeline has published. Call it only between transactions."""
         self._place_before_refresh = self.place()
+        starts_now = self._subscription.starts_now
         horizon = self.horizon = self._subscription.refresh()
+        if starts_now:
+            self._place_before_refresh, self._time = dump_place(self._place), self._place.time
         self.needs_refresh = False
         self._first_published = min(self._first_published or horizon.published, horizon.published)
         self.dispatcher.restore()
@@ -97,8 +98,9 @@ class Sequencer:
 
     def _announcement(self, oid: int, horizon: Horizon) -> _PendingSchemaChange | None:
         checkpoint, version = horizon.checkpoint, self._place.tables[oid].version
-        headers_from = header.order_at(checkpoint.epoch, checkpoint.headers_from)
         latest = self._history.latest.get(oid)
+        pipeline = checkpoint.parts.get(latest.pipeline, checkpoint) if latest else checkpoint
+        headers_from = header.order_at(pipeline.epoch, pipeline.headers_from)
         if oid not in checkpoint.tables:
             last_order, now = self._history.last_order(oid), header.order_at(checkpoint.epoch, checkpoint.lsn)
             if last_order < headers_from:  # it left before a reset, or while CONSUMER_METADATA was off
@@ -129,12 +131,17 @@ class Sequencer:
         yield from self._replay.events(horizon)
         if self._is_exhausted:
             yield from self._announce_the_rest(horizon)
-            self._time = self._time if horizon.paused else horizon.time
+        is_held = horizon.paused or horizon.stalled or (horizon.checkpoint.parts and self._merge.behind())
+        is_at_end = self._is_exhausted and not is_held
+        if is_at_end:
+            self._time = horizon.time
         if self._time >= place.time + _TIME_STEP_SECONDS:
             place.time = self._time
         reached = max(place.position, horizon.limit) if self._is_exhausted else place.position
         yield from self._replay.rebuild_due(horizon, reached)
-        self._boundary = _Boundary(horizon, place.position, reached, self._is_exhausted, self._time)
+        self._boundary = _Boundary(
+            horizon, place.position, reached, self._is_exhausted, is_at_end, self._time
+        )
 
     def _items(self, horizon: Horizon, size: int, single: bool) -> Iterator[MergedRecord | list[Event]]:
         place, limit, versions = self._place, horizon.limit, self._history.versions
@@ -196,12 +203,17 @@ class Sequencer:
     def request_rebuild(self, oid: int, reason: str) -> None:
         self._replay.requested.setdefault(oid, reason)
 
+    def requested_rebuilds(self) -> dict[int, str]:
+        return dict(self._replay.requested)
+
     def has_reached(self, limit: bytes) -> bool:
         """Whether all below `limit` is delivered, with each rebuild that no pause or lost topic holds up."""
         boundary = self._boundary
         if boundary is None or boundary.reached < limit:
             return False
-        return not self._replay.requested or bool(boundary.horizon.paused or boundary.horizon.unusable)
+        return not self._replay.requested or bool(
+            boundary.horizon.paused or boundary.horizon.unusable or boundary.horizon.stalled
+        )
 
     @property
     def checkpoint(self) -> CheckpointSummary:
@@ -214,6 +226,7 @@ class Sequencer:
             return ConsumerProgress()
         horizon, records = boundary.horizon, self._merge.behind()
         caught_up = boundary.is_exhausted and not horizon.paused and not horizon.checkpoint.is_dropped
+        caught_up = caught_up and not horizon.stalled and not horizon.awaits_paused_table
         # Under steady writes the newest transactions are always held back, so only the first refresh counts.
         caught_up = caught_up and boundary.reached >= (self._first_published or START)
         seconds = 0 if caught_up or not boundary.time else max(0, time.time() - boundary.time)
@@ -232,6 +245,7 @@ class Sequencer:
             reasons,
             paused_ids=frozenset(oid for oid, table in tables.items() if table.name in horizon.paused),
             passed_ids=horizon.passed,
+            stalled=horizon.stalled,
             compacted_before={
                 oid: now - policy.lag_seconds
                 for oid, table in tables.items()
@@ -255,7 +269,7 @@ class Sequencer:
         order = content[header.ORDER]
         if order <= self._place.position:  # a replay
             return False
-        boundary = _Boundary(self.horizon, order, order, False, header.microseconds_of(content) / 1e6)
+        boundary = _Boundary(self.horizon, order, order, False, False, header.microseconds_of(content) / 1e6)
         # A value that came too early is either still right, or is about to be written by its own change.
         evidence = replace(self._evidence(oid, self._place.tables[oid], boundary), has_early_values=False)
         return inconsistency(evidence) is None
@@ -270,9 +284,8 @@ class Sequencer:
         table, checked_lsn = checkpoint.tables.get(oid), checkpoint.checked_lsn
         definitions = (self._history.versions.get(known.version.encode()), self._history.latest.get(oid))
         caveats = [each.table.caveat for each in definitions if each and each.table]
-        is_at_end = boundary.is_exhausted and not horizon.paused
         return Evidence(
-            pipeline=checkpoint,
+            pipeline=checkpoint.of_table(oid),
             table=table,
             place=known,
             reached=boundary.reached,
@@ -282,7 +295,7 @@ class Sequencer:
             or boundary.delivered <= header.order_at(checkpoint.epoch, checked_lsn, 1),
             is_rebuild_due=oid in self._replay.requested,
             may_be_compacted=table is not None
-            and not is_at_end
+            and not boundary.is_at_end
             and self._is_compactable(table.topic, boundary.time),
             has_early_values=boundary.reached < known.values_read_at,
         )

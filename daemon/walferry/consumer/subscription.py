@@ -14,16 +14,19 @@ after it. The checkpoint then says which tables that migration has left out of d
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from walferry.consumer import pipelines
 from walferry.consumer.definitions import DefinitionHistory, order_of
 from walferry.consumer.documents import RegistryAccess
-from walferry.consumer.merge import TRUNCATIONS, Fetcher, Merge
+from walferry.consumer.merge import TRUNCATIONS, Fetcher, Merge, OffsetRange, offsets_at
+from walferry.consumer.options import ConsumerOptions
 from walferry.consumer.place import START, Place, TablePlace, TopicPlace
 from walferry.consumer.progress import CheckpointSummary, TableSummary
-from walferry.errors import SetupError
+from walferry.errors import OutageError, SetupError
 from walferry.kafka.partitions import Compaction
 from walferry.kafka.topics import Layout
 from walferry.records import header
@@ -35,6 +38,7 @@ NEVER = b"g"
 """Compares above every real order, since those are hexadecimal."""
 _INSPECTION_SECONDS = 60
 _BRIEF_PAUSE_SECONDS = 10
+_STALL_SECONDS = 10
 _HOLD_SECONDS = 5  # after which the transactions are delivered anyway, as inconsistent
 
 
@@ -45,7 +49,7 @@ class Cluster(Protocol):
 
     def has_new_checkpoint(self) -> bool: ...
 
-    def checkpoint(self) -> CheckpointSummary: ...
+    def checkpoint(self, pipeline: str) -> CheckpointSummary: ...
 
     def definitions(self, topic: str) -> Iterable[bytes]: ...
 
@@ -68,7 +72,7 @@ class Horizon:
     limit: bytes
     """Every record below this order can be delivered."""
     published: bytes
-    """What `limit` will be once the daemon has read the catalog."""
+    """What `limit` will be once the daemon has read the catalog, and no pipeline is behind another."""
     time: float
     paused: tuple[str, ...]
     is_working: bool
@@ -77,18 +81,13 @@ class Horizon:
     """Topics that are not read, because they were deleted or changed after the checkpoint noted them."""
     passed: frozenset[int] = frozenset()
     """Paused tables that the others do not wait for. `paused` leaves them out."""
+    stalled: tuple[str, ...] = ()
+    """The pipelines that stand still behind the others."""
 
     @property
     def awaits_paused_table(self) -> bool:
-        """Nothing can be delivered, since a newly subscribed table is paused behind the others."""
+        """Nothing can be delivered, since a newly subscribed table or pipeline is behind the others."""
         return self.limit == START
-
-
-class OffsetRange(NamedTuple):
-    """A topic's first offsets and its end offsets, by partition."""
-
-    first: list[int]
-    ends: dict[int, int]
 
 
 class TableReplay(NamedTuple):
@@ -112,12 +111,17 @@ class Backlog:
 class Subscription:
     """Keeps the merge's topics in step with the pipeline's tables, and finds the tables to replay."""
 
-    def __init__(self, cluster: Cluster, place: Place, patterns: Sequence[str], merge: Merge) -> None:
-        self.history = DefinitionHistory(place.pipeline)
+    def __init__(self, cluster: Cluster, place: Place, options: ConsumerOptions, merge: Merge) -> None:
+        self.history = DefinitionHistory(*options.pipelines)
+        self.starts_now = options.start == "now" and place.since == START and not place.tables
+        """Whether the next refresh passes over all that has been published."""
+        self._pipelines = options.pipelines
+        self._has_read = False
+        self._slowest: tuple[int, float] | None = None  # the slowest pipeline's position, and since when
         self.backlog = Backlog()
         self.compaction: dict[str, Compaction | None] = {}
         self._cluster, self._place, self._merge = cluster, place, merge
-        self._names = sorted(set(patterns))
+        self._names = sorted(set(options.patterns))
         self._patterns = [table_pattern(name) for name in self._names]
         self._inspected_at: float | None = None
         self._held: tuple[int, float] | None = None  # the position at which delivery waits, and since when
@@ -128,22 +132,22 @@ class Subscription:
     def refresh(self) -> Horizon:
         """Reads the checkpoint, then the partitions' ends. First store the merge's offsets in the place."""
         place, now = self._place, time.time()
-        checkpoint = self._cluster.checkpoint()
-        self._read_definitions(checkpoint)
-        self._check_position(checkpoint)
+        checkpoint = self._read_checkpoint()
         if place.since == START:
             place.since = header.order_at(checkpoint.epoch, checkpoint.lsn)
         if self._inspected_at is None:
             self._check_patterns(checkpoint)
         oids = self._wanted(checkpoint)
         subscribed = {oid: checkpoint.tables[oid] for oid in oids & checkpoint.tables.keys()}
+        _check_published_once(checkpoint, oids)
+        stalled = self._stalled(checkpoint, now)
         passed = self._pass_pauses(subscribed, checkpoint.epoch, now)
         tables = [table for oid, table in subscribed.items() if oid not in passed]
         paused = {each.name: each.paused_at for each in tables if each.paused_at is not None}
         published = header.order_at(checkpoint.epoch, min([checkpoint.lsn, *paused.values()]), 1)
         if published < place.position:
-            # A table that was subscribed to while it was paused has yet to reach the others.
-            return Horizon(checkpoint, START, START, now, tuple(paused), True, frozenset())
+            # A pipeline, or a paused table, was subscribed to and has yet to reach the others.
+            return Horizon(checkpoint, START, START, now, tuple(paused), True, frozenset(), stalled=stalled)
 
         topics = {oid: self._topics_of(oid, checkpoint) for oid in oids}
         names = {name for each in topics.values() for name in each}
@@ -157,11 +161,39 @@ class Subscription:
             if name not in names:  # else its tables are rebuilt once it can be read again
                 del place.topics[name]
         self._join_tables(topics)
+        if self.starts_now:
+            self._skip_to(published, checkpoint, now)
         is_working = any(each.is_working for each in tables)
         unusable = frozenset(names - layouts.keys())
         limit = min(published, self._checked_limit(checkpoint))
         self._add_truncations(checkpoint, limit)
-        return Horizon(checkpoint, limit, published, now, tuple(paused), is_working, unusable, passed)
+        if not paused and not stalled:
+            published = _furthest(checkpoint)
+        return Horizon(
+            checkpoint, limit, published, now, tuple(paused), is_working, unusable, passed, stalled
+        )
+
+    def _stalled(self, checkpoint: CheckpointSummary, now: float) -> tuple[str, ...]:
+        is_behind = header.order_at(checkpoint.epoch, checkpoint.lsn, 1) < _furthest(checkpoint)
+        if not is_behind or self._slowest is None or self._slowest[0] != checkpoint.lsn:
+            self._slowest = (checkpoint.lsn, now) if is_behind else None
+        if self._slowest is None or now - self._slowest[1] < _STALL_SECONDS:
+            return ()
+        return tuple(name for name, part in checkpoint.parts.items() if part.lsn == checkpoint.lsn)
+
+    def _skip_to(self, published: bytes, checkpoint: CheckpointSummary, now: float) -> None:
+        """Counts every record below that order as delivered, and every table as lacking rows."""
+        place, merge, ranges = self._place, self._merge, self.backlog.topics
+        place.position, place.time = header.order_at(checkpoint.epoch, header.lsn_of(published)), now
+        with closing(self._cluster.fetcher()) as fetcher:
+            for name, offsets in offsets_at(published, ranges, fetcher, merge.epochs).items():
+                place.topics[name].offsets = offsets
+                merge.add(name, offsets, place.position)
+                merge.set_ends(name, ranges[name].ends)
+        for oid, known in place.tables.items():
+            known.doubt = "the consumer started from now, without its earlier rows"
+            known.doubted_copy = checkpoint.tables[oid].last_copy if oid in checkpoint.tables else ""
+        self.backlog, self.starts_now = Backlog(), False
 
     def _pass_pauses(self, tables: Mapping[int, TableSummary], epoch: int, now: float) -> frozenset[int]:
         """The paused tables to go on without. One whose pause will end by itself is awaited for a while."""
@@ -180,6 +212,7 @@ class Subscription:
     def _checked_limit(self, checkpoint: CheckpointSummary) -> bytes:
         """The order from which records wait for the daemon to read the catalog."""
         if checkpoint.checked_lsn is None:
+            self._held = None
             return NEVER
         if self._held is None or self._held[0] != checkpoint.checked_lsn:
             self._held = checkpoint.checked_lsn, time.monotonic()
@@ -189,33 +222,62 @@ class Subscription:
 
     def _add_truncations(self, checkpoint: CheckpointSummary, limit: bytes) -> None:
         start = max(self._truncations_until, self._place.position)
-        found = self.history.truncations(start, limit, checkpoint.headers_from)
+        found = self.history.truncations(start, limit, checkpoint.headers_froms)
         self._merge.add_truncations(each for each in found if each.oid in self._place.tables)
         self._truncations_until = max(start, limit)
         self.history.forget_truncations(self._place.position)
 
-    def _read_definitions(self, checkpoint: CheckpointSummary) -> None:
-        if checkpoint.schema_topic is None:
-            raise SetupError(
-                f"the pipeline {self._place.pipeline} does not publish the order of its records",
-                why="Without it, they cannot be put together into transactions.",
-                fix="restart the pipeline with WALFERRY_CONSUMER_METADATA=true; it copies nothing again",
+    def _read_checkpoint(self) -> CheckpointSummary:
+        """Reads every pipeline's checkpoint, and then the definitions that those may call for."""
+        parts = {name: self._cluster.checkpoint(name) for name in self._pipelines}
+        pipelines.check_one_database(parts)
+        topics = {_schema_topic(name, part) for name, part in parts.items()}
+        self._align_epochs(parts)
+        checkpoint = pipelines.join(parts, self._merge.epochs)
+        for topic in sorted(topics):
+            self.history.add(topic, self._cluster.definitions(topic))
+        self.history.follow_owners(checkpoint.owners)
+        self._check_position(checkpoint)
+        self._has_read = True
+        return checkpoint
+
+    def _align_epochs(self, parts: Mapping[str, CheckpointSummary]) -> None:
+        place = self._place
+        new = [each for each in pipelines.needed_aliases(parts) if each not in place.aliases]
+        # A reset gives a pipeline the common epoch itself, and may have taken its positions back.
+        outdated = [
+            each
+            for each in place.aliases
+            if each.pipeline in parts and parts[each.pipeline].epoch == each.common
+        ]
+        if (new or outdated) and self._has_read:
+            raise OutageError(
+                f"the pipeline {[*new, *outdated][0].pipeline} has begun a new epoch",
+                why="What was fetched is out of order now. A new consumer goes on from the stored place.",
+                reason="kafka",
             )
-        self.history.add(checkpoint.schema_topic, self._cluster.definitions(checkpoint.schema_topic))
+        if outdated:
+            place.aliases = [each for each in place.aliases if each not in outdated]
+            self._start_over()
+        for alias in new:
+            place.add_alias(alias)
+        self._merge.epochs = self.history.epochs = {each.own: each.common for each in place.aliases}
 
     def _check_position(self, checkpoint: CheckpointSummary) -> None:
-        place = self._place
-        if place.state_topic_id not in ("", checkpoint.state_topic_id):
-            began = header.order_at(checkpoint.epoch, checkpoint.headers_from, 1)
-            if max(place.position, self._merge.furthest()) > began:
-                self._start_over()
-        if place.position > header.order_at(checkpoint.epoch, checkpoint.lsn, 1):
+        place, parts = self._place, checkpoint.parts or {self._pipelines[0]: checkpoint}
+        for name, part in parts.items():
+            if place.state_topic_ids.get(name, "") not in ("", part.state_topic_id):
+                began = header.order_at(part.epoch, part.headers_from, 1)
+                if max(place.position, self._merge.furthest()) > began:
+                    self._start_over()
+        if place.position > _furthest(checkpoint):
             raise SetupError(
-                f"the stored place is ahead of all that the pipeline {place.pipeline} has published",
+                f"the stored place is ahead of all that the pipeline {self._pipelines[0]} has published",
                 why="It belongs to another cluster, or to a pipeline that had the same name.",
                 fix="read the cluster that it came from, or give no place, to read from the beginning",
             )
-        place.state_topic_id = checkpoint.state_topic_id
+        place.pipeline = self._pipelines[0]
+        place.state_topic_ids = {name: part.state_topic_id for name, part in parts.items()}
 
     def _start_over(self) -> None:
         """The pipeline was made anew at a lower position, as after a restore. Each table is rebuilt."""
@@ -233,7 +295,7 @@ class Subscription:
         for name, pattern in zip(self._names, self._patterns, strict=True):
             if name not in known and not any(map(pattern.matches, known)):
                 raise SetupError(
-                    f"{name!r} matches no table that the pipeline {self._place.pipeline} carries",
+                    f"{name!r} matches no table that the pipeline {' or '.join(self._pipelines)} carries",
                     fix="name it as schema.table, the way `walferry status` lists it",
                 )
 
@@ -369,7 +431,34 @@ def describe_partitions(merge: Merge, checkpoint: CheckpointSummary) -> None:
         if inherited and layout and inherited.topic_id == layout.id:
             for partition, end in zip(merge.of(table.topic), inherited.ends, strict=False):
                 partition.inherited_end = end
-                partition.inherited_at = header.order_at(inherited.epoch, inherited.lsn)
+                partition.inherited_at = header.order_at(
+                    merge.epochs.get(inherited.epoch, inherited.epoch), inherited.lsn
+                )
+
+
+def _schema_topic(pipeline: str, checkpoint: CheckpointSummary) -> str:
+    if checkpoint.schema_topic is None:
+        raise SetupError(
+            f"the pipeline {pipeline} does not publish the order of its records",
+            why="Without it, they cannot be put together into transactions.",
+            fix="restart the pipeline with WALFERRY_CONSUMER_METADATA=true; it copies nothing again",
+        )
+    return checkpoint.schema_topic
+
+
+def _furthest(checkpoint: CheckpointSummary) -> bytes:
+    """The order up to which the pipeline that is furthest ahead has published."""
+    return max(header.order_at(each.epoch, each.lsn, 1) for each in (checkpoint, *checkpoint.parts.values()))
+
+
+def _check_published_once(checkpoint: CheckpointSummary, oids: Collection[int]) -> None:
+    for oid, (one, other) in checkpoint.doubled.items():
+        if oid in oids:
+            raise SetupError(
+                f"the pipelines {one} and {other} both publish {checkpoint.tables[oid].name}",
+                why="Each of its changes would come twice.",
+                fix="take it out of the publication of one of them, or read only the other tables",
+            )
 
 
 def _is_same(known: TopicPlace, layout: Layout) -> bool:

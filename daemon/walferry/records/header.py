@@ -81,6 +81,11 @@ def end_of_transaction(order: bytes) -> bytes:
     return order[: -len(LANDED)] + b"f" * len(LANDED)
 
 
+def in_epoch(header: bytes, epoch: int) -> bytes:
+    """The same header or order, with another epoch."""
+    return b"%08x" % epoch + header[8:]
+
+
 def epoch_of(order: bytes) -> int:
     return int(order[:8], 16)
 
