@@ -38,6 +38,12 @@ def mirror(
     port: Annotated[
         int | None, typer.Option(min=0, max=65_535, help="Serve health and metrics on this port.")
     ] = None,
+    pipeline: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="In place of WALFERRY_NAME. Repeat it for several of one database."
+        ),
+    ] = None,
 ) -> None:
     """Keep tables in PostgreSQL or DuckDB equal to the topics, in whole transactions.
 
@@ -52,7 +58,14 @@ def mirror(
     own = {name: value for name, value in os.environ.items() if name.upper().startswith(_OWN_SETTINGS)}
     loaded = settings.load(own, settings.ServiceSettings)
     health = MirrorHealth(table_label=loaded.metrics_table_label)
-    running = Mirror(database_at(to), os.environ, tables or (), health, until_caught_up=until_caught_up)
+    running = Mirror(
+        database_at(to),
+        os.environ,
+        tables or (),
+        health,
+        until_caught_up=until_caught_up,
+        pipelines=pipeline or (),
+    )
     with _stopping_on_signals(is_failure=until_caught_up), _showing_progress(health):
         logs.configure(loaded, is_daemon=not until_caught_up)
         if port is not None:
@@ -63,6 +76,12 @@ def mirror(
             f"the mirror cannot catch up while the pipeline has paused {', '.join(progress.paused)}",
             why="It has applied the transactions before the pause. Later ones may not be whole.",
             fix="see `walferry status` for the cause, or name only the other tables as arguments",
+        )
+    if progress.stalled:
+        raise SetupError(
+            f"the mirror cannot catch up while the pipeline {' and '.join(progress.stalled)} stands still",
+            why="It has applied the transactions that every pipeline has published.",
+            fix="start that pipeline, or see `walferry status` for what holds it up",
         )
     say(f"Caught up, after writing or deleting {health.rows:,} rows.")
     for table, why in progress.inconsistent.items():

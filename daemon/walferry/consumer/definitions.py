@@ -65,12 +65,15 @@ class DefinitionHistory:
 
     def follow_owners(self, owners: Mapping[int, str]) -> None:
         """A table that has moved is gone for its former pipeline, but its present one has the last word."""
-        for oid, owner in owners.items():
-            said = self._latest_by_pipeline[oid]
-            if owner in said:
-                self.latest[oid] = said[owner]
-            elif oid in self.latest and self.latest[oid].table is None:
-                del self.latest[oid]
+        for oid, said in self._latest_by_pipeline.items():
+            last = max(said.values(), key=order_of)
+            own = said.get(owners[oid]) if oid in owners else None
+            if own and own.table:
+                self.latest[oid] = own
+            elif last.table or oid not in owners:
+                self.latest[oid] = last
+            else:
+                self.latest.pop(oid, None)
 
     def _is_ours(self, record: SchemaRecord) -> bool:
         """A record of release 0.2.0 names no pipeline. It counts until ours has described that oid."""

@@ -1,8 +1,8 @@
 """Decodes a table's records into `Change` events, by one of its definitions."""
 
 import base64
+import hashlib
 import json
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -136,7 +136,7 @@ class RowDecoder:
         if key is None or self.is_keyless:
             return self.table.id
         fields = [each.rstrip("0.Z") if type(each) is str else each for each in self._key.reader.row(key)]
-        return zlib.crc32(msgspec.json.encode(fields))
+        return int.from_bytes(hashlib.blake2b(msgspec.json.encode(fields), digest_size=4).digest())
 
     def check_key(self, key: bytes) -> None:
         reader, tag = self._key.reader, self.record.tag

@@ -236,7 +236,8 @@ class Subscription:
         checkpoint = pipelines.join(parts, self._merge.epochs)
         for topic in sorted(topics):
             self.history.add(topic, self._cluster.definitions(topic))
-        self.history.follow_owners(checkpoint.owners)
+        if checkpoint.parts:
+            self.history.follow_owners(checkpoint.owners)
         self._check_position(checkpoint)
         self._has_read = True
         return checkpoint

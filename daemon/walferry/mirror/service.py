@@ -36,7 +36,9 @@ class Mirror:
         health: MirrorHealth,
         *,
         until_caught_up: bool,
+        pipelines: Sequence[str] = (),
     ) -> None:
+        self._pipelines = pipelines
         self._database, self._environ, self._tables, self._health = database, environ, tables, health
         self._until_caught_up = until_caught_up
         self._failures = 0
@@ -57,6 +59,7 @@ class Mirror:
 
     def _attempt(self, pipeline: str) -> ConsumerProgress:
         self._database.connect()
+        pipeline = self._followed_pipeline() or pipeline
         self._take_lock(pipeline)
         target = Target(self._database, pipeline)
         target.load()
@@ -99,11 +102,23 @@ class Mirror:
     def _consumer(self, place: str | None) -> Consumer:
         return Consumer.from_environment(
             self._environ,
+            pipelines=self._pipelines,
             tables=self._tables,
             place=place,
             text=self._database.reads_text,
             keep_unchanged=True,
         )
+
+    def _followed_pipeline(self) -> str | None:
+        """Of several pipelines, the one under whose name the target keeps this mirror's place, if any."""
+        if len(self._pipelines) < 2:
+            return None
+        for name in self._pipelines:
+            with closing(Target(self._database, name)) as target:
+                target.load()
+                if target.place is not None:
+                    return name
+        return None
 
     def _take_lock(self, pipeline: str) -> None:
         began = time.monotonic()
