@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.release.steps import as_json, fields, series, upgrade
+from tests.support.daemon import WALFERRY
 from tests.support.mirroring import DuckFile, MirrorProcess, mirror_once
 from tests.support.oracle import Source, topics_that_hold
 from tests.support.pipelines import shared_pipeline, succeed
@@ -276,3 +277,32 @@ def test_the_mirror_keeps_its_metrics_its_routes_and_the_fields_of_its_status(up
     assert after.routes == before.routes
     in_the_manual = set(re.findall(r"walferry_mirror_\w+", released_manual(RELEASE, "mirror.md")))
     assert in_the_manual - after.declared == set()
+
+
+def test_a_mirror_that_is_upgraded_first_goes_on_and_one_that_is_not_stops_and_says_why(
+    db, pipeline, postgres, cleanup
+):
+    db.execute("CREATE TABLE users (id int PRIMARY KEY, n int, ssn text); INSERT INTO users VALUES (1, 0)")
+    pipeline.publish()
+    pipeline.program = released_walferry(RELEASE)
+    pipeline.start(consumer_metadata="true", exclude_columns="public.users.ssn")
+    early, late = postgres.create_database(), postgres.create_database()
+    cleanup.callback(early.drop)
+    cleanup.callback(late.drop)
+    old_mirror = cleanup.enter_context(MirrorProcess(pipeline, late.url))
+    await_mirror(old_mirror, db, late)
+
+    pipeline.program = WALFERRY
+    new_mirror = cleanup.enter_context(MirrorProcess(pipeline, early.url))
+    db.execute("UPDATE users SET n = 1")
+    await_mirror(new_mirror, db, early)
+    upgrade(pipeline)
+    pipeline.start()
+    db.execute("UPDATE users SET n = 2")
+    await_mirror(new_mirror, db, early)
+
+    wait_until(lambda: "run the release that wrote it" in old_mirror.output, "the old mirror's message")
+    assert "reset" not in old_mirror.output
+    old_mirror.kill()
+    assert mirror_once(pipeline, late.url).returncode == 0
+    assert Source(db, ["users"], ["ssn"]).complaints_of_mirror(late) == {}

@@ -30,12 +30,12 @@ def migrated():
     return FORMAT_1 | written(parsed(FORMAT_1))
 
 
-def test_format_1_opens_whole_and_every_fact_of_it_is_written_back_in_format_2():
+def test_format_1_opens_whole_and_every_fact_of_it_is_written_back_in_todays_format():
     stored, old = migrated(), FORMAT_1[f"table:{OID}"]
     checkpoint = parsed(stored)
     state = checkpoint.tables[OID]
 
-    assert stored["position"].items() >= (FORMAT_1["position"] | {"format": 2}).items()
+    assert stored["position"].items() >= (FORMAT_1["position"] | {"format": 3}).items()
     assert stored["topic:shop.public.orders"] == FORMAT_1["topic:shop.public.orders"]
     merged = stored[f"definition:{OID}"] | stored[f"table:{OID}"] | {"incomplete": state.incomplete}
     reshaped = {name: old[name] for name in ("copying", "hidden")}
@@ -101,8 +101,8 @@ def test_a_superseding_checkpoint_removes_every_key_that_it_lacks():
 
 
 def test_a_later_format_is_refused_by_number():
-    with pytest.raises(SetupError, match="has format 3"):
-        parsed({"position": {"format": 3}})
+    with pytest.raises(SetupError, match="has format 4"):
+        parsed({"position": {"format": 4}})
 
 
 def test_tables_without_a_position_are_no_checkpoint():

@@ -19,7 +19,7 @@ from walferry.state.notes import Note
 from walferry.state.table_definition import DEFINITION_JSON, HiddenColumn
 from walferry.state.table_state import STATE_JSON, Fault, Position, TableState
 
-FORMAT = 2
+FORMAT = 3
 _ABOVE_CLOCK_EPOCHS = 1 << 31  # release 0.2.0 took the clock's seconds for an epoch
 _LAYOUT = TypeAdapter(Layout)
 
@@ -174,7 +174,7 @@ class Checkpoint:
         """`unchanged` are states that were parsed from these very records before."""
         if "position" not in stored:
             return None
-        if (found := json.loads(stored["position"])["format"]) not in (1, FORMAT):
+        if (found := json.loads(stored["position"])["format"]) not in range(1, FORMAT + 1):
             raise SetupError(
                 f"the checkpoint has format {found:d}, and this walferry reads formats up to {FORMAT}",
                 fix="run the release that wrote it, or a later one",
@@ -186,7 +186,7 @@ class Checkpoint:
             kind, _, name = key.partition(":")
             if kind == "topic":
                 topics[name] = _LAYOUT.validate_json(value)
-            elif kind == "table" and found == FORMAT and int(name) in unchanged:
+            elif kind == "table" and found > 1 and int(name) in unchanged:
                 checkpoint._tables[int(name)] = unchanged[int(name)]
             elif kind == "table":
                 checkpoint._load_table(int(name), json.loads(value), stored.get(f"definition:{name}"))
