@@ -44,10 +44,14 @@ class XidSnapshot:
     def unseen(self, xids: Iterable[int]) -> set[int]:
         return {xid for xid in xids if not self.sees(xid)}
 
-    def row_condition(self) -> str:
-        """SQL for the rows that an exported snapshot saw, to be asked in a later one."""
-        running = ",".join(map(str, sorted(self.running)))
-        return f"age(xmin) > age('{self.xmax}'::xid) AND NOT xmin = ANY('{{{running}}}'::xid[])"
+    def row_condition(self, filenodes: Iterable[int]) -> str:
+        """SQL for the rows that an exported snapshot saw in these files, to be asked in a later one.
+
+        A rewrite can give every row a new `xmin`, so any row of another file may be one of them.
+        """
+        running, files = (",".join(map(str, sorted(each))) for each in (self.running, filenodes))
+        was_seen = f"age(xmin) > age('{self.xmax}'::xid) AND NOT xmin = ANY('{{{running}}}'::xid[])"
+        return f"{was_seen} OR pg_relation_filenode(tableoid) <> ALL('{{{files}}}'::oid[])"
 
 
 def current_snapshot(connection: Connection) -> XidSnapshot:

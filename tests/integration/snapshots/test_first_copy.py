@@ -200,3 +200,23 @@ def test_snapshot_never_copies_nothing_until_it_is_asked_to(pipeline, db):
     with awaiting(pipeline, "copied a table", "t"):
         request(pipeline, "t")
     pipeline.assert_mirrors("t")
+
+
+@pytest.mark.versions
+def test_an_outbox_that_is_rewritten_during_its_first_copy_loses_no_event(db, pipeline):
+    db.execute("""
+        CREATE TABLE outbox (id int PRIMARY KEY, aggregatetype text, aggregateid text, payload text);
+        INSERT INTO outbox SELECT n, 'order', 'one', n FROM generate_series(1, 2000) n""")
+    topic = f"{pipeline.name}.events"
+    pipeline.configure(outbox_tables="public.outbox", outbox_topic=topic)
+    pipeline.publish()
+    daemon = pipeline.launch(snapshot_rows_per_second=20)
+    daemon.wait_until(lambda: list(pipeline.kafka.scan(topic)), "an event")
+    daemon.kill()
+    assert len(list(pipeline.kafka.scan(topic))) < 2000
+
+    db.execute("ALTER TABLE outbox ALTER id TYPE bigint")
+    pipeline.start(snapshot_rows_per_second=0)
+    pipeline.drain()
+
+    assert {int(record.raw_value) for record in pipeline.kafka.scan(topic)} == set(range(1, 2001))

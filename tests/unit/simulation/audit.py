@@ -165,6 +165,9 @@ class OutboxAudit(TableAudit):
         """Whether each row that is older than the slot has been published."""
         self.copy_can_start_over = False
         """It does on a server that cannot scan a range, and then repeats those rows."""
+        self.was_rewritten = False
+        """Its first copy cannot then tell old rows from new ones, and repeats any."""
+        self._streamed = set()
 
     def note_commit(self, transaction):
         for change in transaction.changes:
@@ -177,10 +180,13 @@ class OutboxAudit(TableAudit):
     def take_event(self, number):
         """Gives the position of its commit, or None for a row from before the slot."""
         if number in self._from_before:
-            is_due = self.copy_can_start_over or not self._from_before[number]
+            is_due = self.copy_can_start_over or self.was_rewritten or not self._from_before[number]
             require(is_due, _OLD_EVENTS, self.heap.name, number)
             self._from_before[number] = True
             return None
+        if self.was_rewritten and number in self._streamed:
+            return None
+        self._streamed.add(number)
         self._take_change((number,))
         return self._events[self._next - 1].commit_lsn
 

@@ -1,5 +1,6 @@
 """Models of the workers that read tables and topics. Each takes the steps that its real one takes in SQL."""
 
+import re
 from dataclasses import replace
 
 from tests.unit.simulation.catalog import denied
@@ -102,7 +103,8 @@ class Chunks(Reads):
             if each.tid in tids and heap.leaf_of(each.row) == request.leaf.oid
         ]
         if request.where:  # the only condition here is that of an outbox's first copy
-            versions = [each for each in versions if self._world.exported.sees(each.xmin)]
+            is_rewritten = str(file.node) not in re.findall(r"\d+", request.where.partition("filenode")[2])
+            versions = [each for each in versions if is_rewritten or self._world.exported.sees(each.xmin)]
         fitting = min(request.limits.rows, random.choice([1, 2, 4, 8]))  # as the budget of bytes cuts a page
         if rest := versions[fitting:]:
             tids = range(tids.start, rest[0].tid)

@@ -38,6 +38,13 @@ NARROW = {
         "steps": 100,
         "trouble_rate": 0.2,
     },
+    "an outbox is rewritten or truncated during its first copy": {
+        "troubles": ("rewrite", "truncate", "crash"),
+        "tables": ("outbox", "outbox_2"),
+        "creates_slot": True,
+        "steps": 20,
+        "trouble_rate": 0.3,
+    },
     "a sweep is due before the rows that it must delete are committed": {
         "troubles": ("truncate",),
         "longest_batch_seconds": 15,

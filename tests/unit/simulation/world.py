@@ -33,9 +33,8 @@ _OUTBOXES = {
     "outbox_payload_column": "big",
 }
 _REQUESTS = ("copy", "repair", "cancel", "pause", "discard")
-# A copy or a repair of an outbox is refused, and cancelling its first copy gives events up. So does a rewrite
-# during that copy, which goes by each row's xmin.
-_NOT_OF_OUTBOXES = ("copy", "repair", "cancel", "rewrite")
+# A copy or a repair of an outbox is refused, and cancelling its first copy gives events up.
+_NOT_OF_OUTBOXES = ("copy", "repair", "cancel")
 _TROUBLES = (*_REQUESTS, "crash", "truncate", "rewrite", "lock", "oversize", "revoke", "reject")
 
 
@@ -372,6 +371,8 @@ class World:
                 self.postgres.truncate(transaction, heaps)
 
     def _rewrite(self, table):
+        if table.heap.is_outbox:
+            table.was_rewritten = True
         with self._alone_on([table.heap]) as transaction:
             self.postgres.rewrite(transaction, table.heap)
 

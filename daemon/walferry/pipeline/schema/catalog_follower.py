@@ -168,6 +168,8 @@ class CatalogFollower:
     def note_truncate(self, oid: int, commit_lsn: int, xid: int) -> None:
         if oid in self._store.carried:
             self._store.apply(oid, transitions.truncated, commit_lsn, xid)
+            if self._store.carried[oid].plan.outbox and self._store.states[oid].copying:
+                self._store.apply(oid, transitions.copy_finished, None)  # the stream brings every later row
             if self._settings.on_truncate == "delete":
                 self.request_sweep(oid)
             elif not self._store.carried[oid].plan.records_truncates:

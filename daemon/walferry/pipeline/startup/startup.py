@@ -89,7 +89,8 @@ def request_earlier_events(store: TableStore, follower: CatalogFollower, slot_sn
     """Asks for a copy of each outbox's events from before a new slot. The stream has the later ones."""
     for oid, table in list(store.carried.items()):
         if table.plan.outbox:
-            follower.request_copy(oid, sweep=False, where=slot_snapshot.row_condition())
+            filenodes = [leaf.filenode for leaf in table.definition.leaves.values()]
+            follower.request_copy(oid, sweep=False, where=slot_snapshot.row_condition(filenodes))
 
 
 class Startup:
