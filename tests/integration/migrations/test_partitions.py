@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.pipelines import succeed
+from tests.support.oracle import Source
+from tests.support.pipelines import away, succeed
 
 PARTITION = """
     CREATE TABLE t_all PARTITION OF t FOR VALUES FROM (0) TO (100);
@@ -85,3 +86,37 @@ def test_a_new_partition_or_a_truncate_beside_another_table_costs_no_sweep(pipel
     succeed(pipeline, "status", "--wait-drained")
     assert pipeline.records("other")
     assert not pipeline.daemon.logs("sweeping a table")
+
+
+@pytest.mark.extended
+def test_a_keyless_partition_that_is_made_again_under_its_name_leaves_no_row_behind(
+    own_postgres, own_pipeline, kafka
+):
+    """Without publish_via_partition_root, each partition has a topic of its own."""
+    db = own_postgres(15).create_database()
+    pipeline, names = own_pipeline(db, kafka), [f"t_{number}" for number in range(6)]
+
+    def create(number):
+        return f"""
+            CREATE TABLE t_{number} PARTITION OF t FOR VALUES IN ({number});
+            ALTER TABLE t_{number} REPLICA IDENTITY FULL;"""
+
+    def replace(number):
+        """The even ones end empty, and the first two are written to only before they are known."""
+        write = f"INSERT INTO t VALUES ({number}, 1), ({number}, 2); UPDATE t_{number} SET v = 3 WHERE v = 2;"
+        refill = f"INSERT INTO t VALUES ({number}, 4)" if number % 2 else ""
+        return f"{write} DROP TABLE t_{number}; {create(number)} {refill}"
+
+    db.execute("CREATE TABLE t (id int, v int) PARTITION BY LIST (id);" + "".join(map(create, range(2, 6))))
+    pipeline.publish("FOR ALL TABLES")
+    pipeline.start(topic_partitions=1)
+    for number in (2, 3):
+        db.execute(replace(number))
+    pipeline.drain()
+    with away(pipeline):
+        for statement in (create(0), create(1), *map(replace, (0, 1, 4, 5))):
+            db.execute(statement)
+    pipeline.drain()
+    succeed(pipeline, "status", "--wait-drained")
+
+    assert Source(db, names).complaints_of_topics(pipeline) == {}

@@ -191,3 +191,31 @@ def test_each_commit_shows_one_moment_through_large_values_and_a_truncate(db, pi
     catch_up()
     seen = [rows for (rows,) in replica.rows("SELECT rows FROM seen GROUP BY rows ORDER BY min(at)")]
     assert [rows for rows in seen if rows != "10a"] == ["11a", "12b", "20c"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("together", [True, False])
+def test_a_generated_column_that_is_unpublished_around_a_write_keeps_its_values(
+    db, pipeline, own_pipeline, own_postgres, kafka, replica, duck, together
+):
+    if db.server.major < 18:
+        db = own_postgres(18).create_database()
+        pipeline = own_pipeline(db, kafka)
+    db.execute("""
+        CREATE TABLE t (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (id * 2) STORED, v text);
+        CREATE TABLE keyless (LIKE t INCLUDING GENERATED);
+        INSERT INTO t (id, v) VALUES (1, 'a'), (2, 'b'); INSERT INTO keyless (id, v) SELECT id, v FROM t""")
+    pipeline.publish("FOR ALL TABLES WITH (publish_generated_columns = stored)")
+    pipeline.start(consumer_metadata="true")
+    assert mirror_once(pipeline, replica.url).returncode == 0
+
+    turn = f"ALTER PUBLICATION {pipeline.name} SET (publish_generated_columns = {{}})"
+    write = "INSERT INTO t (id, v) VALUES (3, 'c'); INSERT INTO keyless (id, v) VALUES (3, 'c')"
+    steps = [turn.format("none"), write, turn.format("stored")]
+    for step in ["; ".join(steps)] if together else steps:
+        db.execute(step)
+        assert pipeline.command("status", "--wait-drained").returncode == 0
+
+    for target in (replica, duck):
+        assert mirror_once(pipeline, target.url).returncode == 0
+        assert Source(db, ["t", "keyless"]).complaints_of_mirror(target) == {}
