@@ -20,11 +20,14 @@ _NAMING_TYPES = {
     *("regconfig", "regdictionary", "regcollation"),
 }
 
+# The row of the system column `ctid` is written when the table is created, and never again.
 _COLUMNS = """
-    SELECT attrelid, attnum, attname, attisdropped, atttypid, format_type(atttypid, atttypmod),
-           a.xmin || ':' || to_hex(hashtext(concat(a, adbin))), atthasdef OR attidentity <> ''
-    FROM pg_attribute a LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-    WHERE attrelid IN (SELECT unnest(%s::oid[])) AND attnum > 0
+    SELECT a.attrelid, a.attnum, a.attname, a.attisdropped, a.atttypid, format_type(a.atttypid, a.atttypmod),
+           a.xmin || ':' || to_hex(hashtext(concat(a, adbin))), a.atthasdef OR a.attidentity <> '',
+           a.xmin = created.xmin AND a.cmin = created.cmin
+    FROM pg_attribute a LEFT JOIN pg_attrdef ON (adrelid, adnum) = (a.attrelid, a.attnum)
+    JOIN pg_attribute created ON (created.attrelid, created.attnum) = (a.attrelid, -1)
+    WHERE a.attrelid IN (SELECT unnest(%s::oid[])) AND a.attnum > 0
 """
 # A partitioned table stores no rows, so only its leaves have this flag.
 _FILLED = """
@@ -67,6 +70,7 @@ class ColumnTrace:
     is_filled: bool = False  # rows from before it was added hold the default that it had then
     types: frozenset[int] = frozenset()  # the user-defined types in it, at any depth
     names_objects: bool = False  # it holds regclass or a like type, at any depth
+    is_original: bool = False  # no DDL has touched it since its table was created
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +118,7 @@ def read_traces(
     traces = {}
     for table in tables:
         columns, published = {}, set(table.columns)
-        for _number, name, _is_dropped, type_oid, declared, stamp, has_default in attributes[table.oid]:
+        for _, name, _, type_oid, declared, stamp, has_default, is_original in attributes[table.oid]:
             if name in published:
                 inner = list(types.within(type_oid))
                 columns[shared(name)] = ColumnTrace(
@@ -124,6 +128,7 @@ def read_traces(
                     is_filled=name in filled[table.oid],
                     types=shared(frozenset(each.oid for each in inner if each.oid >= _FIRST_USER_OID)),
                     names_objects=any(each.name in _NAMING_TYPES for each in inner),
+                    is_original=is_original,
                 )
         traces[table.oid] = Traces(
             StampedColumns(columns),

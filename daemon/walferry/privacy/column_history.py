@@ -69,6 +69,18 @@ class SeenTable:
         )
         return replace(now, history=history)
 
+    def untouched_in(self, numbers: Collection[int]) -> Self:
+        """For a new table, which has had these columns, as they are, since it was created."""
+        if self.history is None:
+            return self
+        touched = self.history.touched.difference(numbers)
+        return replace(self, history=self.history.model_copy(update={"touched": touched}))
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the slot holds changes from before any look had shown the table."""
+        return self.history is not None and self.history.last_number == 0
+
     def candidates(self, names: Sequence[str], key: Collection[str]) -> list[set[int]] | None:
         """For each of a message's columns, the numbers that it may have. None if no reading fits.
 

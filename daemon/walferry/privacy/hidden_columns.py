@@ -69,6 +69,7 @@ class HiddenColumns:
             values, has_spread = self._values(rows), False
             for source in sources.values():
                 has_spread |= self._hide_new_columns(source, values)
+                has_spread |= self._hide_former_namesakes(source.table)
         return {oid: replace(source, table=self._marked(source, values)) for oid, source in sources.items()}
 
     def all_today(self, connection: Connection, sources: Mapping[int, SourceTable]) -> dict[int, SourceTable]:
@@ -87,7 +88,8 @@ class HiddenColumns:
         known.names.add(table.name)
         values = self._values(_row_types(connection, [table]))
         candidates = dict(zip((each.name for each in table.columns), known.candidates(table), strict=True))
-        inherited, withheld, layout = {}, set(), []
+        inherited, withheld, layout = {}, set(), {}
+        is_in_place = known.keeps_hidden_names(list(candidates))
         for column in table.columns:
             own, possible = rules.own(table, column), candidates[column.name]
             others = values.in_partitions(known.lenders, column)
@@ -97,19 +99,21 @@ class HiddenColumns:
                 others += values.within(column)
             evident = own + rules.inherited(table, column, others)
             hidden_as = rules.strictest(evident + rules.inherited(table, column, possible.hidden_as))
-            layout.append((column.name, hidden_as))
+            layout[column.name] = hidden_as
             if hidden_as is None:
                 continue
             if not evident and possible.may_be_clear:
                 withheld.add(column.name)
+                if is_in_place and not possible.numbers:
+                    layout[column.name] = None  # or a rebuilt table would lose this column for good
                 continue
             if hidden_as not in own:
                 inherited[column.name] = hidden_as
             # A `keep` step leaves out the former name of a column that was renamed in it, which is no secret.
             if hidden_as.by is not HiddenBy.KEEP or not known.had_in_clear(column.name):
                 self._learn(table.oid, column.name, hidden_as, candidates)
-        names = set(known.doubted_names())
-        known.streamed = [*(each for each in known.streamed if each != tuple(layout)), tuple(layout)]
+        names, streamed = set(known.doubted_names()), tuple(layout.items())
+        known.streamed = [*(each for each in known.streamed if each != streamed), streamed]
         if names != set(known.doubted_names()):
             self._reconsider_new_columns()
         return replace(table, hiding=Hiding(inherited, frozenset(withheld)))
@@ -242,6 +246,25 @@ class HiddenColumns:
             if found := self._rules.inherited(table, column, dict.fromkeys(found)):
                 was = [known.hidden[number].hidden_as] if number in known.hidden else []
                 has_spread |= known.hide(number, self._rules.strictest(was + found) or found[0], column.name)
+        return has_spread
+
+    def _hide_former_namesakes(self, table: Table) -> bool:
+        """In a new table, hides each column that can have had a hidden one's name, unseen by the stream.
+
+        That takes a message which looks like today's table, and so never comes to `past`. Returns whether it
+        hid anything more.
+        """
+        known, has_spread = self._known[table.oid], False
+        if not (known.hidden and known.seen and known.seen.is_new):
+            return False
+        columns = dict(zip(known.seen.columns, table.columns, strict=True))
+        hidden = {number: each.hidden_as for number, each in known.hidden.items()}
+        for number, possible in zip(columns, known.candidates(table), strict=True):
+            if number not in hidden:
+                continue
+            for other in (possible.numbers & columns.keys()) - hidden.keys():
+                if self._rules.inherited(table, columns[other], [hidden[number]]):
+                    has_spread |= known.hide(other, hidden[number], columns[other].name)
         return has_spread
 
     def _learn(self, oid: int, name: str, hidden_as: HiddenAs, candidates: Mapping[str, Candidates]) -> None:

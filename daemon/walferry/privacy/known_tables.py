@@ -72,6 +72,9 @@ class KnownTable:
         now = SeenTable(columns, traces.last_number)
         before = self._guess_earlier(now) if is_baseline else self.seen or SeenTable({}, 0)
         self.seen, self.key = before.becomes(now, lsn), source.table.key
+        if not before.last_number:
+            original = [number for number, it in columns.items() if traces.columns[it.name].is_original]
+            self.seen = self.seen.untouched_in(original)
         self.is_gone = self.is_passed = False
         self.partitions = tuple(leaf.oid for leaf in source.published.leaves)
         self.names.add(source.table.name)
@@ -133,6 +136,11 @@ class KnownTable:
         old_columns = [*self.seen.layouts[0].items(), *old_names.items()]
         return any(it == name and number not in self.hidden for number, it in old_columns)
 
+    def keeps_hidden_names(self, names: list[str]) -> bool:
+        """Whether a message has each hidden column's name where changes to other columns would leave it."""
+        layouts = (each for each in self.layouts() if any(hidden for _, hidden in each))
+        return any(_keeps_hidden_names(layout, names) for layout in layouts)
+
     def had_type(self, column: Column) -> bool:
         """Whether a column has had this name and type since before the slot's position."""
         if self.seen is None:
@@ -162,9 +170,12 @@ class KnownTable:
     def holders(self, name: str, message: Mapping[str, Candidates]) -> set[int]:
         """The columns to hide, since the one of this name in a message had hidden values.
 
-        That is each one that it may be, unless the message makes sense without hiding a published column.
+        That is each one that it may be. Only in a table that an earlier look has shown, a reading is
+        preferred in which the message makes sense without hiding a published column.
         """
         numbers, layout = message[name].numbers, self.seen.layout if self.seen else {}
+        if self.seen and self.seen.is_new:
+            return numbers
         if already_hidden := numbers & self.hidden.keys():
             return already_hidden
         dropped = numbers - layout.keys()
@@ -177,15 +188,28 @@ class KnownTable:
     def _candidates_by_place(self, names: list[str], key: tuple[str, ...]) -> list[Candidates]:
         """For a table that is gone, so that the catalog cannot tell which columns were touched.
 
-        A layout that the message repeats is believed. If there is none, or the message before this one had
-        another, all that holds is that a column never moves to a later place.
+        All that holds is that a column never moves to a later place. Even a message that repeats a layout
+        can follow a drop, after which a hidden column was given its neighbour's name.
         """
         layouts = list(self.layouts())
         repeated = [each for each in layouts if [name for name, _ in each] == names[: len(each)]]
-        changed = [each for each in self.streamed[-1:] if each not in repeated] if repeated else layouts
         found = []
         for place, name in enumerate(names):
             certain = [hidden for each in repeated for _, hidden in each[place : place + 1] if hidden]
-            possible = [hidden for each in changed for _, hidden in each[place:] if hidden]
+            possible = [hidden for each in layouts for _, hidden in each[place:] if hidden]
             found.append(Candidates(certain if name in key else certain + possible, not certain, set()))
         return found
+
+
+def _keeps_hidden_names(layout: Layout, names: list[str]) -> bool:
+    """Such a name is at its place or before it, and no other name has crossed it."""
+    former = [name for name, _ in layout]
+    for place, (name, hidden) in enumerate(layout):
+        if hidden is None:
+            continue
+        if name not in names[: place + 1]:
+            return False
+        now = names.index(name)
+        if set(names[:now]) & set(former[place:]) or set(names[now:]) & set(former[:place]):
+            return False
+    return True

@@ -72,10 +72,11 @@ def test_the_backlog_stays_hidden_after_its_column_is_renamed_or_dropped(
 
     follower = migrate(sql, [*steps, *rest], restart=restart)
 
-    assert follower.streamed == {"users": [ANN]}
-    assert [row for rows in follower.copied().values() for row in rows] == [ANN] * (
-        first != "DROP TABLE users"
-    )
+    if first == "DROP TABLE users":  # nothing shows any more that `name` was not the hidden column
+        assert (follower.streamed, follower.copied()) == ({"users": [{"id": 1, "city": "Oslo"}]}, {})
+    else:
+        assert follower.streamed == {"users": [ANN]}
+        assert list(follower.copied().values()) == [[ANN]]
 
 
 @pytest.mark.parametrize("migration", ["DROP ssn", "RENAME ssn TO tax_id"])
@@ -172,6 +173,64 @@ def test_a_later_table_with_a_protected_ones_columns_or_rows_is_hidden_alike(sql
     assert any(
         "public.later." in each and "is hidden like public.users.ssn" in each for each in follower.warnings
     )
+
+
+SHIFT = "ALTER TABLE {0} DROP name; ALTER TABLE {0} RENAME ssn TO name; ALTER TABLE {0} ADD ssn text"
+SWAP = "; ".join(f"ALTER TABLE users RENAME {each}" for each in ("ssn TO x", "{0} TO ssn", "x TO {0}"))
+LAST = "CREATE TABLE users (id int PRIMARY KEY, name text, ssn text)"
+
+
+@pytest.mark.parametrize("given", [EXCLUDED, DROPPED, {"exclude_columns": "*.ssn"}])
+@pytest.mark.parametrize("ending", ["", "ALTER TABLE {0} ADD v int", "DROP TABLE {0}"])
+@pytest.mark.parametrize("table", ["users", "later"])
+def test_a_hidden_column_that_takes_its_neighbours_name_and_leaves_the_same_names_stays_hidden(
+    sql, table, ending, given
+):
+    statements = [
+        f"INSERT INTO users VALUES (1, 'Ann', '{MARK}'); CREATE TABLE later AS TABLE users",
+        f"{SHIFT}; INSERT INTO {{0}} VALUES (2, '{MARK}'); {ending}".format(table),
+    ]
+    follower = migrate(sql, statements, tables=LAST, given=given)
+    assert len(follower.streamed[table]) == 2
+    assert MARK not in f"{follower.streamed} {follower.copied()}"
+
+
+@pytest.mark.parametrize("separator", [";", "|"], ids=["in one transaction", "in several"])
+def test_a_shadow_table_without_an_earlier_column_keeps_the_hidden_ones_neighbour(sql, separator):
+    statements = """
+        CREATE TABLE later (LIKE users INCLUDING ALL); ALTER TABLE later DROP age;
+        ALTER TABLE later ADD v int; INSERT INTO later SELECT id, name, ssn FROM users"""
+    follower = migrate(
+        sql,
+        [f"INSERT INTO users VALUES (1, 7, 'Ann', '{MARK}')", *statements.replace(";", separator).split("|")],
+        tables=LAST.replace("name", "age int, name"),
+    )
+    assert follower.streamed["later"] == follower.copied()["later"] == [{"id": 1, "name": "Ann", "v": None}]
+
+
+@pytest.mark.parametrize(
+    ("migration", "row"),
+    [
+        ("ALTER TABLE users RENAME city TO town", {"id": 1, "name": "Ann", "town": "Oslo"}),
+        ("ALTER TABLE users RENAME name TO nick", {"id": 1, "nick": "Ann", "city": "Oslo"}),
+        ("ALTER TABLE users DROP city", {"id": 1, "name": "Ann"}),
+        ("ALTER TABLE users DROP name", {"id": 1, "city": "Oslo"}),
+        ("ALTER TABLE users RENAME ssn TO code", {"id": 1, "city": "Oslo"}),
+        ("ALTER TABLE users DROP name; ALTER TABLE users RENAME ssn TO name", {"id": 1}),
+        (f"ALTER TABLE users DROP name; {SWAP.format('city')}", {"id": 1}),
+        (SWAP.format("name"), {"id": 1, "city": "Oslo"}),
+    ],
+)
+def test_a_table_that_is_migrated_and_then_rebuilt_unseen_loses_more_only_if_the_hidden_name_moved(
+    sql, migration, row
+):
+    rebuild = """
+        CREATE TABLE shadow (LIKE users INCLUDING ALL); INSERT INTO shadow TABLE users;
+        DROP TABLE users; ALTER TABLE shadow RENAME TO users"""
+    rewrite = "WITH gone AS (DELETE FROM users RETURNING *) INSERT INTO users TABLE gone"
+    follower = migrate(sql, [ROW, migration, rewrite, rebuild])
+    assert follower.copied() == {"users": [row]}
+    assert MARK not in str(follower.streamed)
 
 
 def test_a_copy_whose_hidden_column_was_dropped_at_once_keeps_its_other_columns(sql):

@@ -84,7 +84,7 @@ class Trial:
         back_at = killed_at + dice.randint(1, migrations // 2 + 1)
         for table in self._tables:
             table.history.clear()
-            table.was_migrated = False
+            table.has_moved_secret = False
         for step in range(migrations):
             if step == killed_at:
                 pipeline.daemon.kill()
@@ -107,7 +107,7 @@ class Trial:
             together = dice.random() < 0.5
             if table.run(statements, together=together):
                 break
-        table.was_migrated = True
+        table.has_moved_secret |= "secret" in kind
         self.done.update(["migrations", kind])
         self.done["while the daemon was stopped"] += not is_running
         self.done["in several transactions"] += len(statements) > 1 and not together

@@ -111,7 +111,7 @@ class RandomTable:
 
     def __init__(self, connection, name, layout, dice):
         self.name, self.layout, self.history = name, layout, []
-        self.was_migrated = False
+        self.has_moved_secret = False
         """Since the daemon last caught up."""
         self._connection, self._dice, self._numbers = connection, dice, itertools.count(1)
         self._alter = "ALTER TABLE {t}_parent" if layout == "child" else "ALTER TABLE {t}"
@@ -169,9 +169,8 @@ class RandomTable:
             kinds |= self._of_partitions()
         if self.layout not in ("partitioned", "child"):
             kinds["become a partition and back"] = self._as_a_partition("{t}")
-            # The catalog cannot explain the earlier migrations of a table that is gone. walferry then doubts
-            # which of its columns was the secret, and hides more of its successor than the oracle expects.
-            if not self.was_migrated:
+            # Nothing tells where the secret went in a table that is gone, so its successor gets more hidden.
+            if not self.has_moved_secret:
                 kinds |= self._rebuilds()
         return kinds | self._of_the_secret()
 

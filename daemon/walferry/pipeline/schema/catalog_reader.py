@@ -179,6 +179,12 @@ class CatalogReader:
         oid, known = relation.oid, self._definitions.get(relation.oid)
         table = describe_past(connection, relation, types, known.key if known else ())
         plan = self._planner.plan(self._hidden.past(connection, table))
+        if oid not in self._carried and (withheld := plan.table.hiding.withheld):
+            log.warning(
+                "the last changes of a table that is gone lack columns that cannot be told from a hidden one",
+                table=str(table),
+                columns=sorted(withheld),
+            )
         if known is None and oid not in self._faulty:
             self._leaving[oid] = server.wal_mark(connection)  # it came and went unseen
         heir = heir_of(plan, self._carried.values())
