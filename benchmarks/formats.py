@@ -11,7 +11,7 @@ _FORMATS = {
     "Protobuf": {"format": "protobuf"},
     "Protobuf with Avro's modes": {"format": "protobuf", "decimal_mode": "logical", "time_mode": "logical"},
 }
-_ORDER = {
+ORDER = {
     "id": ("int8", "123456"),
     "customer_id": ("int4", "23456"),
     "status": ("text", "shipped"),
@@ -28,8 +28,8 @@ _ROWS, _RUNS = 5000, 40
 
 def row_costs() -> Iterator[tuple[str, float, int]]:
     """Each format's microseconds for a streamed insert at their best, and the bytes of its value."""
-    table = wire.table(**{name: kind for name, (kind, _) in _ORDER.items()})
-    frames = [wire.insert(*(text for _, text in _ORDER.values()), lsn=30_000_000 + n) for n in range(_ROWS)]
+    table = wire.table(**{name: kind for name, (kind, _) in ORDER.items()})
+    frames = [wire.insert(*(text for _, text in ORDER.values()), lsn=30_000_000 + n) for n in range(_ROWS)]
     encoders = {name: wire.encoder(table, **settings) for name, settings in _FORMATS.items()}
     best = dict.fromkeys(encoders, float("inf"))
     for _ in range(_RUNS):  # the formats take turns, so that a busy moment slows them alike

@@ -9,6 +9,7 @@ from dataclasses import replace
 from walferry.clock import Clock
 from walferry.errors import OutageError
 from walferry.health.facts import Silence, Wait
+from walferry.user_code import RunningCalls
 
 _WAIT_EXPIRY_SECONDS = 3
 
@@ -54,6 +55,7 @@ class Watchdog:
         self._owner = threading.get_ident()
         self._beats = {self._owner: (time.monotonic(), "starting")}
         self._answers: dict[int, tuple[float, str]] = {}
+        self._calls = RunningCalls()
         self._aborted = threading.Event()
         self._lock = threading.Lock()
         self._interrupters: list[Callable[[], None]] = []
@@ -115,10 +117,14 @@ class Watchdog:
             interrupt()
 
     def silences(self) -> list[Silence]:
-        """One for each server that is listened to, and one for each watched thread."""
+        """One for each server that is listened to, watched thread, and running call of a user's function."""
         now = time.monotonic()
         servers = [Silence(complaint, now - at) for at, complaint in self._answers.copy().values()]
-        return servers + self._threads_silences()
+        calls = [
+            Silence(f"function {call.reference} has not returned", call.seconds, call.thread == self._owner)
+            for call in self._calls.current()
+        ]
+        return servers + calls + self._threads_silences()
 
     def longest_silence(self) -> Silence:
         """That of the watched thread which has not beaten for the longest."""
@@ -134,6 +140,8 @@ class Watchdog:
     def abort_if_stalled(self) -> None:
         at, activity = min(self._beats.copy().values())
         if (seconds := time.monotonic() - at) > self.patience:
+            if hanging := [call for call in self._calls.current() if call.seconds > seconds / 2]:
+                activity = f"running function {hanging[0].reference}"
             self.abort(OutageError(f"no progress for {seconds:.0f} s while {activity}", reason="stall"))
 
     def spawn(self, work: Callable[[], None], name: str) -> threading.Thread:

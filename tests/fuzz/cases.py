@@ -103,7 +103,7 @@ class Fuzzer:
         for _ in range(cases):
             stream, samples = self._random.choice(self._targets)
             plan = stream.plans[1]
-            plan.size_limit = self._random.choice([10**6] * 5 + [5000])
+            plan.size_limit.bytes = self._random.choice([10**6] * 5 + [5000])
             text = self._random.choice(samples)
             damage_value = self._random.random() < 0.7
             if damage_value:

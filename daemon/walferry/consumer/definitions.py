@@ -9,7 +9,13 @@ from pydantic import ValidationError
 
 from walferry.errors import SetupError
 from walferry.records import header
-from walferry.records.schema_records import FORMAT, ColumnRecord, SchemaRecord, TableRecord
+from walferry.records.schema_records import (
+    FORMAT,
+    FORMAT_WITH_KEY_FIELDS,
+    ColumnRecord,
+    SchemaRecord,
+    TableRecord,
+)
 
 
 class Truncate(NamedTuple):
@@ -180,7 +186,7 @@ def _parse(topic: str, value: bytes) -> SchemaRecord:
         record = SchemaRecord.model_validate_json(value)
     except ValidationError:
         record = None
-    if record is None or record.format != FORMAT:
+    if record is None or record.format not in (FORMAT, FORMAT_WITH_KEY_FIELDS):
         raise SetupError(
             f"topic {topic} holds a record that is no definition which this release of walferry can read",
             fix="use the pipeline's release or a later one; if another program writes to that topic, "

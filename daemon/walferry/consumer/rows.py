@@ -87,7 +87,10 @@ class RowDecoder:
     ) -> None:
         self.table, self.record, self.version = table, record, version
         by_name = {column.name: column for column in record.columns}
-        self._key_columns = [by_name[name] for name in record.key]
+        self._key_columns = [
+            by_name[name].model_copy(update={"name": field})
+            for name, field in zip(record.key, record.key_fields or record.key, strict=True)
+        ]
         self._row = _Columns(record.columns, record.value_format, registry, text)
         self._key = _Columns(self._key_columns, record.key_format, registry, text)
         # Text is passed on unchecked, so only Python's values show that a key does not fit its type.
@@ -140,7 +143,7 @@ class RowDecoder:
 
     def check_key(self, key: bytes) -> None:
         reader, tag = self._key.reader, self.record.tag
-        names = {reader.field_name(name) for name in self.record.key}
+        names = {reader.field_name(column.name) for column in self._key_columns}
         if tag:
             names.add(reader.field_name(tag[0]))
         if reader.fields(key).keys() != names:

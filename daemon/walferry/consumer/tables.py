@@ -49,7 +49,7 @@ class ColumnSchema:
     """A published column."""
 
     number: int
-    """It stays the same when the column is renamed or given another type."""
+    """It stays through a rename or a change of type. That of a field which a step adds is negative."""
     name: str
     type: ColumnType
 

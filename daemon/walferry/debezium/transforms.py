@@ -86,7 +86,9 @@ def _translate_one(transform: Options, java_class: str, chain: Chain, predicate:
         transform.refuse(
             f"type={java_class}",
             "It is a script, custom code, or a transform that walferry has no step for.",
-            "move this transform to the consumers, and take it out of a copy of the file",
+            "take it out of a copy of the file, and write it as a Python function for WALFERRY_TRANSFORMS: "
+            "`where module:function` filters rows, and `compute FIELD=module:function` makes a field, "
+            "from which `topic from FIELD` can route",
         )
         transform.ignore_rest("it belongs to a transform that was not translated")
 

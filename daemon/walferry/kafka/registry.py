@@ -88,12 +88,13 @@ class Registry(RegistryReader):
         key_format = formats(self.schemas)[self._settings.key_format]
         if not (isinstance(key_format, RegistryFormat) and plan.key_schema):
             return None
-        schema = SubjectSchema(f"{plan.topic}-key", key_format.schema_type, plan.key_schema, str(plan.table))
+        schema = key_format.key_schema(plan.key_schema, f"{plan.topic}-key", str(plan.table))
         known = self.schemas.get(schema)
         if known and known.id < _FIRST_PROVISIONAL_ID:
             return known.id
-        if (found := self._client.find(schema)) is not None and not known:
-            self.schemas.add(schema, Registered(found, schema.text))
+        revised = self._revised(schema)
+        if (found := self._client.find(revised)) is not None and not known:
+            self.schemas.add(schema, Registered(found, revised.text))
         return found
 
     def register_schemas(self, schemas: Iterable[SubjectSchema]) -> None:
@@ -115,9 +116,13 @@ class Registry(RegistryReader):
             registered = self._identified(schema)
         else:
             with self._writing:  # two tables of one topic must not both revise the same version
-                text = schema.revise(self._client.versions(schema.subject, schema.type))
-                registered = self._identified(replace(schema, text=text))
+                registered = self._identified(self._revised(schema))
         self.schemas.add(schema, registered)
+
+    def _revised(self, schema: SubjectSchema) -> SubjectSchema:
+        if schema.revise is None:
+            return schema
+        return replace(schema, text=schema.revise(self._client.versions(schema.subject, schema.type)))
 
     def _identified(self, schema: SubjectSchema) -> Registered:
         # Looking first keeps the ids that are in use, and needs no right to write.

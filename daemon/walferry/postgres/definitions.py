@@ -131,7 +131,7 @@ def describe_past(
         types = read_types(connection, (column.type_oid for column in relation.columns), announced)
     table = describe(relation, definition, types, known_key)
     # Today's column of a name need not be the one that had the name then.
-    return replace(table, columns=tuple(replace(column, number=0) for column in table.columns))
+    return replace(table, columns=tuple(replace(column, number=0) for column in table.columns), is_past=True)
 
 
 def choose_key(relation: Relation, definition: Definition, known_key: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,10 +1,17 @@
-"""A change becomes topic, key, value and headers. Nothing here does I/O."""
+"""A change becomes topic, key, value and headers. It does no I/O, but has a user's functions imported."""
 
-from walferry.records._kernel import BucketBuffers, CopiedRows, Incomplete, numbered_rows, unpack_bucket
+from walferry.records._kernel import (
+    BucketBuffers,
+    CopiedRows,
+    Incomplete,
+    SizeLimit,
+    numbered_rows,
+    unpack_bucket,
+)
 from walferry.records.encoder import Encoder
 from walferry.records.formats.store import SchemaStore
 from walferry.records.plans.events import EventKind
-from walferry.records.plans.plan import PRESENT, UNAVAILABLE, UNREADABLE, Plan, PlanKind, Record
+from walferry.records.plans.plan import PRESENT, UNAVAILABLE, UNREADABLE, Plan, PlanKind, Record, SizeLimits
 from walferry.records.plans.planner import Planner
 from walferry.records.table import Column, PgType, Table
 
@@ -24,6 +31,8 @@ __all__ = [
     "Planner",
     "Record",
     "SchemaStore",
+    "SizeLimit",
+    "SizeLimits",
     "Table",
     "numbered_rows",
     "unpack_bucket",

@@ -124,10 +124,25 @@ class Epoch:
 
     number: int
 
+@final
+class Call:
+    """One `compute` or `where` step of a table."""
+
+    def __init__(self, function: Callable[[bytes], object], arguments: Template | None, target: int) -> None:
+        """`function` takes what `arguments` writes of a row. Without those, it is never called.
+
+        It gives the text of the cell at the position `target` or, if that is -1, whether the row passes.
+        """
+
+@final
+class SizeLimit:
+    """The largest record that one topic takes. It belongs to the topic, and the topic's plans read it."""
+
+    bytes: int
+
 class Writer:
     """A subclass provides `_layout` and `_oversize` or, if it has no topic, `_event`."""
 
-    size_limit: int
     epoch: Epoch | None
     """If it is set, each record gets the header of its order, which names `version`."""
     version: bytes
@@ -145,8 +160,17 @@ class Writer:
         trims: bool = False,
         rereads: bool = False,
         moved_by: Iterable[Variant] = ...,
+        size_limit: SizeLimit | None = None,
+        calls: Iterable[Call] = (),
+        computed_names: Iterable[str] = (),
+        doubts_old_rows: bool = False,
     ) -> None:
-        """An update that changes one of the `moved_by` keys gives a delete and a create."""
+        """An update that changes one of the `moved_by` keys gives a delete and a create.
+
+        With `doubts_old_rows`, a null in an old row may stand for a value that was not sent.
+        """
+    @property
+    def size_limit(self) -> SizeLimit: ...
     @property
     def rereads(self) -> bool:
         """Whether a change that lacks an unchanged TOAST value waits for it."""
@@ -155,7 +179,9 @@ class Writer:
     def convert(self, lines: list[_Buffer]) -> CopiedRows:
         """Converts the cells in these lines of COPY's text, without the GIL."""
     def copied(self, lines: list[_Buffer], lsn: int, *, limited: bool = True) -> list[Record]:
-        """One record for each line of COPY's text. Unless `limited`, they may have any size."""
+        """A record for each line of COPY's text that passes `where`. Unless `limited`, of any size."""
+    def keys(self, lines: list[_Buffer]) -> list[bytes | None]:
+        """The key of each line's row, whether or not that passes."""
     def end_copy(self) -> None:
         """Frees the template of copied rows, which is built again if it is needed."""
     def _rowless(self, variant: Variant, stamp: Stamp) -> list[Record]: ...

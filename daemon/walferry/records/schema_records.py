@@ -9,6 +9,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 FORMAT = 1
+FORMAT_WITH_KEY_FIELDS = 2
+"""A consumer of release 0.2.0 would misread such a table's keys, and refuses this number."""
 
 Encoding = Literal[
     "boolean",
@@ -53,7 +55,7 @@ class ColumnRecord(BaseModel, frozen=True):
     """A published column."""
 
     number: int
-    """Zero if the table was altered again before walferry could look it up."""
+    """Zero if the table was altered again before walferry could look it up. Negative for a step's field."""
     name: str
     type: TypeRecord
     placeholder: str
@@ -68,6 +70,8 @@ class TableRecord(BaseModel, frozen=True):
     topic: str
     columns: tuple[ColumnRecord, ...]
     key: tuple[str, ...]
+    key_fields: tuple[str, ...] = ()
+    """What a record's key calls those columns, if a step has given them other names there than in the row."""
     key_form: str
     """A digest that differs between two definitions whose keys cannot be told to be the same row's."""
     tag: tuple[str, str] | None

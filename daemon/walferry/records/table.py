@@ -98,6 +98,7 @@ class Table:
     unique_key: tuple[str, ...] = ()  # the primary key even if deferrable, else the first unique index
     key_facts: KeyFacts | None = None  # only for a table as the catalog has it today
     hiding: Hiding = field(default=_NOTHING_HIDDEN, compare=False)  # the pipeline's memory, not the catalog's
+    is_past: bool = field(default=False, compare=False)  # only an earlier Relation message shows it like this
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"

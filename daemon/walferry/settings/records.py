@@ -385,12 +385,13 @@ class RecordSettings(
             "Avro and Protobuf need a registry: set WALFERRY_SCHEMA_REGISTRY_URL": (
                 self.uses_registry and not self.schema_registry_url
             ),
-            "walferry.consumer reads no reshaped records: remove WALFERRY_CONSUMER_METADATA, or keep to the "
-            "steps `route` and `skip` in WALFERRY_TRANSFORMS and a WALFERRY_KEY_FORMAT with fields": (
+            "walferry.consumer must find the row in each record: remove WALFERRY_CONSUMER_METADATA, or keep "
+            "to a WALFERRY_KEY_FORMAT with fields and, in WALFERRY_TRANSFORMS, to the steps on a row's "
+            "fields, `key rename`, `key cast`, `route` and `skip`": (
                 self.consumer_metadata
                 and (
                     self.key_format in _PLAIN_KEYS
-                    or any(step.verb not in ("route", "skip") for step in self.transforms)
+                    or not all(step.leaves_rows_readable for step in self.transforms)
                 )
             ),
             "hashing needs a secret: set WALFERRY_HASH_KEY": self.hash_columns and not self.hash_key,

@@ -30,6 +30,8 @@ _VERBS = {
     "add-null": ("add-null seen=timestamp", "p+"),
     "mask": ("mask pin, phone=unlisted", "[np]+"),
     "cast": ("cast id=string", "p+|n"),
+    "compute": ("compute gross=shop.fields:gross", "p+"),
+    "where": ("where shop.fields:is_paid", "n"),
     "extract": ("key extract id", "n"),
     "wrap": ("wrap row", "n"),
     "flatten": ("flatten _", "n?"),
@@ -41,6 +43,10 @@ _VERBS = {
 }
 WHOLE_RECORD = ("key from", "topic from", "route", "skip")
 HIDING_VERBS = ("drop", "mask", "keep")
+FUNCTION_VERBS = ("compute", "where")
+_ON_FIELDS = ("rename", "drop", "keep", "add", "add-null", "mask", "cast", *FUNCTION_VERBS)
+_REFERENCE = re.compile(r"(?:(?!\d)\w+\.)*(?!\d)\w+:(?!\d)\w+")
+_QUOTED = {*_VERBS, "in", "on", "not", "from"}.difference(FUNCTION_VERBS)
 _CONDITIONS = ("in", "not in", "on", "not on")
 _BARE = r"""[^\s,;='"]+"""
 _TOKEN = re.compile(
@@ -72,6 +78,18 @@ class Step:
         )
 
     @property
+    def acts_on_fields(self) -> bool:
+        """Whether the step acts on named fields, and so on the rows in an envelope."""
+        return self.verb in _ON_FIELDS and not (self.verb == "cast" and not self.pairs)
+
+    @property
+    def leaves_rows_readable(self) -> bool:
+        """Whether a consumer can still find the row and its key in a record, by the table's definition."""
+        if self.side == "key":
+            return self.acts_on_fields and self.verb in ("rename", "cast")
+        return self.verb in ("route", "skip") or (self.side == "row" and self.acts_on_fields)
+
+    @property
     def action(self) -> str:
         """The step without its conditions. Checkpoints store this text, so its spelling must not change."""
         return str(replace(self, conditions=()))
@@ -92,11 +110,7 @@ class _Word(str):
 
 
 def _spelt(text: str) -> str:
-    plain = (
-        re.fullmatch(_BARE, text)
-        and text.lower() not in (*_VERBS, "in", "on", "not", "from")
-        and text[0] != "#"
-    )
+    plain = re.fullmatch(_BARE, text) and text.lower() not in _QUOTED and text[0] != "#"
     return text if plain else '"' + text.replace('"', '""') + '"'
 
 
@@ -141,7 +155,10 @@ def _take(words: list[str], *phrases: str) -> str:
 
 
 def _starts_step(words: list[str]) -> bool:
-    return len(words) > 1 and bool(_take(words[:], *_VERBS))
+    verb = _take(words[:], *_VERBS)
+    if verb in FUNCTION_VERBS:  # without a function after it, it is a field's name
+        return any(_REFERENCE.fullmatch(word) for word in (*words[1:2], *words[3:4]))
+    return len(words) > 1 and bool(verb)
 
 
 def _step(words: list[str]) -> Step:
@@ -180,6 +197,8 @@ def checked(step: Step) -> Step:
         raise ValueError(f"{step.verb} is written as in `{example}`, with a semicolon before the next step")
     if step.side != "row" and step.verb in WHOLE_RECORD:
         raise ValueError(f"{step.verb} acts on the whole record, so leave out `{step.side}`")
+    if step.side != "row" and step.verb in FUNCTION_VERBS:
+        raise ValueError(f"{step.verb} acts on the row, so leave out `{step.side}`")
     if step.verb == "skip" and not step.conditions:
         raise ValueError(f"skip alone would publish nothing; write it as in `{example}`")
     if len(set(step.names)) < len(step.names):
@@ -205,6 +224,9 @@ def _check_texts(step: Step) -> None:
         types = CAST_TYPES if step.verb == "cast" else NULL_TYPES
         if unknown := [each for each in pairs.values() or step.names if each.lower() not in types]:
             raise ValueError(f"{unknown[0]!r} is no type for {step.verb}; there are {', '.join(types)}")
+    elif step.verb in FUNCTION_VERBS:
+        if wrong := [each for each in pairs.values() or step.names if not _REFERENCE.fullmatch(each)]:
+            raise ValueError(f"{wrong[0]!r} is not module:function, as in `{_VERBS[step.verb][0]}`")
     elif step.verb == "schema":
         if pairs.keys() - {"name", "version"} or not re.fullmatch(r"[1-9]\d{0,8}", pairs.get("version", "1")):
             raise ValueError(f"schema takes a name and a version from 1, as in `{_VERBS['schema'][0]}`")

@@ -104,6 +104,8 @@ class Shape:
     """As in `PlannedTable`."""
     value_settings: Annotated[Mapping[str, str], AfterValidator(shared_mapping)] = field(default_factory=dict)
     """A digest of each setting that decides its values, by name. One that is absent is not known."""
+    functions: Annotated[Mapping[str, str], AfterValidator(shared_mapping)] = field(default_factory=dict)
+    """A digest of the code of each function in its steps, by `module:function`."""
     omissions: Annotated[frozenset[str], AfterValidator(shared)] = frozenset()
     """The kinds of change that the settings keep out of its topic."""
 

@@ -91,7 +91,7 @@ def test_a_value_that_was_trimmed_makes_its_table_inconsistent(follow):
     plan = cluster.carry(table())
     cluster.transact(insert(1, "a"))
     follow(cluster)
-    plan.size_limit = 1000
+    plan.size_limit.bytes = 1000
     cluster.transact(update(1, "x" * 2000))
     follow(cluster)
     assert "too large" in follow.progress.inconsistent["public.t"]

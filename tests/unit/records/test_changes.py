@@ -201,9 +201,9 @@ def test_an_unchanged_value_does_not_wait_where_reading_it_is_needless_or_imposs
 def test_an_oversized_record_names_table_key_size_and_limit_but_no_value():
     stream = encoder()
     [(_, key, value, _)] = run(stream, insert(7, "secret" * 500))
-    size = stream.plans[1].size_limit = len(key) + len(value)
+    size = stream.plans[1].size_limit.bytes = len(key) + len(value)
     assert len(run(stream, insert(7, "secret" * 500))) == 1
-    stream.plans[1].size_limit -= 1
+    stream.plans[1].size_limit.bytes -= 1
     with pytest.raises(
         UnpublishableError, match=rf'public\.t with key \{{"id":7\}} has {size} .* {size - 1}'
     ) as caught:
@@ -214,7 +214,7 @@ def test_an_oversized_record_names_table_key_size_and_limit_but_no_value():
 
 def test_trimming_drops_the_largest_values_until_the_record_fits():
     stream = encoder(table(full=True, **WIDE), on_oversize="trim")
-    stream.plans[1].size_limit = 2500
+    stream.plans[1].size_limit.bytes = 2500
     [record] = run(stream, update(1, "v" * 500, "w" * 5000, old=(1, "v" * 500, "o" * 4000)))
     row = {"id": 1, "v": "v" * 500, "w": PLACEHOLDER}
     assert brief([record]) == [({"id": 1}, "u", row, row)]
@@ -223,7 +223,7 @@ def test_trimming_drops_the_largest_values_until_the_record_fits():
 
 def test_trimming_never_touches_the_key():
     stream = encoder(table(key=("v",)), on_oversize="trim")
-    stream.plans[1].size_limit = 2000
+    stream.plans[1].size_limit.bytes = 2000
     with pytest.raises(UnpublishableError, match=r"max\.message\.bytes") as caught:
         run(stream, insert(1, "k" * 5000))
     assert len(str(caught.value)) < 1000
@@ -232,7 +232,7 @@ def test_trimming_never_touches_the_key():
 def test_refusing_a_large_value_takes_one_copy_of_it_and_keeps_none():
     size = 8 << 20
     stream, large = encoder(table(), defers=True), insert(1, "v" * size)
-    stream.plans[1].size_limit = 2000
+    stream.plans[1].size_limit.bytes = 2000
     tracemalloc.start()
     try:
         [waiting] = run(stream, large)

@@ -26,9 +26,9 @@ def test_the_same_rows_can_land_at_any_position():
 def test_a_limit_that_is_set_after_the_conversion_still_holds():
     plan = planner().plan(table())
     rows = plan.convert([*LINES, b"4\t" + b"x" * 1000 + b"\n"])
-    plan.size_limit = size = sum(map(len, rows.records(1)[-1][1:3]))
+    plan.size_limit.bytes = size = sum(map(len, rows.records(1)[-1][1:3]))
     assert len(rows.records(1)) == 4
-    plan.size_limit = size - 1
+    plan.size_limit.bytes = size - 1
     with pytest.raises(UnpublishableError, match=f"has {size} bytes"):
         rows.records(1)
     assert len(rows.records(1, limited=False)) == 4

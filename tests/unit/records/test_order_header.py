@@ -84,7 +84,7 @@ def test_truncates_and_other_events_have_their_places_too():
 def test_the_header_counts_towards_the_size_limit():
     stream = encoder(consumer_metadata=True, envelope="flat")
     [(_, key, value, [(name, content)])] = run(stream, insert(1, "a"))
-    stream.plans[1].size_limit = len(key + value + content) + len(name)
+    stream.plans[1].size_limit.bytes = len(key + value + content) + len(name)
     assert len(run(stream, insert(1, "b"))) == 1
     with pytest.raises(UnpublishableError, match="the limit"):
         run(stream, insert(1, "ab"))

@@ -24,7 +24,7 @@ def test_a_clear_value_is_in_no_key_value_header_or_error(format_name, envelope)
     records = run(stream, insert(*old), update(*new, old=old), delete(old=new))
     plan = stream.plans[1]
     records += plan.copied([b"secret\tsecret\tsecret\n"], 1) + plan.deleted(records[0][1], 1)
-    plan.size_limit = 10
+    plan.size_limit.bytes = 10
     with pytest.raises(UnpublishableError, match=digest("secret-1")) as caught:
         run(stream, insert(*old))
     assert "secret" not in f"{records} {caught.value}"

@@ -254,3 +254,20 @@ def test_no_number_changes_hands_through_random_migrations_and_restores(seed):
         for column, field in zip(columns, fields, strict=True):
             assert numbers.setdefault(column, field.partition("=")[2]) == field.partition("=")[2]
     assert len(set(numbers.values())) == len(numbers)
+
+
+def test_a_new_topic_gets_a_java_package_and_an_old_one_keeps_its_schemas():
+    new, old = DictRegistry(), DictRegistry()
+    settings = {"format": "protobuf", "key_format": "protobuf"}
+    run(encoder(registry=new, **settings), insert(1, "a"))
+    option = 'option java_package = "shop.public_.t";\n'
+    assert [option in text for text in new.schemas] == [True, True]
+
+    old.schemas = [text.replace(option, "") for text in new.schemas]
+    old.subjects = {name: [text.replace(option, "")] for name, [text] in new.subjects.items()}
+    for registry in (old, new):
+        stream = encoder(registry=registry, **settings)
+        [(_, key, value, _)] = run(stream, insert(1, "a"))
+        assert (key[:5], value[:5], len(registry.schemas)) == (b"\0\0\0\0\1", b"\0\0\0\0\2", 2)
+        assert planner(registry, **settings).registry.key_id(stream.plans[1]) == 1
+        assert stream.plans[1].row(value) == {"id": 1, "v": "a"}

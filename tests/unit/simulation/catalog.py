@@ -95,10 +95,10 @@ class Catalog:
                     reconfigured.add(oid)
                 continue
             limit = topics[table.plan.topic].size_limit
-            if oid in inputs.suspects and limit != table.plan.size_limit:
+            if oid in inputs.suspects and limit != table.plan.size_limit.bytes:
                 reconfigured.add(oid)
             if oid in tables or oid in reconfigured:
-                table.plan.size_limit = limit
+                table.plan.size_limit.bytes = limit
         if any(postgres.heaps[oid].is_outbox for oid in reconfigured):
             self._event_limits = self._read_limits()
         if tables:

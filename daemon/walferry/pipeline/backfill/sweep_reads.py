@@ -70,8 +70,8 @@ class SweepRead:
 
     def wanted(self, lines: list[memoryview]) -> list[memoryview]:
         """The lines of the rows to republish. Any worker may call it, once the comparison is over."""
-        records, differences = self._table.plan.copied(lines, 0, limited=False), self._comparison.differences
-        return [line for line, record in zip(lines, records, strict=True) if differences.needs_row(record[1])]
+        keys, differences = self._table.plan.keys(lines), self._comparison.differences
+        return [line for line, key in zip(lines, keys, strict=True) if differences.needs_row(key)]
 
     def misplaced_ends(self) -> Future[dict[int, int]]:
         """The offset after the last record that lies outside its key's partition, by partition."""

@@ -1,7 +1,6 @@
 """The slot's pending changes as records, read from a copy of the slot."""
 
 from collections.abc import Iterable
-from typing import cast
 
 import structlog
 
@@ -61,6 +60,11 @@ def _hidden_columns(servers: Servers) -> HiddenColumns:
     return hidden
 
 
+def _without_look_up(item: Record | Incomplete) -> list[Record]:
+    """A change of a table with a function waits for its unchanged values, whatever the settings say."""
+    return item.complete({}) if isinstance(item, Incomplete) else [item]
+
+
 class _Peeker:
     """Converts the changes of one `peek` into records, planning each table as the stream describes it."""
 
@@ -92,7 +96,7 @@ class _Peeker:
                 self._plan_described(message.relation_oid)
                 out: list[Record | Incomplete] = []
                 encoder.rows([b"w" + change.lsn.to_bytes(8) * 2 + bytes(8) + change.data], 0, out)
-                return cast("list[Record]", out)
+                return [record for item in out for record in _without_look_up(item)]
             case Begin():
                 encoder.begin(message.xid, message.final_lsn, round(message.commit_time.timestamp() * 1e6))
             case Commit():

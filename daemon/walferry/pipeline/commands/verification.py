@@ -83,10 +83,11 @@ def _differing_settings(stored: Shape | None, ours: Shape | None) -> list[str]:
     """A setting that an earlier release did not store counts as the same."""
     if stored is None or ours is None:
         return []
+    theirs = {**stored.value_settings, **stored.functions}
     return [
         name
-        for name, digest in ours.value_settings.items()
-        if stored.value_settings.get(name, digest) != digest
+        for name, digest in {**ours.value_settings, **ours.functions}.items()
+        if theirs.get(name, digest) != digest
     ]
 
 

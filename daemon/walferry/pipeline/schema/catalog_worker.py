@@ -196,9 +196,6 @@ class CatalogWorker:
         problems = self._destinations.open_for_tables(
             table_topics(self._settings, plans.values()), lasting=lasting
         )
-        for plan in plans.values():
-            if plan.topic and plan.topic not in problems:
-                plan.size_limit = self._destinations.size_limit(plan.topic)
         return {
             oid: of_table(problems[plan.topic], str(plan.table))
             for oid, plan in plans.items()
@@ -225,9 +222,6 @@ class CatalogWorker:
         plans = {oid: table.plan for oid in suspects if (table := self._ready(oid))}
         topics = {oid: {plan.topic} if plan.topic else self._event_topics for oid, plan in plans.items()}
         changed = self._destinations.refresh({topic for each in topics.values() for topic in each})
-        for plan in plans.values():
-            if plan.topic in changed:
-                plan.size_limit = self._destinations.size_limit(plan.topic)
         return frozenset(oid for oid in plans if topics[oid] & changed), self._limits(
             changed & self._event_topics
         )

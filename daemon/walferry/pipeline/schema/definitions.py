@@ -101,6 +101,9 @@ def _shape(source: SourceTable, plan: Plan, settings: Settings) -> Shape:
         value_settings=shared_mapping(
             {name: _digest(value) for name, value in value_settings(plan, settings).items()}
         ),
+        functions=shared_mapping(
+            {call.function.reference: call.function.digest for call in plan.function_calls}
+        ),
         omissions=shared(omissions(plan, settings)),
     )
 

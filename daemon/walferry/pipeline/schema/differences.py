@@ -98,6 +98,10 @@ def past_differences(past: Plan, today: Plan, types: TypeTable) -> Iterator[Diff
         yield Difference(
             Effect.SOME_ROWS, f"rows were written without {withheld}, which may have been hidden"
         )
+    for call in past.function_calls:
+        if call.arguments is None:
+            why = f"rows were written while it lacked a column that {call.function.reference} takes"
+            yield Difference(Effect.EVERY_ROW, why)
     now = {column.name: column for column in today.published}
     for column in past.published:
         if column.name not in now:
@@ -164,6 +168,9 @@ def _settings(was: Shape, now: Shape) -> Iterator[Difference]:
     for name, digest in now.value_settings.items():
         if was.value_settings.get(name, digest) != digest:
             yield Difference(Effect.EVERY_ROW, f"{name} changed")
+    for reference, digest in now.functions.items():
+        if was.functions.get(reference, digest) != digest:
+            yield Difference(Effect.SOME_ROWS, f"the code of function {reference} changed")
     for omission in sorted(was.omissions - now.omissions):
         # A comparison takes a placeholder to equal any value.
         effect = Effect.EVERY_ROW if omission == LARGE_VALUES else Effect.SOME_ROWS

@@ -44,6 +44,10 @@ def value_settings(plan: Plan, settings: Settings) -> dict[str, object]:
             found[f"the way in which column {column.name} is hidden"] = _hiding(column, settings)
         if "masked" not in column.mapping.schema.parameters:
             names.update(_modes(plan.table.columns[column.position].type, settings))
+    for call in plan.function_calls:
+        if call.column:
+            found[f"the type of field {call.column.name}"] = call.function.result.pg_type.name
+            names.update(_modes(call.function.result.pg_type, settings))
     return {f"WALFERRY_{name.upper()}": getattr(settings, name) for name in sorted(names)} | found
 
 
@@ -53,7 +57,7 @@ def omissions(plan: Plan, settings: Settings) -> frozenset[str]:
     found |= {f"changes from origin {pattern}" for pattern in settings.skip_origins}
     if settings.on_truncate == "skip":
         found.add("truncates")
-    if settings.unchanged_toast == "placeholder" and plan.key:  # a keyless table's updates are sent whole
+    if plan.key and not plan.rereads:  # a keyless table's updates are sent whole
         found.add(LARGE_VALUES)
     return frozenset(found)
 

@@ -134,6 +134,7 @@ def _remedy(difference: Difference, table: CarriedTable, settings: Settings) -> 
     backfills, leaves = settings.on_schema_change == "backfill", frozenset(table.definition.leaves)
     if table.plan.kind is not PlanKind.TABLE:
         return None  # an outbox's events stay as they were sent
+    is_filtered = table.plan.is_filtered  # a row whose values have changed may then have to leave the topic
     if effect is Effect.KEYS and backfills:
         return Remedy(why, copy=leaves, sweep=_can_sweep(table, settings))
     if effect in (Effect.SELECTION, Effect.KEYS):
@@ -143,14 +144,16 @@ def _remedy(difference: Difference, table: CarriedTable, settings: Settings) -> 
     replaces_rows = settings.consumer_metadata and settings.envelope != "flat"
     may_mend = backfills and (bool(table.plan.key) or replaces_rows)
     if may_mend and effect is Effect.EVERY_ROW:
-        return Remedy(why, copy=leaves)
+        return Remedy(why, copy=leaves, sweep=is_filtered and _can_sweep(table, settings))
     # A mere doubt is no reason to bring back the changes that are left out on purpose.
     if may_mend and publishes(table, "insert", settings) and publishes(table, "update", settings):
         if table.plan.key:
             # A sweep would also delete the keys that earlier truncates were meant to leave alone.
             keeps_keys = settings.on_truncate != "delete" or not publishes(table, "truncate", settings)
             return Remedy(
-                why, compare=True, sweep=_can_sweep(table, settings) and (moves_keys or not keeps_keys)
+                why,
+                compare=True,
+                sweep=_can_sweep(table, settings) and (moves_keys or is_filtered or not keeps_keys),
             )
         if effect in (Effect.SOME_ROWS, Effect.UNLIKELY):
             return Remedy(why, copy=leaves)

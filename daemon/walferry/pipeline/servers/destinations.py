@@ -16,6 +16,7 @@ from walferry.kafka.checks import check_topic
 from walferry.kafka.clients import Clients
 from walferry.kafka.topics import Layout, Purpose, Topic, Topics
 from walferry.pipeline.servers.clients import Restart
+from walferry.records import SizeLimit, SizeLimits
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.neighbours import Holder, Neighbours
 from walferry.state.notes import Note
@@ -96,10 +97,12 @@ class TopicClaims:
 class Destinations:
     """Creates and checks topics, and remembers them until it is told to forget. One worker uses it."""
 
-    def __init__(self, topics: Topics, claims: TopicClaims, batch_bytes: int, largest_record: int) -> None:
+    def __init__(
+        self, topics: Topics, claims: TopicClaims, limits: SizeLimits, batch_bytes: int, largest_record: int
+    ) -> None:
         self._topics, self._batch_bytes, self._largest_record = topics, batch_bytes, largest_record
-        self._claims = claims
-        self._open: dict[str, tuple[Purpose, Topic]] = {}
+        self._claims, self._limits = claims, limits
+        self._open: dict[str, tuple[Purpose, Topic, SizeLimit]] = {}
 
     def open_for_tables(self, wanted: Mapping[str, Purpose], *, lasting: bool) -> dict[str, SetupError]:
         """Like `open`, but refuses another pipeline's topics. Those of `lasting` tables become ours."""
@@ -133,7 +136,7 @@ class Destinations:
             elif found[name].size_limit < self._batch_bytes:
                 raise Restart(batch_bytes=min(topic.size_limit for topic in found.values()))
             else:
-                self._open[name] = (purpose, found[name])
+                self._remember(name, purpose, found[name])
         return problems
 
     def require(self, wanted: Mapping[str, Purpose]) -> None:
@@ -145,8 +148,14 @@ class Destinations:
         known = {name: self._open[name] for name in names if name in self._open}
         found = self._topics.describe(known)
         changed = {name for name, topic in found.items() if topic.config != known[name][1].config}
-        self._open |= {name: (known[name][0], found[name]) for name in changed}
+        for name in changed:
+            self._remember(name, known[name][0], found[name])
         return changed
+
+    def _remember(self, name: str, purpose: Purpose, topic: Topic) -> None:
+        limit = self._limits.of(name)
+        limit.bytes = min(topic.size_limit, self._largest_record)
+        self._open[name] = (purpose, topic, limit)
 
     def forget(self, names: Collection[str]) -> None:
         """They may be deleted now, so a later use looks at them again."""
@@ -161,4 +170,4 @@ class Destinations:
         return self._topics.ever_written(self.layouts(names))
 
     def size_limit(self, name: str) -> int:
-        return min(self._open[name][1].size_limit, self._largest_record)
+        return self._open[name][2].bytes

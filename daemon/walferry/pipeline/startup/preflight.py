@@ -20,6 +20,7 @@ from walferry.pipeline.servers.planning import (
     unmatched_patterns,
 )
 from walferry.pipeline.startup import intent, slot_ownership
+from walferry.pipeline.startup.function_trials import try_functions
 from walferry.pipeline.startup.other_writers import check_sample, check_sole_writer
 from walferry.postgres import checks
 from walferry.postgres.catalog import Catalog, SourceTable, load_catalog, source_tables
@@ -190,6 +191,8 @@ class Preflight:
         self.findings += unmatched_patterns(self._servers.planner, described, self.checkpoint)
         if not problems:
             self.findings += unused_steps(settings, self.plans.values())
+        if self._thorough:
+            self.findings += try_functions(self._servers, tables, self.plans)
         self.findings += [Advice(warning) for plan in self.plans.values() for warning in plan.warnings]
         self.purposes |= data_topics(settings, self._servers.planner, self.plans.values())
 

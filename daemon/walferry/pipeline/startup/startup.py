@@ -56,7 +56,9 @@ def prepare_startup(
     settings = _streamed_settings(servers.settings, checkpoint)
     leadership.create_publications(servers)
     claims = TopicClaims(servers.clients, servers.neighbours, checkpoint)
-    destinations = Destinations(servers.topics, claims, publisher.batch_bytes, publisher.largest_record)
+    destinations = Destinations(
+        servers.topics, claims, servers.planner.size_limits, publisher.batch_bytes, publisher.largest_record
+    )
     destinations.require(own_topics(settings))
     checkpoint.pipeline_state.patterns = servers.planner.patterns()
     definitions = {oid: state.definition for oid, state in checkpoint.tables.items()}

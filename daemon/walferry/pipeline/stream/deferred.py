@@ -128,9 +128,10 @@ class DeferredChange:
     def records(self, values: Values) -> list[Record]:
         """Under CONSUMER_METADATA, the new row's record says which of its values were read again."""
         records = self.change.complete(values)
-        if self.read_lsn and self.change.plan.epoch and not self.change.plan.outbox:
+        if records and self.read_lsn and self.change.plan.epoch and not self.change.plan.outbox:
             topic, key, value, headers = records[-1]
-            records[-1] = topic, key, value, [*(headers or ()), header.reread(self.read_lsn, values)]
+            reread = header.reread(self.read_lsn, self.change.plan.keepable_fields(values))
+            records[-1] = topic, key, value, [*(headers or ()), reread]
         return records
 
     @property

@@ -109,6 +109,10 @@ class RegistryFormat(Format, ABC):
             raise ValueError(f"the registry has no schema {schema_id}")
         return text
 
+    def key_schema(self, text: str, subject: str, owner: str) -> SubjectSchema:
+        """What a subject must hold for keys whose schema `describe` gives as `text`."""
+        return SubjectSchema(subject, self.schema_type, text, owner)
+
     def _subject_schema(self, schema: Schema, subject: str, owner: str) -> SubjectSchema:
         return SubjectSchema(subject, self.schema_type, self.describe(schema), owner)
 

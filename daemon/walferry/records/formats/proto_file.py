@@ -22,6 +22,13 @@ WRAPPER = "Wrapper"
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _HEAD = re.compile(r'\s*syntax\s*=\s*"proto3"\s*;\s*(?:package\s+([\w.]+)\s*;)?')
+_JAVA_PACKAGE = re.compile(r'\s*option\s+java_package\s*=\s*"([\w.]+)"\s*;')
+_JAVA_WORDS = re.compile(
+    "_|abstract|assert|boolean|break|byte|case|catch|char|class|const|continue|default|do|double|else|enum"
+    "|extends|false|final|finally|float|for|goto|if|implements|import|instanceof|int|interface|long|native"
+    "|new|null|package|private|protected|public|return|short|static|strictfp|super|switch|synchronized|this"
+    "|throw|throws|transient|true|try|void|volatile|while"
+)
 _MESSAGE = re.compile(r"\s*message\s+(\w+)\s*\{([^{}]*)\}")
 _FIELD = re.compile(r"(optional|repeated)\s+([\w.]+)\s+(\w+)\s*=\s*(\d+)")
 _RESERVED = re.compile(r"reserved\s+(\d+(?:\s*,\s*\d+)*)")
@@ -52,6 +59,7 @@ class ProtoFile:
 
     package: str
     messages: Mapping[str, ProtoMessage]  # the first is the record's own
+    java_package: str = ""
 
     @property
     def root(self) -> str:
@@ -59,6 +67,8 @@ class ProtoFile:
 
     def __str__(self) -> str:
         lines = ['syntax = "proto3";', *([f"package {self.package};"] if self.package else [])]
+        if self.java_package:
+            lines.append(f'option java_package = "{self.java_package}";')
         for name, message in self.messages.items():
             lines += ["", f"message {name} {{"]
             lines += [f"  reserved {number};" for number in sorted(message.reserved)]
@@ -75,13 +85,20 @@ def parse(text: str) -> ProtoFile:
     head = _HEAD.match(text)
     if head is None:
         raise ValueError(_FOREIGN)
-    messages, position = {}, head.end()
+    option = _JAVA_PACKAGE.match(text, head.end())
+    messages, position = {}, (option or head).end()
     while match := _MESSAGE.match(text, position):
         messages[match[1]], position = _parse_message(match[2]), match.end()
     types = {each.type for message in messages.values() for each in message.fields.values()}
     if position < len(text) or not messages or not types <= {*SCALARS.values(), *messages}:
         raise ValueError(_FOREIGN)
-    return ProtoFile(head[1] or "", messages)
+    return ProtoFile(head[1] or "", messages, option[1] if option else "")
+
+
+def java_package(package: str) -> str:
+    """One for a package that has a reserved word of Java in it, such as `public`. Any other needs none."""
+    legal = ".".join(f"{part}_" if _JAVA_WORDS.fullmatch(part) else part for part in package.split("."))
+    return "" if legal == package else legal
 
 
 def _parse_message(body: str) -> ProtoMessage:

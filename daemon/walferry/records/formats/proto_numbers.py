@@ -11,9 +11,10 @@ cannot have been numbered from them, fields keep their numbers by name instead.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count, islice
 
-from walferry.records.formats.proto_file import ProtoFile, ProtoMessage, parse
+from walferry.records.formats.proto_file import ProtoFile, ProtoMessage, java_package, parse
 
 _FIRST_ADDED = 2000  # for a field beside the columns, such as __op; no attnum exceeds 1600
 _VERSIONS_SEARCHED = 20
@@ -34,6 +35,13 @@ def revised(unnumbered: ProtoFile, texts: Iterator[str]) -> str:
         if known := next((text for text, each in versions.items() if _describes(each, successor)), None):
             return known
     return str(successor)
+
+
+def revised_key(file: ProtoFile, texts: Iterator[str]) -> str:
+    """Like `revised`, for a key. One that was registered without a Java package must keep its schema's id."""
+    if any(version == file for _, version in _ours(texts)):
+        return str(file)
+    return str(replace(file, java_package=java_package(file.package)))
 
 
 def _ours(texts: Iterator[str]) -> Iterator[tuple[str, ProtoFile]]:
@@ -62,9 +70,11 @@ def _successor(unnumbered: ProtoFile, versions: Sequence[ProtoFile]) -> ProtoFil
     }
     # Confluent's registry counts the removal of a message as incompatible, even of one that no field uses.
     inherited = versions[0].messages if versions else {}
-    return ProtoFile(
-        unnumbered.package, messages | {name: inherited[name] for name in inherited if name not in messages}
-    )
+    messages |= {name: inherited[name] for name in inherited if name not in messages}
+    # Programs have compiled the subject's earlier versions, so its classes stay in their Java package.
+    is_same_package = bool(versions) and versions[0].package == unnumbered.package
+    java = versions[0].java_package if is_same_package else java_package(unnumbered.package)
+    return ProtoFile(unnumbered.package, messages, java)
 
 
 def _numbered(message: ProtoMessage, history: Sequence[ProtoMessage]) -> ProtoMessage:

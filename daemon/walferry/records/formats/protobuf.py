@@ -8,7 +8,7 @@ from functools import partial
 from walferry.records._kernel import Dialect, Template, WireType
 from walferry.records.formats import proto_numbers
 from walferry.records.formats.confluent import BodyReader, RegistryFormat
-from walferry.records.formats.proto_file import WRAPPER, ProtoFile, is_cell, parse, proto_file
+from walferry.records.formats.proto_file import WRAPPER, ProtoFile, is_cell, java_package, parse, proto_file
 from walferry.records.formats.schemas import Schema, avro_name
 from walferry.records.formats.serializing import template
 from walferry.records.formats.store import SubjectSchema
@@ -31,14 +31,19 @@ class Protobuf(RegistryFormat):
         return str(proto_file(schema))
 
     def _subject_schema(self, schema: Schema, subject: str, owner: str) -> SubjectSchema:
+        unnumbered = proto_file(schema)
         # A key's fields are numbered in their order, so that its bytes depend on nothing but its columns.
         if subject.endswith("-key"):
-            return super()._subject_schema(schema, subject, owner)
-        unnumbered = proto_file(schema)
+            return self.key_schema(str(unnumbered), subject, owner)
         text = str(proto_numbers.first_version(unnumbered))
         return SubjectSchema(
             subject, self.schema_type, text, owner, partial(proto_numbers.revised, unnumbered)
         )
+
+    def key_schema(self, text: str, subject: str, owner: str) -> SubjectSchema:
+        file = parse(text)
+        revise = partial(proto_numbers.revised_key, file) if java_package(file.package) else None
+        return SubjectSchema(subject, self.schema_type, text, owner, revise)
 
     def _template(self, schema: Schema, value: object, text: str, before: bytes) -> Template:
         if is_cell(schema):

@@ -105,16 +105,19 @@ cdef class RowChange:
     cdef Buffer out, unescaped
     cdef Cell* before
     cdef Cell* after
-    cdef int width, capacity
-    cdef bint has_before, is_unlimited
+    cdef int sent, width, capacity  # a row has the cells that PostgreSQL sent, and then the computed ones
+    cdef list results  # keeps alive what the computed cells point to
+    cdef bint has_before, moves, is_unlimited
 
     def __cinit__(self, Stamp stamp not None):
         self.stamp, self.out, self.unescaped = stamp, Buffer(), Buffer()
+        self.results = []
 
     def __dealloc__(self):
         PyMem_Free(self.before)
 
-    cdef int start(self, int width) except -1:
+    cdef int start(self, int sent, int computed=0) except -1:
+        cdef int index, width = sent + computed
         if self.before == NULL or width > self.capacity:
             PyMem_Free(self.before)
             self.before = <Cell*>PyMem_Calloc(2 * width + 1, sizeof(Cell))
@@ -122,8 +125,10 @@ cdef class RowChange:
                 raise MemoryError
             self.after = self.before + width
             self.capacity = width
-        self.width = width
-        self.has_before = False
+        self.sent, self.width = sent, width
+        self.has_before = self.moves = False
+        for index in range(sent, width):
+            self.before[index].state = self.after[index].state = UNSENT
         return 0
 
     cdef int read_message(self, uint8_t operation, Cursor message, const uint8_t* in_identity) except -1:
@@ -134,13 +139,13 @@ cdef class RowChange:
             expect(&message, c'K' if only_identity else c'O')
             self.read_tuple(&message, self.before)
             self.has_before = True
-            for index in range(self.width if only_identity else 0):
+            for index in range(self.sent if only_identity else 0):
                 if not in_identity[index] and self.before[index].state == IS_NULL:
                     self.before[index].state = UNSENT
         if operation != c'D':
             expect(&message, c'N')
             self.read_tuple(&message, self.after)
-            for index in range(self.width if self.has_before else 0):
+            for index in range(self.sent if self.has_before else 0):
                 if self.after[index].state == UNAVAILABLE and self.before[index].state == HAS_TEXT:
                     self.after[index] = self.before[index]
         return expect_end(&message)
@@ -148,9 +153,9 @@ cdef class RowChange:
     cdef int read_tuple(self, Cursor* message, Cell* cells) except -1:
         cdef int index
         cdef uint64_t size
-        if read_unsigned(message, 2) != <uint64_t>self.width:
+        if read_unsigned(message, 2) != <uint64_t>self.sent:
             malformed("a row whose columns are not those of its relation")
-        for index in range(self.width):
+        for index in range(self.sent):
             if accept(message, c't'):
                 size = read_unsigned(message, 4)
                 cells[index] = Cell(HAS_TEXT, cursor_over(take(message, size), size))
@@ -171,7 +176,7 @@ cdef class RowChange:
         cdef bint has_escapes = memchr(line.at, c'\\', left(&line)) != NULL
         if has_escapes:
             self.unescaped.reserve(left(&line))  # cells point into it, so it must not move
-        for index in range(self.width):
+        for index in range(self.sent):
             if index and not accept(&line, c'\t'):
                 malformed("a COPY row with too few columns")
             field = read_until(&line, c'\t')
@@ -194,7 +199,7 @@ cdef class RowChange:
 
     cdef int point_at(self, Cell* cells, list values, State given, State missing) except -1:
         cdef int index
-        for index in range(self.width):
+        for index in range(self.sent):
             value = values[index]
             if value is None:
                 cells[index].state = missing

@@ -3,6 +3,7 @@
 
 cdef struct RowEnds:
     Py_ssize_t line, key, cells
+    bint is_left_out  # by a `where`
 
 
 @cython.final
@@ -54,7 +55,7 @@ cdef class CopiedRows:
         for _, header in headers:
             if header.width:
                 return 0
-        if self.plan.width < max(value.width, 0 if key is None else key.width):
+        if self.plan.width + self.plan.computed < max(value.width, 0 if key is None else key.width):
             raise ValueError("the template is for a wider row")
         self.key, self.value = key, value
         return 0
@@ -62,8 +63,10 @@ cdef class CopiedRows:
     cdef int convert(self) except -1:
         cdef RowChange change = RowChange(Stamp(0))
         cdef Py_ssize_t row = 0
-        change.start(self.plan.width)
+        change.start(self.plan.width, self.plan.computed)
         self.converted.reserve(2 * self.lines.size)
+        if self.plan.calls:
+            return self.convert_with_calls(change)
         with nogil:
             while row < self.count and not self.converted.took_gil:
                 self.convert_row(change, row)
@@ -74,8 +77,22 @@ cdef class CopiedRows:
             row += 1
         return 0
 
-    cdef int convert_row(self, RowChange change, Py_ssize_t row) except -1 nogil:
+    cdef int convert_with_calls(self, RowChange change) except -1:
+        cdef Py_ssize_t row
+        for row in range(self.count):
+            change.read_copy_line(self.line(row))
+            if self.plan.keeps_copied_row(change):
+                self.write_cells(change, row)
+            else:
+                self.ends[row + 1].key = self.ends[row + 1].cells = self.converted.size
+                self.ends[row + 1].is_left_out = True
+        return 0
+
+    cdef inline int convert_row(self, RowChange change, Py_ssize_t row) except -1 nogil:
         change.read_copy_line(self.line(row))
+        return self.write_cells(change, row)
+
+    cdef inline int write_cells(self, RowChange change, Py_ssize_t row) except -1 nogil:
         if self.key is not None:
             self.key.write_slots(self.converted, change, change.after, 0, self.key.count)
             self.converted.put_bytes(self.key.ending)
@@ -91,7 +108,7 @@ cdef class CopiedRows:
         cdef RowChange change = RowChange(Stamp(lsn))
         cdef list out = []
         cdef Py_ssize_t row
-        change.start(self.plan.width)
+        change.start(self.plan.width, self.plan.computed)
         change.is_unlimited = not limited
         cdef bint needs_bounds = self.converted.lost_bounds and self.plan.epoch is not None
         if self.value is not None and not needs_bounds:
@@ -110,12 +127,14 @@ cdef class CopiedRows:
         around.put_bytes(self.value.ending)
 
         cdef list headers = plan.with_headers(change, Variant.READ, None)
-        cdef Py_ssize_t room = plan.size_limit - plan.size(None, around.size, headers)
+        cdef Py_ssize_t room = plan.size_limit.bytes - plan.size(None, around.size, headers)
         if plan.epoch is not None:
             headers = with_order(headers, plan.epoch, change.stamp, c'r', plan.version)
         cdef RowEnds before, ends
         for row in range(self.count):
             before, ends = self.ends[row], self.ends[row + 1]
+            if ends.is_left_out:
+                continue
             if ends.cells - before.cells > room and not change.is_unlimited:
                 self.add_from_line(change, row, out)  # which trims it, or refuses it
                 continue
@@ -126,6 +145,8 @@ cdef class CopiedRows:
 
     cdef int add_from_line(self, RowChange change, Py_ssize_t row, list out) except -1:
         change.read_copy_line(self.line(row))
+        if self.plan.calls and not self.plan.keeps_copied_row(change):
+            return 0
         return self.plan.write_new_row(change, Variant.READ, c'r', None, out)
 
 

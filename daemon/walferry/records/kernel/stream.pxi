@@ -137,7 +137,7 @@ cdef class RowEncoder:
         cdef bint opens = len(out) > earlier
         cdef bint rereads = plan.rereads or (len(self.whole_rows) > 0 and oid in self.whole_rows)
         cdef bint lacks = not fails and rereads and gives != DELETES and plan.lacks_values(self.change)
-        if not (fails or lacks or self.is_deferring) and self.write(plan, operation, gives, out):
+        if not (fails or lacks or self.is_deferring) and self.write(plan, gives, out):
             self.tally(plan.label).add(gives)
             return True
         cdef Incomplete deferred = Incomplete.of(plan, self.change, operation, owner, ROW_HEADER, lacks)
@@ -147,13 +147,13 @@ cdef class RowEncoder:
         self.is_deferring = self.defers
         return True
 
-    cdef bint write(self, Writer plan, uint8_t operation, int gives, list out) except -1:
+    cdef bint write(self, Writer plan, int gives, list out) except -1:
         """False if the change is to be deferred. Completing it then raises its error again, in its turn."""
         cdef Py_ssize_t earlier = len(out)
         if self.defers and plan.topic is None:  # an outbox's event may need a topic that is not there yet
             return False
         try:
-            plan.write(self.change, operation, gives, out)
+            plan.write(self.change, gives, out)
         except (UnpublishableError, ProtocolError):
             if not self.defers:
                 raise

@@ -32,36 +32,56 @@ cdef Py_ssize_t size_of(bytes key, list headers) except -1:
     return size
 
 
+@cython.final
+cdef class SizeLimit:
+    cdef public Py_ssize_t bytes
+    cdef object __weakref__
+
+    def __cinit__(self):
+        self.bytes = 2**31 - 1
+
+
 cdef class Writer:
-    cdef public Py_ssize_t size_limit
+    cdef readonly SizeLimit size_limit
     cdef readonly bint rereads
     cdef public Epoch epoch  # None unless records get the header of their order
     cdef public bytes version
     cdef public tuple array_columns
     cdef readonly str topic
     cdef str label
-    cdef tuple names, key_columns, identity_columns, needed_columns, moved_by
+    cdef tuple names, key_columns, identity_columns, needed_columns, moved_by, calls
     cdef bytes in_identity
-    cdef int width, wanted
-    cdef bint tombstones, trims
+    cdef int width, computed, wanted
+    cdef bint tombstones, trims, doubts_old_rows, filters_by_identity
     cdef list layouts
 
     def __cinit__(self):
         self.layouts = [None] * VARIANTS
         self.in_identity, self.version, self.array_columns = b"", NO_DEFINITION, ()
-        self.size_limit = 2**31 - 1
+        self.size_limit, self.calls = SizeLimit(), ()
 
     def __init__(
         self, table, str topic, *, needed_columns, operations, key_columns=(), bint tombstones=False,
-        bint trims=False, bint rereads=False, moved_by=(Variant.KEY,),
+        bint trims=False, bint rereads=False, moved_by=(Variant.KEY,), SizeLimit size_limit=None,
+        calls=(), computed_names=(), bint doubts_old_rows=False,
     ):
-        self.rereads = rereads
+        cdef Call call
+        self.rereads, self.size_limit = rereads, size_limit or self.size_limit
         self.moved_by = tuple([int(variant) for variant in moved_by])
         self.label, self.topic, self.tombstones, self.trims = str(table), topic, tombstones, trims
-        self.names = shared(tuple([column.name for column in table.columns]))
+        self.names = shared(tuple([column.name for column in table.columns] + list(computed_names)))
         self.in_identity = shared(bytes([column.in_identity for column in table.columns]))
         self.width = len(self.in_identity)
-        positions = {name: index for index, name in enumerate(self.names)}
+        self.calls, self.computed, self.doubts_old_rows = tuple(calls), len(self.names) - self.width, doubts_old_rows
+        self.filters_by_identity = True
+        for call in self.calls:
+            if call.arguments is not None and call.arguments.width > len(self.names):
+                raise ValueError("a function's arguments are for a wider row")
+            if call.target < 0:
+                self.filters_by_identity &= call.takes_only(self.in_identity)
+            elif not self.width <= call.target < len(self.names):
+                raise ValueError("a function's result has no cell")
+        positions = {name: index for index, name in enumerate(self.names[:self.width])}
         self.key_columns = shared(tuple([positions[name] for name in key_columns]))
         self.needed_columns = shared(tuple([positions[name] for name in needed_columns]))
         self.identity_columns = shared(tuple([positions[name] for name in table.key]))
@@ -73,6 +93,16 @@ cdef class Writer:
 
     def copied(self, list lines not None, uint64_t lsn, *, bint limited=True):
         return self.convert(lines).records(lsn, limited=limited)
+
+    def keys(self, list lines not None):
+        cdef RowChange change = RowChange(Stamp(0))
+        cdef list keys = []
+        change.start(self.width)
+        for line in lines:
+            text = bytes(line)
+            change.read_copy_line(cursor_of(text))
+            keys.append(self.key(change, Variant.KEY, change.after))
+        return keys
 
     def end_copy(self):
         self.layouts[<int>Variant.READ] = None
@@ -87,7 +117,7 @@ cdef class Writer:
     def _swept(self, bytes key not None, list encoded not None, uint64_t lsn):
         cdef RowChange change = RowChange(Stamp(lsn))
         cdef list out = []
-        change.start(self.width)
+        change.start(self.width, self.computed)
         change.point_at(change.before, encoded, ENCODED, UNSENT)
         cdef uint8_t kind = c's' if self.epoch is None or self.has_present_schema(key) else c'x'
         self.write_delete(change, Variant.SWEEP_DELETE, kind, key, None, out)
@@ -113,15 +143,76 @@ cdef class Writer:
             return None
         return (<Template?>self.layout(variant)[0]).render(change, row)
 
-    cdef int read(self, RowChange change, uint8_t operation, Cursor message) except -1:
-        """Parses a message into `change`, and says what it gives."""
-        change.start(self.width)
+    cdef int read(self, RowChange change, uint8_t operation, Cursor message, dict reread=None) except -1:
+        """Parses a message into `change`, and says what it gives. `reread` has what a look-up has found."""
+        change.start(self.width, self.computed)
         change.read_message(operation, message, <const uint8_t*>PyBytes_AS_STRING(self.in_identity))
+        if reread:
+            self.fill_in(change, reread)
+        if self.calls:
+            operation = self.filtered(change, operation, reread is not None)
+        if operation == c'I':
+            return self.wanted & CREATES
         if operation != c'U':
-            return self.wanted & (CREATES if operation == c'I' else DELETES)
-        if change.has_before and self.key_changes(change):
-            return self.wanted & (DELETES | CREATES)
-        return self.wanted & UPDATES
+            return self.wanted & DELETES if operation == c'D' else 0
+        change.moves = change.has_before and self.key_changes(change)
+        return self.wanted & (DELETES | CREATES if change.moves else UPDATES)
+
+    cdef int fill_in(self, RowChange change, dict reread) except -1:
+        cdef int index
+        for index in self.needed_columns:
+            if change.after[index].state != UNAVAILABLE or self.names[index] not in reread:
+                continue
+            text = reread[self.names[index]]
+            if text is None:
+                change.after[index].state = IS_NULL
+            else:
+                change.after[index] = Cell(HAS_TEXT, cursor_of(text))
+        return 0
+
+    cdef int filtered(self, RowChange change, uint8_t operation, bint is_reread) except -1:
+        """Calls the functions, and gives the operation as it looks to the rows that pass `where`, or zero.
+
+        A doubt never publishes a row, and never withholds a delete. A new row stays undecided only if the
+        look-up cannot find it, and then a later change or a copy settles it.
+        """
+        cdef int old = UNDECIDED, new = FAILS
+        del change.results[:]
+        if operation != c'D':
+            new = make_calls(self.calls, change, change.after, UNAVAILABLE)
+            if new == UNDECIDED:  # a change that waits for its values is read again once it has them
+                new = PASSES if not is_reread and self.lacks_values(change) else FAILS
+        if operation == c'I':
+            return operation if new == PASSES else 0
+        if change.has_before:
+            if self.doubts_old_rows:
+                self.copy_identity(change.before, change.before)
+            old = make_calls(self.calls, change, change.before, UNSENT)
+        elif self.filters_by_identity:
+            old = new
+        if old == FAILS:
+            change.has_before = False
+            return c'I' if new == PASSES else 0
+        if new == PASSES:
+            return operation
+        if not change.has_before:
+            self.copy_identity(change.after, change.before)
+            change.has_before = True
+        return c'D'
+
+    cdef int copy_identity(self, const Cell* source, Cell* old_row) except -1:
+        """Leaves in `old_row` only what names the row."""
+        cdef int index
+        for index in range(self.width):
+            if index in self.key_columns or index in self.identity_columns:
+                old_row[index] = source[index]
+            else:
+                old_row[index].state = UNSENT
+        return 0
+
+    cdef bint keeps_copied_row(self, RowChange change) except -1:
+        del change.results[:]
+        return make_calls(self.calls, change, change.after, UNAVAILABLE) == PASSES
 
     cdef bint key_changes(self, RowChange change) except -1:
         cdef int variant
@@ -143,8 +234,8 @@ cdef class Writer:
                 return False
         return len(self.identity_columns) > 0
 
-    cdef int write(self, RowChange change, uint8_t operation, int gives, list out) except -1:
-        cdef bint moves = operation == c'U' and gives != UPDATES
+    cdef int write(self, RowChange change, int gives, list out) except -1:
+        cdef bint moves = change.moves
         cdef list headers = None
         if gives & DELETES:
             if moves:
@@ -170,7 +261,7 @@ cdef class Writer:
             return self.write_record(change, variant, kind, key, headers, out)
         cdef list texts = []
         cdef Cell* cell
-        for cell in change.after[:self.width]:
+        for cell in change.after[:change.width]:
             if cell.state == HAS_TEXT:
                 texts.append(rest_of(cell.text))
             else:
@@ -200,7 +291,7 @@ cdef class Writer:
         if change.out.lost_bounds and self.array_columns:
             headers = with_bounds(headers, change, self.array_columns, variant != Variant.DELETE)
         cdef Py_ssize_t size = self.size(key, change.out.size if has_value else 0, headers)
-        if size > self.size_limit and not change.is_unlimited:
+        if size > self.size_limit.bytes and not change.is_unlimited:
             headers = self.trim(change, template, key, size, headers or [])
         cdef bytes value = change.out.take_contents() if has_value else None
         if self.epoch is not None:
@@ -242,7 +333,7 @@ cdef class Writer:
                 names.append(self.names[column])
             template.write(change, change.after)
             noted = [*headers, trimmed_header(names)]
-            if self.size(key, change.out.size, noted) <= self.size_limit:
+            if self.size(key, change.out.size, noted) <= self.size_limit.bytes:
                 return noted
         change.out.clear()  # a paused table's stream may write nothing more for long
         raise self._oversize(key, size)
@@ -314,15 +405,6 @@ cdef class Incomplete:
     cdef list records(self, Cursor message, dict values):
         cdef RowChange change = self.spare
         change.stamp.numbers, change.stamp.origin = self.numbers, self.origin
-        cdef int index, gives = self.plan.read(change, self.operation, message)
         cdef list out = []
-        for index in self.plan.needed_columns:
-            if change.after[index].state != UNAVAILABLE or self.plan.names[index] not in values:
-                continue
-            text = values[self.plan.names[index]]
-            if text is None:
-                change.after[index].state = IS_NULL
-            else:
-                change.after[index] = Cell(HAS_TEXT, cursor_of(text))
-        self.plan.write(change, self.operation, gives, out)
+        self.plan.write(change, self.plan.read(change, self.operation, message, values), out)
         return out

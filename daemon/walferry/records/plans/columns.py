@@ -43,13 +43,21 @@ _ZERO_TEXTS = {
 
 @dataclass(frozen=True, slots=True)
 class Published:
-    """A column as it is published."""
+    """A column, or a computed cell, as the settings publish it before any step."""
 
     name: str
     position: int
     mapping: TypeMapping
     mask: str | None = None  # what stands in place of every value
     hidden: bool = False  # hashed, masked or shortened
+
+
+def chosen_key_names(table: Table, settings: RecordSettings) -> list[str] | None:
+    """The names that KEY_COLUMNS gives for the table's key, if it gives any."""
+    for pattern, names in settings.key_columns:
+        if pattern.matches(str(table)):
+            return [name.strip() for name in re.split("[+,]", names)]
+    return None
 
 
 class Columns:
@@ -137,9 +145,7 @@ class Columns:
 
     def key(self) -> tuple[Published, ...]:
         table = self._table
-        chosen = next(
-            (names for pattern, names in self._settings.key_columns if pattern.matches(str(table))), None
-        )
+        chosen = chosen_key_names(table, self._settings)
         if chosen is None:
             self._check_debezium_key()
         key = tuple(
@@ -167,8 +173,8 @@ class Columns:
             )
         return found[0]
 
-    def _chosen(self, names: str) -> tuple[str, ...]:
-        columns = [self.find(name.strip(), "KEY_COLUMNS") for name in re.split("[+,]", names)]
+    def _chosen(self, names: list[str]) -> tuple[str, ...]:
+        columns = [self.find(name, "KEY_COLUMNS") for name in names]
         unsent = [column.name for column in columns if not column.in_identity]
         # Without any replica identity, PostgreSQL lets a publication carry only inserts.
         if unsent and any(column.in_identity for column in self._table.columns):

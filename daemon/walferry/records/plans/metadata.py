@@ -2,41 +2,31 @@
 
 import hashlib
 import json
+import zlib
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from walferry.errors import SetupError
 from walferry.records import header
 from walferry.records._kernel import Dialect, Epoch, Kind
 from walferry.records.formats.serializing import serialize
-from walferry.records.plans.columns import Published
+from walferry.records.plans.field_types import FieldTypes
 from walferry.records.plans.plan import Plan, Record
 from walferry.records.plans.table_plan import TablePlan
 from walferry.records.plans.topics import legal_topic
 from walferry.records.schema_records import (
+    FORMAT,
+    FORMAT_WITH_KEY_FIELDS,
     ColumnRecord,
-    Encoding,
     SchemaRecord,
     TableRecord,
     TruncateRecord,
-    TypeRecord,
 )
-from walferry.records.table import PgType
-from walferry.records.types.mapping import TypeMapping
-from walferry.records.types.types import TEXT, TypeTable, type_name
+from walferry.records.table import PgType, Table
+from walferry.records.transforms.layout import Cell, Part, RecordLayout
 from walferry.settings.records import RecordSettings
 
-_TEXT = PgType(25, "text")
-_ENCODINGS: dict[Kind, Encoding] = {
-    Kind.BOOLEAN: "boolean",
-    Kind.INTEGER: "integer",
-    Kind.FLOAT: "float",
-    Kind.DOUBLE: "float",
-    Kind.DECIMAL: "unscaled",
-    Kind.BYTEA: "bytes",
-    Kind.MOMENT_COUNT: "count",
-    Kind.CLOCK_COUNT: "count",
-    Kind.ARRAY: "array",
-}
 _JSON_KINDS = {"int16": "int64", "int32": "int64", "float": "double", "bytes": "string"}
 
 
@@ -48,20 +38,17 @@ class ConsumerMetadata:
         self.topic = legal_topic(f"{self._settings.topic_prefix}.schema")
         self.epoch = Epoch()
         self.pipeline, self.headers_from = "", 0
-        self._known_types = TypeTable(self._settings.model_copy(update={"unknown_types": "drop"}))
+        self._field_types = FieldTypes(settings)
         self._described: WeakKeyDictionary[Plan, TableRecord] = WeakKeyDictionary()
 
     def attach(self, plan: Plan) -> None:
         """From now on, each of the plan's records has the header."""
         plan.epoch = self.epoch
         if isinstance(plan, TablePlan):
-            described = self._described[plan] = self._table(plan)
+            layout = plan.row_layout()
+            described = self._described[plan] = self._table(plan, layout)
             plan.version = _digest([plan.table.oid, described.model_dump_json()]).encode()
-            plan.array_columns = tuple(
-                (each.position, each.name, each.mapping.element.kind == Kind.ARRAY)
-                for each in plan.published
-                if each.mapping.element and plan.table.columns[each.position].type.element and not each.hidden
-            )
+            plan.array_columns = tuple(_array_columns(layout, plan.table))
 
     def definition(self, plan: Plan, lsn: int, *, past: bool = False) -> list[Record]:
         """The schema topic's record for this plan. An outbox has none.
@@ -72,9 +59,10 @@ class ConsumerMetadata:
         described = self._described.get(plan)
         if described is None:
             return []
-        version = plan.version.decode()
+        oid, version = plan.table.oid, plan.version.decode()
+        form = FORMAT_WITH_KEY_FIELDS if described.key_fields else FORMAT
         return [
-            self._record(version, oid=plan.table.oid, version=version, lsn=lsn, past=past, table=described)
+            self._record(version, format=form, oid=oid, version=version, lsn=lsn, past=past, table=described)
         ]
 
     def dropped(self, oid: int, lsn: int) -> list[Record]:
@@ -103,17 +91,20 @@ class ConsumerMetadata:
         key = f"{value.oid}:{name}:{self.pipeline}"
         return self.topic, key.encode(), value.model_dump_json().encode(), [(header.NAME, order)]
 
-    def _table(self, plan: TablePlan) -> TableRecord:
+    def _table(self, plan: TablePlan, layout: RecordLayout) -> TableRecord:
         settings, table, tag = self._settings, plan.table, plan.route.tag
-        columns = {each.name: self._column(plan, each) for each in plan.published}
+        row, types = layout.row().fields, layout.cell_types(table)
+        key = {name: part for name, part in layout.key.fields.items() if part.cells()} if layout.key else {}
+        key_columns = tuple(self._in_row(part, row, table, types) for part in key.values())
         return TableRecord(
             schema_name=table.schema,
             name=table.name,
             topic=plan.route.topic,
-            columns=tuple(columns.values()),
-            key=plan.key,
-            key_form=self._key_form(plan),
-            tag=None if tag is None else (settings.route_key_field, tag),
+            columns=tuple(self._column(name, part, table, types) for name, part in row.items()),
+            key=key_columns,
+            key_fields=() if key_columns == tuple(key) else tuple(key),
+            key_form=self._key_form(key, tag),
+            tag=None if tag is None else (plan.route.tag_fields[0], tag),
             has_old_rows=all(column.in_identity for column in table.columns),
             value_format=settings.format,
             key_format=settings.key_format,
@@ -134,64 +125,65 @@ class ConsumerMetadata:
             return "it has no key, so flat rows cannot show which rows an update or a truncate replaces"
         return ""
 
-    def _key_form(self, plan: TablePlan) -> str:
+    def _in_row(self, key_field: Part, row: dict[str, Part], table: Table, types: list[PgType]) -> str:
+        """The row's field that holds the same value as this field of the key. A delete is matched by it."""
+        column = key_field.value.column
+        for name, part in row.items():
+            cell = part.value
+            if not isinstance(cell, Cell) or cell.column.position != column.position or cell.mask is not None:
+                continue
+            is_alike = not (cell.conversions or key_field.value.conversions)
+            if is_alike or self._field_types.describe(part, types) == self._field_types.describe(
+                key_field, types
+            ):
+                return name
+        raise SetupError(
+            f"after WALFERRY_TRANSFORMS, the rows of {table} do not hold {column.name} as their keys do",
+            why="A consumer could not tell which row a delete is for.",
+            fix=f"neither drop nor mask {column.name}, and repeat a cast of it with `key cast`",
+            reason="table",
+        )
+
+    def _key_form(self, key: dict[str, Part], tag: str | None) -> str:
         """A digest of how the table's keys are written.
 
         Keys of two forms never have the same bytes, so the table is copied again whenever this changes.
         """
-        schemas = {each.name: each.mapping.schema for each in plan.published}
-        form: list[object] = [self._settings.key_format, plan.route.tag]
-        for name in plan.key:
-            kind = schemas[name].type
+        form: list[object] = [self._settings.key_format, tag]
+        for name, (schema, _) in key.items():
             if self._settings.key_format == "json":
-                form += [name, _JSON_KINDS.get(kind, kind)]
+                form += [name, _JSON_KINDS.get(schema.type, schema.type)]
             else:
-                form += [name, kind, schemas[name].name]
+                form += [name, schema.type, schema.name]
         return _digest(form)
 
-    def _column(self, plan: TablePlan, published: Published) -> ColumnRecord:
-        column, mapping = plan.table.columns[published.position], published.mapping
-        marker = mapping.unavailable(self._settings.placeholder)
-        is_replaced = published.mask is not None or "masked" in mapping.schema.parameters
+    def _column(self, name: str, field: Part, table: Table, types: list[PgType]) -> ColumnRecord:
+        cell, number, marker = field.value, _added_number(name), None
+        if isinstance(cell, Cell):
+            if cell.column.position < len(table.columns):
+                number = table.columns[cell.column.position].number
+            if cell.mask is cell.column.mask:  # a step's mask stands even for an unavailable value
+                marker = cell.mapping.unavailable(self._settings.placeholder)
         return ColumnRecord(
-            number=column.number,
-            name=column.name,
-            type=self._type(_TEXT if is_replaced else column.type, mapping),
-            placeholder=serialize(mapping.schema, marker, Dialect.JSON).decode() if marker else "",
+            number=number,
+            name=name,
+            type=self._field_types.describe(field, types),
+            placeholder=serialize(field.schema, marker, Dialect.JSON).decode() if marker else "",
         )
 
-    def _type(self, pg_type: PgType, mapping: TypeMapping) -> TypeRecord:
-        element = None
-        if pg_type.element and type_name(pg_type) not in ("int2vector", "oidvector"):
-            element = self._type(pg_type.element, mapping.element or TEXT)
-        return TypeRecord(
-            name=pg_type.name,
-            builtin=pg_type.builtin,
-            kind=pg_type.kind,
-            modifier=pg_type.modifier,
-            delimiter=pg_type.delimiter,
-            labels=pg_type.labels,
-            known=bool(type_name(pg_type)),
-            encoding=self._encoding(pg_type, mapping),
-            scale=mapping.scale,
-            element=element,
-            schema_name=pg_type.schema,
-        )
 
-    def _encoding(self, pg_type: PgType, mapping: TypeMapping) -> Encoding:
-        name, settings = type_name(pg_type), self._settings
-        if mapping.kind in _ENCODINGS:
-            return _ENCODINGS[mapping.kind]
-        if mapping.kind == Kind.VERBATIM:
-            kind = mapping.schema.type
-            return "map" if kind == "map" else "struct" if kind == "struct" else "embedded"
-        if name == "bytea" or (settings.unknown_types == "bytes" and not self._known_types.mapping(pg_type)):
-            return settings.binary_mode
-        if name in ("numeric", "money") and mapping.specials:
-            return "string-named"
-        if name == "hstore" and settings.hstore_mode == "json":
-            return "json"
-        return "string-z" if name in ("date", "time", "timestamp") and mapping.schema.name else "string"
+def _added_number(name: str) -> int:
+    """The number of a field that a step adds. It lasts as long as the name does, and is no column's."""
+    return -1 - zlib.crc32(name.encode()) // 2
+
+
+def _array_columns(layout: RecordLayout, table: Table) -> Iterator[tuple[int, str, bool]]:
+    """As `Plan.array_columns` has them."""
+    types = layout.cell_types(table)
+    for (name, *_), _, cell in layout.row().cells():
+        element, position = cell.mapping.element, cell.column.position
+        if element and types[position].element and cell.mask is None and not cell.column.hidden:
+            yield position, name, element.kind == Kind.ARRAY
 
 
 def _digest(value: object) -> str:

@@ -2,15 +2,17 @@
 
 import enum
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 from walferry.errors import shown
-from walferry.records._kernel import CopiedRows, Digest, Stamp, Writer
+from walferry.records._kernel import CopiedRows, Digest, SizeLimit, Stamp, Writer
 from walferry.records.formats.framing import Format
 from walferry.records.plans.columns import Published
 from walferry.records.plans.topics import Route
 from walferry.records.table import Table
+from walferry.records.transforms.layout import FunctionCall
 from walferry.records.types.types import TypeTable
 from walferry.settings.records import RecordSettings
 
@@ -54,6 +56,17 @@ UNREADABLE = int(Digest.UNREADABLE)
 """The digest of a record in another format."""
 
 
+class SizeLimits:
+    """Each topic's limit. Whoever opens a topic sets it, before or after the topic's tables are planned."""
+
+    def __init__(self) -> None:
+        self._limits: WeakValueDictionary[str, SizeLimit] = WeakValueDictionary()
+
+    def of(self, topic: str) -> SizeLimit:
+        """It is remembered for as long as a caller holds it."""
+        return self._limits.setdefault(topic, SizeLimit())
+
+
 @dataclass(frozen=True, slots=True)
 class Context:
     """What all the plans of a pipeline share."""
@@ -62,6 +75,7 @@ class Context:
     database: str
     types: TypeTable
     formats: Mapping[str, Format]
+    size_limits: SizeLimits = field(default_factory=SizeLimits)
 
     @property
     def key_format(self) -> Format:
@@ -75,9 +89,8 @@ class Context:
 class Plan(Writer):
     """Turns one table's rows into records. Several threads may use one plan.
 
-    Once the planner has returned it, nothing changes which bytes it writes. It builds its templates and
-    readers when they are first needed, and two threads that do so at once get equal ones. Only `size_limit`
-    is assigned later, by the catalog worker, when it opens the topic or finds its limit changed.
+    Once the planner has returned it, nothing changes it. It builds its templates and readers when they are
+    first needed, and two threads that do so at once get equal ones.
     """
 
     kind: ClassVar[PlanKind]
@@ -95,6 +108,17 @@ class Plan(Writer):
     """The steps of TRANSFORMS that shape its values."""
     matched_steps: frozenset[tuple[str, str]] = frozenset()
     """`(step, "")` for each step that applies to the table, and `(step, field)` for each field it found."""
+    function_calls: tuple[FunctionCall, ...] = ()
+    """Its `compute` and `where` steps, in order."""
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether a row's values decide if it belongs in the topic, because of a `where` step."""
+        return any(call.column is None for call in self.function_calls)
+
+    def keepable_fields(self, reread: Iterable[str]) -> list[str]:
+        """The fields of these unchanged columns, whose values a consumer has from the row's last record."""
+        return []
 
     @property
     def outbox(self) -> bool:
@@ -107,7 +131,7 @@ class Plan(Writer):
 
     @property
     def published(self) -> tuple[Published, ...]:
-        """The columns that a row's record holds."""
+        """The columns that a row's record holds, or that a function takes."""
         return ()
 
     def prepare(self) -> None:

@@ -33,6 +33,7 @@ class Planner:
         by_name = formats(schemas, exact_numbers=settings.json_mode == "embedded")
         self.settings = settings
         self._context = Context(settings, database, TypeTable(settings), by_name)
+        self.size_limits = self._context.size_limits
         self.events = Events(self._context)
         self.event_topics = tuple(self.events.topics.values())
         self._event_owners = {

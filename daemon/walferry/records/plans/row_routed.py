@@ -7,6 +7,7 @@ from walferry.errors import SetupError, UnpublishableError
 from walferry.records._kernel import Stamp, Variant
 from walferry.records.formats.framing import Fillable
 from walferry.records.formats.serializing import TemplateField
+from walferry.records.plans.calls import kernel_calls
 from walferry.records.plans.columns import Columns
 from walferry.records.plans.outbox import Text
 from walferry.records.plans.plan import Plan, PlanKind, Record
@@ -14,7 +15,7 @@ from walferry.records.plans.record_key import record_key, text_writer
 from walferry.records.plans.topics import event_topic_fault
 from walferry.records.transforms import binding, chain
 from walferry.records.transforms.chain import TableLayout
-from walferry.records.transforms.layout import RecordLayout
+from walferry.records.transforms.layout import RecordLayout, unmasked_columns
 
 _REMEMBERED_TEMPLATES = 4096
 
@@ -31,6 +32,7 @@ class RowRoutedPlan(Plan):
         """`taken` maps the `clash_name` of each topic in use to a description of what uses it."""
         self.table, self._context, self._taken = layout.table, layout.context, taken
         self._created, self.matched_steps = created, frozenset(created.matched)
+        self.function_calls = tuple(created.calls)
         table, settings, topic_cell = self.table, self._context.settings, created.topic_cell
         assert topic_cell is not None
         updated = layout.record(Variant.UPDATE)
@@ -56,9 +58,11 @@ class RowRoutedPlan(Plan):
         super().__init__(
             table,
             None,
-            needed_columns=dict.fromkeys(cell.column.name for cell in created.cells() if cell.mask is None),
+            needed_columns=unmasked_columns([*created.cells(), *created.arguments()], table),
             operations={"insert", "update"} - set(settings.skip_operations),
-            rereads=settings.unchanged_toast == "reread",
+            rereads=settings.unchanged_toast == "reread" or bool(created.calls),
+            calls=kernel_calls(layout, created),
+            computed_names=[call.column.name for call in created.calls if call.column],
         )
 
     def _event(self, texts: Sequence[Text]) -> Record:

@@ -18,6 +18,7 @@ from walferry.records.formats.framing import Format
 from walferry.records.formats.schemas import Schema
 from walferry.records.formats.serializing import serialize
 from walferry.records.plans import envelope, topics
+from walferry.records.plans.calls import kernel_calls
 from walferry.records.plans.columns import Columns, Published
 from walferry.records.plans.oversize import oversize_fix
 from walferry.records.plans.plan import Plan, PlanKind, Record
@@ -26,7 +27,7 @@ from walferry.records.plans.row_reader import RowReader
 from walferry.records.plans.step_verdict import StepVerdict
 from walferry.records.transforms import binding, casts
 from walferry.records.transforms.chain import TableLayout
-from walferry.records.transforms.layout import Cell, RecordLayout
+from walferry.records.transforms.layout import Cell, RecordLayout, unmasked_columns
 from walferry.settings.records import RecordSettings
 from walferry.sharing import shared
 
@@ -46,6 +47,7 @@ class TablePlan(Plan):
         if created.matched:
             self.matched_steps = frozenset(created.matched)
             self.key_steps, self.value_steps = tuple(created.key_steps), tuple(created.value_steps)
+            self.function_calls = tuple(created.calls)
         self._check_fields(created, columns)
         key = record_key(created.key, table, layout.context) if created.key else None
         key_cells = key.cells if key else []
@@ -53,11 +55,10 @@ class TablePlan(Plan):
         self.key_may_repeat = columns.key_may_repeat and self.key == _names(layout.key_columns)
         self.route = self._route(created, key)
 
-        cells = created.cells()
-        written = {cell.column.name for cell in cells}
-        needed = {cell.column.name for cell in cells if cell.mask is None}
-        self._published = shared(tuple(column for column in layout.columns if column.name in written))
-        warnings = columns.warnings(needed)
+        cells, arguments = created.cells(), created.arguments()
+        used = {cell.column.position for cell in (*cells, *arguments)}
+        self._published = shared(tuple(column for column in layout.columns if column.position in used))
+        warnings = columns.warnings(unmasked_columns(cells, table))
 
         operations = _OPERATIONS.difference(settings.skip_operations)
         deletes_by_tombstone = self._deletes_by_tombstone()
@@ -83,13 +84,48 @@ class TablePlan(Plan):
             table,
             self.route.topic,
             key_columns=self.key,
-            needed_columns=[column.name for column in layout.columns if column.name in needed],
+            needed_columns=unmasked_columns([*cells, *arguments], table),
             operations=operations,
             tombstones=tombstones and deletes_have_keys,
             trims=settings.on_oversize == "trim",
-            rereads=settings.unchanged_toast == "reread",
+            rereads=settings.unchanged_toast == "reread" or bool(created.calls),
             moved_by=moved_by,
+            size_limit=layout.context.size_limits.of(self.route.topic),
+            calls=kernel_calls(layout, created),
+            computed_names=[call.column.name for call in created.calls if call.column],
+            doubts_old_rows=self._doubts_old_rows(arguments),
         )
+
+    def _doubts_old_rows(self, arguments: list[Cell]) -> bool:
+        """A partition sends nulls for the columns outside its own identity, even if its table's is FULL."""
+        if not (arguments and self.key and self.table.key_facts):
+            return False
+        taken = set(unmasked_columns(arguments, self.table))
+        taken &= {column.name for column in self.table.columns if column.in_identity}
+        return any(not taken <= identity for identity, _ in self.table.key_facts.partition_identities)
+
+    def row_layout(self) -> RecordLayout:
+        """That of an insert's record, without the envelope's fields that the settings add to a flat row."""
+        layouts, settings = self._layouts, self._settings
+        if settings.flat_fields or settings.flat_deletes == "rewrite":
+            bare = settings.model_copy(update={"flat_fields": (), "flat_deletes": "tombstone"})
+            layouts = replace(layouts, context=replace(layouts.context, settings=bare))
+        return layouts.record(Variant.CREATE)
+
+    def keepable_fields(self, reread: Iterable[str]) -> list[str]:
+        if self.is_filtered:  # the row may have had no record so far
+            return []
+        if not self.value_steps:
+            return list(reread)
+        return [field for column in reread for field in self._fields_by_column.get(column, ())]
+
+    @cached_property
+    def _fields_by_column(self) -> dict[str, list[str]]:
+        fields: dict[str, list[str]] = {}
+        for path, _, cell in self.row_layout().row().cells():
+            if path and cell.column.position < len(self.table.columns):
+                fields.setdefault(cell.column.name, []).append(path[-1])
+        return fields
 
     @property
     def _settings(self) -> RecordSettings:
@@ -232,7 +268,7 @@ class TablePlan(Plan):
         trim = "" if self._settings.on_oversize == "trim" else ", or set WALFERRY_ON_OVERSIZE=trim"
         return UnpublishableError(
             f"a record of table {self.table} with {'no key' if key is None else f'key {self.show_key(key)}'} "
-            f"has {size} bytes, and the limit for topic {self.topic} is {self.size_limit}",
+            f"has {size} bytes, and the limit for topic {self.topic} is {self.size_limit.bytes}",
             why="Skipping it would lose the change, so the table's later changes wait too.",
             fix=Fix(oversize_fix(self.topic or "", size), trim),
             reason="oversize",

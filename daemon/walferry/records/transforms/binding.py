@@ -45,7 +45,7 @@ def bound(
     settings: RecordSettings,
     *,
     unavailable: Container[int] = (),
-    converters: Mapping[int, Converter] | None = None,
+    converters: Mapping[int, Converter] = {},
 ) -> tuple[Schema, object]:
     """The part's schema and value, with a template field in place of each cell.
 
@@ -59,7 +59,7 @@ def bound(
         mapping, position = _mapping(cell, schema, target), cell.column.position
         if position in unavailable:
             return mapping.unavailable(settings.placeholder)
-        if converters and mapping is cell.column.mapping:
+        if position in converters and mapping is cell.column.mapping:
             return TemplateField(cell.row, position, converters[position])
         return TemplateField(cell.row, position, converter(cell.column, mapping, target, table, settings))
 

@@ -14,10 +14,12 @@ from walferry.records.plans.columns import Published
 from walferry.records.plans.plan import Context
 from walferry.records.table import Table
 from walferry.records.transforms import reshaping
-from walferry.records.transforms.layout import Cell, Part, RecordLayout, Unfit
+from walferry.records.transforms.functions import UserFunction, user_function
+from walferry.records.transforms.layout import Cell, FunctionCall, Part, RecordLayout, Unfit
 from walferry.settings.records import RecordSettings
-from walferry.settings.steps import Step
+from walferry.settings.steps import FUNCTION_VERBS, Step
 from walferry.settings.values import Pattern
+from walferry.user_code import UnusableFunction
 
 _REMEMBERED_TOPICS = 4096
 # Connect builds a new schema for these, which is never optional.
@@ -37,6 +39,13 @@ class TableLayout:
 
     def record(self, variant: Variant) -> RecordLayout:
         """Raises SetupError if a step does not fit the table."""
+        layout = self.before_steps(variant)
+        for step in self.context.settings.transforms:
+            if not layout.is_skipped:
+                self.apply(step, layout)
+        return layout
+
+    def before_steps(self, variant: Variant) -> RecordLayout:
         settings = self.context.settings
         before = {column.name: Cell.of(column, Field.BEFORE) for column in self.columns}
         after = {column.name: Cell.of(column, Field.AFTER) for column in self.columns}
@@ -45,9 +54,19 @@ class TableLayout:
         name = self.route.schema_name
         value = Part(*envelope.variant_value(settings, variant, name, schemas, (before, after), metadata))
         image = "" if settings.envelope == "flat" else value.schema.fields["after"].name
-        layout = RecordLayout(self.route.topic, self.key_of(self.key_columns, self.route.tag), value, image)
-        _run(layout, self.table, settings)
-        return layout
+        return RecordLayout(self.route.topic, self.key_of(self.key_columns, self.route.tag), value, image)
+
+    def apply(self, step: Step, layout: RecordLayout) -> bool:
+        """Says whether the step's conditions hold. Raises SetupError if they do and it does not fit."""
+        try:
+            return step.applies_to(table=str(self.table)) and _apply(layout, step, self.table, self.context)
+        except (Unfit, UnusableFunction) as unfit:
+            side = "key" if step.side == "key" else "value"
+            raise SetupError(
+                f"the step `{step}` of WALFERRY_TRANSFORMS does not fit the {side} of {self.table}: {unfit}",
+                fix=f"{unfit.fix or 'correct the step'}, or end it with: not in {self.table}",
+                reason="table",
+            ) from None
 
     def key(self) -> Part | None:
         """The key after the steps. Only a step can need the value for that."""
@@ -67,20 +86,6 @@ class TableLayout:
         return Part(Schema("struct", f"{self.route.schema_name}.Key", fields=schemas), values)
 
 
-def _run(layout: RecordLayout, table: Table, settings: RecordSettings) -> None:
-    for step in settings.transforms:
-        try:
-            if not layout.is_skipped and step.applies_to(table=str(table)):
-                _apply(layout, step, table, settings)
-        except Unfit as unfit:
-            side = "key" if step.side == "key" else "value"
-            raise SetupError(
-                f"the step `{step}` of WALFERRY_TRANSFORMS does not fit the {side} of {table}: {unfit}",
-                fix=f"{unfit.fix or 'correct the step'}, or end it with: not in {table}",
-                reason="table",
-            ) from None
-
-
 def rerouter(steps: Iterable[Step], table: Table, settings: RecordSettings) -> Callable[[str], str]:
     """A function that applies the `route` steps to a topic which a row chose. It caches its results."""
     routes = [step for step in steps if step.verb == "route" and step.applies_to(table=str(table))]
@@ -89,38 +94,92 @@ def rerouter(steps: Iterable[Step], table: Table, settings: RecordSettings) -> C
     def rerouted(topic: str) -> str:
         for step in routes:
             if step.applies_to(topic=topic):
-                topic = routed(topic, step, table, settings)
+                topic = _routed(topic, step, table, settings)
         return topic
 
     return rerouted
 
 
-def routed(topic: str, step: Step, table: Table, settings: RecordSettings) -> str:
+def _routed(topic: str, step: Step, table: Table, settings: RecordSettings) -> str:
     [(pattern, text)] = step.pairs.items()
     match = Pattern(pattern).regex.fullmatch(topic)
     return topics.expanded(text, match, table, settings) if match else topic
 
 
-def _apply(layout: RecordLayout, step: Step, table: Table, settings: RecordSettings) -> None:
+def _apply(layout: RecordLayout, step: Step, table: Table, context: Context) -> bool:
+    settings = context.settings
     if layout.topic_cell and step.verb == "route":
         layout.late_steps.append(step)
     elif layout.topic_cell and _needs_topic(step):
         raise Unfit("it needs the topic, which differs from row to row by then", "put it before `topic from`")
     elif not step.applies_to(topic=layout.topic):
-        return
+        return False
     elif step.verb == "skip":
         layout.is_skipped = True
     elif step.verb == "route":
-        topic = routed(layout.topic, step, table, settings)
+        topic = _routed(layout.topic, step, table, settings)
         layout.topic, layout.is_routed = topic, layout.is_routed or topic != layout.topic
     elif step.verb == "topic from":
         _choose_topic(layout, _find(layout, step.names[0]))
     elif step.verb == "key from":
         layout.key = Part.struct({name: _find(layout, name) for name in step.names})
+        if any(cell.column.position >= len(table.columns) for _, _, cell in layout.key.cells()):
+            raise Unfit("a computed field cannot be in a key", "make the key from columns")
         layout.key_steps = [*layout.value_steps, step.action]
+    elif step.verb in FUNCTION_VERBS:
+        for name, reference in step.arguments:
+            if reference is None:
+                _filter(layout, user_function(name), table)
+            else:
+                _compute(layout, name, user_function(reference), table, context)
+        layout.value_steps.append(step.action)
     else:
-        _reshape(layout, step, filled_in(step, layout.topic, table, settings))
+        _reshape(layout, step, _filled_in(step, layout.topic, table, settings))
     layout.matched.add((str(step), ""))
+    return True
+
+
+def _filter(layout: RecordLayout, function: UserFunction, table: Table) -> None:
+    if function.result.pg_type.name != "bool":
+        raise Unfit(f"{function.reference} does not return a bool", "annotate it with `-> bool`")
+    layout.calls.append(FunctionCall(function, _arguments(layout.row(), function, table), None))
+
+
+def _compute(layout: RecordLayout, name: str, function: UserFunction, table: Table, context: Context) -> None:
+    mapping = context.types.mapping(function.result.pg_type)
+    if mapping is None:
+        raise Unfit(
+            f"the type that {function.reference} returns is dropped", "set WALFERRY_UNKNOWN_TYPES=text"
+        )
+    if not mapping.unavailable(context.settings.placeholder):  # a zero would pass for the function's result
+        mapping = replace(mapping, marker=lambda _placeholder: None)
+    column = Published(name, len(layout.cell_types(table)), mapping.or_null())
+    layout.calls.append(FunctionCall(function, _arguments(layout.row(), function, table), column))
+
+    def with_result(row: Part) -> Part:
+        # It comes from the same row, the old or the new, as its arguments.
+        cells = Part.struct(_arguments(row, function, table) or row.fields).cells()
+        cell = Cell.of(column, cells[0][2].row) if cells else None
+        return reshaping.with_field(row, name, Part(column.mapping.schema, cell))
+
+    if images := layout.images():
+        changed = {image: with_result(row) for image, row in images.items()}
+        layout.value = Part.struct(layout.value.fields | changed, layout.value)
+    else:
+        layout.value = with_result(layout.value)
+
+
+def _arguments(row: Part, function: UserFunction, table: Table) -> dict[str, Part] | None:
+    fields = row.fields
+    missing = [name for name in function.parameters if name not in fields]
+    if not missing:
+        return {name: fields[name] for name in function.parameters}
+    if table.is_past or table.hiding.withheld:  # that passes, and the table is then copied again
+        return None
+    raise Unfit(
+        f"{function.reference} takes {', '.join(missing)}, but the row has only {', '.join(fields)} by then",
+        "name each parameter after a published column",
+    )
 
 
 def _needs_topic(step: Step) -> bool:
@@ -128,7 +187,7 @@ def _needs_topic(step: Step) -> bool:
     return has_condition or step.verb == "topic from" or "{topic}" in "".join(step.pairs.values())
 
 
-def filled_in(step: Step, topic: str, table: Table, settings: RecordSettings) -> Step:
+def _filled_in(step: Step, topic: str, table: Table, settings: RecordSettings) -> Step:
     if step.verb not in ("add", "schema"):
         return step
     names = {"topic": topic, "prefix": settings.topic_prefix, "schema": table.schema, "table": table.name}
@@ -142,7 +201,7 @@ def filled_in(step: Step, topic: str, table: Table, settings: RecordSettings) ->
 def _reshape(layout: RecordLayout, given: Step, step: Step) -> None:
     def change(part: Part, *, is_whole: bool) -> Part:
         changed = reshaping.reshaped(part, step)
-        if reshaping.acts_on_fields(step):
+        if step.acts_on_fields:
             layout.matched |= {(str(given), name) for name in step.names if name in part.schema.fields}
         if is_whole and step.verb in _REBUILDING:
             return Part(replace(changed.schema, optional=False), changed.value)
@@ -154,8 +213,8 @@ def _reshape(layout: RecordLayout, given: Step, step: Step) -> None:
             layout.key = key
             layout.key_steps.append(step.action)
         return
-    images = _images(layout)
-    if images and step.side == "row" and reshaping.acts_on_fields(step):
+    images = layout.images()
+    if images and step.side == "row" and step.acts_on_fields:
         changed = {name: change(image, is_whole=False) for name, image in images.items()}
         value = Part.struct(layout.value.fields | changed, layout.value)
     else:
@@ -166,16 +225,10 @@ def _reshape(layout: RecordLayout, given: Step, step: Step) -> None:
         layout.value_steps.append(step.action)
 
 
-def _images(layout: RecordLayout) -> dict[str, Part]:
-    fields = layout.value.fields if layout.image else {}
-    return {name: part for name, part in fields.items() if part.schema.name == layout.image}
-
-
 def _find(layout: RecordLayout, name: str) -> Part:
     """A field of the value. In an envelope, a column of the row comes before the envelope's own fields."""
-    images = [image for image in _images(layout).values() if name in image.schema.fields]
-    holder = next((image for image in reversed(images) if image.value is not None), None)
-    return reshaping.field(holder or (images[0] if images else layout.value), name)
+    row = layout.row()
+    return reshaping.field(row if name in row.schema.fields else layout.value, name)
 
 
 def _choose_topic(layout: RecordLayout, part: Part) -> None:

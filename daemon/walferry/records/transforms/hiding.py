@@ -1,19 +1,24 @@
 """Which columns the steps keep out of a table's records, so that they can be followed through migrations.
 
-It goes by names alone, one column at a time. Layouts would not do: a table that some step does not fit has no
-layouts, and its hidden columns must be remembered all the same.
+It watches the steps run over a layout in which every column is plain text, so that neither a type nor a
+privacy setting matters. A table that some step does not fit must have its hidden columns remembered too.
 """
 
-import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from walferry.errors import SetupError
+from walferry.records._kernel import Field, Variant
 from walferry.records.plans import topics
+from walferry.records.plans.columns import Published, chosen_key_names
+from walferry.records.plans.plan import Context
 from walferry.records.table import Column, HiddenAs, HiddenBy, Table
-from walferry.records.transforms import chain, reshaping
-from walferry.records.transforms.layout import Path
+from walferry.records.transforms.chain import TableLayout
+from walferry.records.transforms.layout import Path, RecordLayout
+from walferry.records.types.types import TEXT, TypeTable
 from walferry.settings.records import RecordSettings
-from walferry.settings.steps import HIDING_VERBS, Step
+from walferry.settings.steps import HIDING_VERBS
 from walferry.settings.values import matches_any
 
 
@@ -28,97 +33,79 @@ class StepHiding:
 
 
 def step_hiding(table: Table, settings: RecordSettings) -> StepHiding:
-    if not settings.transforms or matches_any(settings.outbox_tables, str(table)):
+    hides = any(step.verb in HIDING_VERBS for step in settings.transforms)
+    if not hides or matches_any(settings.outbox_tables, str(table)):
         return StepHiding({}, frozenset())
-    steps, key = list(_applying_steps(table, settings)), _key_names(table, settings)
-    hidden, kept = {}, set()
-    for column in table.columns:
-        trail = _Trail(column, is_key=column.name.lower() in key, is_flat=settings.envelope == "flat")
-        for step in steps:
-            trail.follow(step)
-        if trail.is_shown and trail.is_kept:
-            kept.add(column.name)
-        elif not trail.is_shown and trail.hidden_by:
-            by = HiddenBy.KEEP if trail.hidden_by == {"keep"} else HiddenBy.STEP
-            hidden[column.name] = HiddenAs(str(table), column.name, by)
-    return StepHiding(hidden, frozenset(kept))
+    traces = [_Trace(table, settings)]
+    if traces[0].has_unfit_step:  # two fields of one name, say, which a column by itself cannot cause
+        traces = [_Trace(replace(table, columns=(column,)), settings) for column in table.columns]
+    hidden = {name: hidden_as for trace in traces for name, hidden_as in trace.hidden()}
+    return StepHiding(hidden, frozenset(name for trace in traces for name in trace.kept()))
 
 
 def former_fields(table: Table, column: Column, hidden_as: HiddenAs, settings: RecordSettings) -> set[str]:
     """The names that the steps knew a column by, while it and its table had the names in `hidden_as`."""
-    schema, _, table_name = hidden_as.table.partition(".")
+    schema, _, name = hidden_as.table.partition(".")
     former = replace(column, name=hidden_as.column, in_identity=True)
-    trail = _Trail(former, is_key=False, is_flat=settings.envelope == "flat")
-    for step in _applying_steps(replace(table, schema=schema, name=table_name), settings):
-        trail.follow(step)
-    return trail.field_names | {hidden_as.column}
+    return _Trace(Table(table.oid, schema, name, (former,)), settings).field_names
 
 
-def _applying_steps(table: Table, settings: RecordSettings) -> Iterator[Step]:
-    """A `skip` is passed over, since the table's columns must still be hidden once it is removed."""
-    topic, constants = topics.routed_topic(table, settings), dict[str, str]()
-    for step in settings.transforms:
-        if not step.applies_to(table=str(table), topic=topic):
-            continue
-        if step.verb == "route":
-            topic = chain.routed(topic, step, table, settings)
-        elif step.verb == "topic from":
-            topic = constants.get(step.names[0]) or topic
-        elif step.verb == "add":
-            added = chain.filled_in(step, topic, table, settings).pairs
-            constants |= {name.rstrip("!?"): text for name, text in added.items()}
-        elif step.verb != "skip":
-            yield step
+class _Trace:
+    """What each step did to the places where an update's record shows the table's columns in clear."""
 
-
-def _key_names(table: Table, settings: RecordSettings) -> set[str]:
-    chosen = next((names for pattern, names in settings.key_columns if pattern.matches(str(table))), None)
-    return {name.strip().lower() for name in (table.key if chosen is None else re.split("[+,]", chosen))}
-
-
-class _Trail:
-    """The places in a record that show one column in clear."""
-
-    def __init__(self, column: Column, *, is_key: bool, is_flat: bool) -> None:
-        images = ("before", "after") if column.in_identity else ("after",)
-        self._in_value: list[Path] = [(column.name,)] if is_flat else [(each, column.name) for each in images]
-        self._in_key: list[Path] = [(column.name,)] if is_key else []
-        self._is_envelope = not is_flat
-        self.hidden_by: set[str] = set()
+    def __init__(self, table: Table, settings: RecordSettings) -> None:
+        self._table = table
+        self.has_unfit_step = False
         self.field_names: set[str] = set()
-        self.is_kept = False
+        self._hiding_verbs: dict[str, set[str]] = {column.name: set() for column in table.columns}
+        self._named_by_keep: set[str] = set()
+        layouts = _as_text(table, settings)
+        layout = layouts.before_steps(Variant.UPDATE_WITH_BEFORE)
+        self._places = self._places_in(layout)
+        for step in settings.transforms:
+            if step.verb == "skip":  # its columns must still be hidden once that is removed
+                continue
+            earlier, value_and_key = self._places, (layout.value, layout.key)
+            self.field_names.update(name for _, path in earlier for name in path)
+            try:
+                applies = layouts.apply(step, layout)
+            except SetupError:
+                self.has_unfit_step, (layout.value, layout.key) = True, value_and_key
+                continue
+            self._places = self._places_in(layout)
+            if applies and step.verb in HIDING_VERBS:
+                for column, _ in Counter(earlier) - Counter(self._places):
+                    self._hiding_verbs[column].add(step.verb)
+            if applies and step.verb == "keep":
+                self._named_by_keep.update(
+                    column for column, path in self._places if path and path[-1] in step.names
+                )
 
-    @property
-    def is_shown(self) -> bool:
-        return bool(self._in_key or self._in_value)
+    def _places_in(self, layout: RecordLayout) -> list[tuple[str, Path]]:
+        columns = self._table.columns
+        return [
+            (cell.column.name, path)
+            for part in (layout.key, layout.value)
+            if part
+            for path, _, cell in part.cells()
+            if cell.mask is None and cell.column.position < len(columns)
+            if cell.row is Field.AFTER or columns[cell.column.position].in_identity
+        ]
 
-    def follow(self, step: Step) -> None:
-        if step.verb == "key from":
-            inner = [path[1:] for path in self._in_value if self._is_envelope]
-            self._in_key = [path for path in (*inner, *self._in_value) if path and path[0] in step.names]
-        elif step.side == "key":
-            self._in_key = [moved for path in self._in_key for moved in self._moved(path, step, 0)]
-        else:
-            depth = int(self._is_envelope and step.side == "row")
-            self._in_value = [moved for path in self._in_value for moved in self._moved(path, step, depth)]
-            self._is_envelope &= step.verb not in ("extract", "wrap", "flatten")
+    def hidden(self) -> Iterator[tuple[str, HiddenAs]]:
+        shown = {column for column, _ in self._places}
+        for column, verbs in self._hiding_verbs.items():
+            if verbs and column not in shown:
+                by = HiddenBy.KEEP if verbs == {"keep"} else HiddenBy.STEP
+                yield column, HiddenAs(str(self._table), column, by)
 
-    def _moved(self, path: Path, step: Step, depth: int) -> list[Path]:
-        """Where the step leaves what was at `path`. The fields that it names lie `depth` levels down."""
-        if step.verb == "extract":
-            return [path[1:]] if path[:1] == (step.names[0],) else []
-        if step.verb == "wrap":
-            return [(step.names[0], *path)]
-        if step.verb == "flatten":
-            [delimiter] = step.names or ["."]
-            return [(delimiter.join(path),)]
-        if not reshaping.acts_on_fields(step) or len(path) <= depth:
-            return [path]
-        self.field_names.add(name := path[depth])
-        if step.verb == "rename":
-            return [(*path[:depth], step.pairs.get(name, name), *path[depth + 1 :])]
-        if step.verb in HIDING_VERBS and (name in step.names) != (step.verb == "keep"):
-            self.hidden_by.add(step.verb)
-            return []
-        self.is_kept |= step.verb == "keep" and len(path) == depth + 1
-        return [path]
+    def kept(self) -> set[str]:
+        return self._named_by_keep & {column for column, _ in self._places}
+
+
+def _as_text(table: Table, settings: RecordSettings) -> TableLayout:
+    columns = tuple(Published(column.name, position, TEXT) for position, column in enumerate(table.columns))
+    key_names = {name.lower() for name in chosen_key_names(table, settings) or table.key}
+    key = tuple(column for column in columns if column.name.lower() in key_names)
+    route = topics.Route(topics.routed_topic(table, settings), topics.default_topic(table, settings))
+    return TableLayout(table, route, Context(settings, "", TypeTable(settings), {}), columns, key)

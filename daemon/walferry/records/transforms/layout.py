@@ -1,12 +1,14 @@
 """The layout of a record: a Part is its key, its value or a field, and a Cell stands for a column in one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from walferry.records._kernel import Field
 from walferry.records.formats.schemas import Schema
 from walferry.records.plans.columns import Published
+from walferry.records.table import PgType, Table
+from walferry.records.transforms.functions import UserFunction
 from walferry.records.types.mapping import TypeMapping
 from walferry.settings.steps import Step
 
@@ -92,7 +94,7 @@ class Part(NamedTuple):
 
     def outline(self) -> object:
         """The structure without its schema, to check that two layouts have the same columns and constants."""
-        return self.with_cells(lambda _schema, cell: cell.column)
+        return self.with_cells(lambda _schema, cell: (cell.column.position,))
 
     def with_cells(self, change: Callable[[Schema, Cell], object]) -> object:
         """The value, with what `change` gives in place of each cell."""
@@ -109,6 +111,16 @@ class Part(NamedTuple):
         return changed
 
 
+class FunctionCall(NamedTuple):
+    """A `compute` or a `where` step, with the fields that it takes as the earlier steps left them."""
+
+    function: UserFunction
+    arguments: dict[str, Part] | None
+    """None for changes that lack one of those fields. The function is not called for them."""
+    column: Published | None
+    """What `compute` gives. Its position is after those of the table's columns."""
+
+
 @dataclass
 class RecordLayout:
     """One kind of record of one table, as the steps so far have left it."""
@@ -122,6 +134,7 @@ class RecordLayout:
     """The column that chooses each record's topic, if one does."""
     late_steps: list[Step] = field(default_factory=list)
     """The `route` steps after `topic from`, which must run on each row's own topic."""
+    calls: list[FunctionCall] = field(default_factory=list)
     is_routed: bool = False
     is_skipped: bool = False
     key_steps: list[str] = field(default_factory=list)
@@ -134,3 +147,29 @@ class RecordLayout:
         parts = [self.key, self.value] if self.key else [self.value]
         cells = [cell for part in parts for _, _, cell in part.cells()]
         return [*cells, self.topic_cell] if self.topic_cell else cells
+
+    def arguments(self) -> list[Cell]:
+        """Every use that a function makes of a column."""
+        parts = (part for call in self.calls for part in (call.arguments or {}).values())
+        return [cell for part in parts for _, _, cell in part.cells()]
+
+    def cell_types(self, table: Table) -> list[PgType]:
+        """By position: those of the table's columns, and then those of the computed cells."""
+        computed = (call.function.result.pg_type for call in self.calls if call.column)
+        return [*(column.type for column in table.columns), *computed]
+
+    def images(self) -> dict[str, Part]:
+        """The rows in an envelope, by their fields' names. Any other value has none."""
+        fields = self.value.fields if self.image else {}
+        return {name: part for name, part in fields.items() if part.schema.name == self.image}
+
+    def row(self) -> Part:
+        """What holds the row's fields: in an envelope, the new row if there is one."""
+        images = list(self.images().values()) or [self.value]
+        return next((image for image in reversed(images) if image.value is not None), images[0])
+
+
+def unmasked_columns(cells: Iterable[Cell], table: Table) -> list[str]:
+    """The table's columns whose values these cells need, in their order."""
+    positions = {cell.column.position for cell in cells if cell.mask is None}
+    return [column.name for position, column in enumerate(table.columns) if position in positions]

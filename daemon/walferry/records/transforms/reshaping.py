@@ -20,13 +20,8 @@ _NULLS = {
 Fields = Iterable[tuple[str, Part]]
 
 
-def acts_on_fields(step: Step) -> bool:
-    """Whether the step acts on named fields, and so on the rows in an envelope. It skips missing names."""
-    return step.verb in _ON_FIELDS and not (step.verb == "cast" and not step.pairs)
-
-
 def reshaped(part: Part, step: Step) -> Part:
-    if acts_on_fields(step):
+    if step.acts_on_fields:
         return _struct(_ON_FIELDS[step.verb](part.fields, step), part)
     match step.verb:
         case "extract":
@@ -48,6 +43,10 @@ def field(part: Part, name: str) -> Part:
     if name not in fields:
         raise Unfit(f"it has no field {name!r} by then, only {', '.join(fields)}")
     return fields[name]
+
+
+def with_field(part: Part, name: str, added: Part) -> Part:
+    return _struct([*part.fields.items(), (name, added)], part)
 
 
 def _struct(fields: Fields, like: Part) -> Part:

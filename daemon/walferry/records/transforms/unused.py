@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterable, Iterator
 from walferry.errors import Advice, SetupError
 from walferry.records.plans.plan import Plan
 from walferry.records.table import HiddenBy
-from walferry.records.transforms import reshaping
 from walferry.records.transforms.hiding import former_fields
 from walferry.settings.records import RecordSettings
-from walferry.settings.steps import HIDING_VERBS, Step
+from walferry.settings.steps import FUNCTION_VERBS, HIDING_VERBS, Step
 
 
 def unused_steps(settings: RecordSettings, plans: Collection[Plan]) -> Iterator[SetupError | Advice]:
@@ -23,7 +22,8 @@ def unused_steps(settings: RecordSettings, plans: Collection[Plan]) -> Iterator[
     }
     matched = {each for plan in plans for each in plan.matched_steps}
     for step in settings.transforms:
-        names = step.names if reshaping.acts_on_fields(step) and not step.verb.startswith("add") else []
+        finds_fields = step.acts_on_fields and step.verb not in ("add", "add-null", *FUNCTION_VERBS)
+        names = step.names if finds_fields else []
         missing = [name for name in names if (str(step), name) not in matched]
         if (str(step), "") not in matched:
             # An outbox's topics are not known yet, and `skip` may be there for tables to come.
