@@ -10,26 +10,18 @@ numbers, with each untouched one under its present name. Every such reading of i
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
-from walferry.state.table_definition import ColumnHistory
+from walferry.state.table_definition import ColumnDefinition, ColumnHistory
 
 _NO_HISTORY = ColumnHistory(layouts=(), touched=frozenset(), recent=frozenset(), last_number=0, until=0)
-
-
-class SeenColumn(NamedTuple):
-    """A column as a look at the catalog found it. Its stamp changes whenever DDL touches it."""
-
-    name: str
-    type_oid: int
-    stamp: str
 
 
 @dataclass(frozen=True)
 class SeenTable:
     """A table's published columns at the last look, and what happened to them since the slot's position."""
 
-    columns: Mapping[int, SeenColumn]
+    columns: Mapping[int, ColumnDefinition]
     last_number: int
     history: ColumnHistory | None = None
 
@@ -48,15 +40,20 @@ class SeenTable:
         """The history, which is empty if nothing has happened."""
         return self.history or _NO_HISTORY
 
+    def _mark(self, number: int) -> tuple[str, int, str] | None:
+        """What differs once DDL has touched the column, whatever the settings do to it."""
+        column = self.columns.get(number)
+        return (column.name, column.type.oid, column.stamp) if column else None
+
     def becomes(self, now: Self, lsn: int) -> Self:
         """Returns `now`, with this table's history plus the change to `now`, which was made before `lsn`."""
         numbers = self.columns.keys() | now.columns.keys()
-        touched = {number for number in numbers if self.columns.get(number) != now.columns.get(number)}
+        touched = {number for number in numbers if self._mark(number) != now._mark(number)}
         touched.update(range(self.last_number + 1, now.last_number + 1))
         if not touched:
             return replace(now, history=self.history)
-        names, types = self.layout, {number: column.type_oid for number, column in self.columns.items()}
-        recent = {number for number, column in now.columns.items() if types.get(number) != column.type_oid}
+        names, types = self.layout, {number: column.type.oid for number, column in self.columns.items()}
+        recent = {number for number, column in now.columns.items() if types.get(number) != column.type.oid}
         named = {number for number, column in now.columns.items() if names.get(number) != column.name}
         earlier = self.changes
         history = ColumnHistory(

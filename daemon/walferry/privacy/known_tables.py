@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from walferry.postgres.catalog import SourceTable
-from walferry.privacy.column_history import SeenColumn, SeenTable
-from walferry.records.table import Column, HiddenAs, Table
-from walferry.state.table_definition import HiddenColumn, TableDefinition
+from walferry.privacy.column_history import SeenTable
+from walferry.records.table import Column, HiddenAs, PgType, Table
+from walferry.state.table_definition import ColumnDefinition, HiddenColumn, TableDefinition
 
 Layout = tuple[tuple[str, HiddenAs | None], ...]
 """A table's columns at some moment: each one's name, and how it is hidden."""
@@ -58,22 +58,24 @@ class KnownTable:
         known = cls(key=stored.key, hidden=dict(stored.hidden), names={stored.name.partition(".")[2]})
         known.partitions = tuple(stored.leaves)
         if shape := stored.shape:
-            columns = {n: SeenColumn(it.name, it.type.oid, it.stamp) for n, it in shape.columns.items()}
-            known.seen = SeenTable(columns, shape.last_number, stored.history)
+            known.seen = SeenTable(shape.columns, shape.last_number, stored.history)
         return known
 
     def follow(self, source: SourceTable, lsn: int, *, is_baseline: bool) -> SeenTable:
         """Takes in a look. At a baseline the columns are taken to be old, though no look has shown them."""
         attributes, traces = source.definition.attributes, source.traces
+        traced = dict(traces.columns)
         columns = {
-            attributes[it.name].number: SeenColumn(it.name, it.type.oid, traces.columns[it.name].stamp)
+            attributes[it.name].number: ColumnDefinition(
+                name=it.name, declared=traced[it.name].declared, type=it.type, stamp=traced[it.name].stamp
+            )
             for it in source.table.columns
         }
         now = SeenTable(columns, traces.last_number)
         before = self._guess_earlier(now) if is_baseline else self.seen or SeenTable({}, 0)
         self.seen, self.key = before.becomes(now, lsn), source.table.key
         if not before.last_number:
-            original = [number for number, it in columns.items() if traces.columns[it.name].is_original]
+            original = [number for number, it in columns.items() if traced[it.name].is_original]
             self.seen = self.seen.untouched_in(original)
         self.is_gone = self.is_passed = False
         self.partitions = tuple(leaf.oid for leaf in source.published.leaves)
@@ -85,7 +87,9 @@ class KnownTable:
         columns = dict(now.columns)
         for number, hidden in self.hidden.items():
             if number not in columns or columns[number].name != hidden.hidden_as.column:
-                columns[number] = SeenColumn(hidden.hidden_as.column, 0, "")
+                columns[number] = ColumnDefinition(
+                    name=hidden.hidden_as.column, declared="", type=PgType(0, ""), stamp=""
+                )
         return replace(now, columns=columns)
 
     def hide(self, number: int, hidden_as: HiddenAs, name: str) -> bool:
@@ -146,7 +150,7 @@ class KnownTable:
         if self.seen is None:
             return False
         return any(
-            (it.name, it.type_oid) == (column.name, column.type.oid)
+            (it.name, it.type.oid) == (column.name, column.type.oid)
             for number, it in self.seen.columns.items()
             if number not in self.seen.changes.recent
         )

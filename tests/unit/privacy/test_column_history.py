@@ -5,7 +5,9 @@ from itertools import count
 
 import pytest
 
-from walferry.privacy.column_history import SeenColumn, SeenTable
+from walferry.privacy.column_history import SeenTable
+from walferry.records import PgType
+from walferry.state.table_definition import ColumnDefinition
 
 NAMES = "abcdefg"
 
@@ -24,7 +26,9 @@ class Catalog:
         self.rename(self.last_number, name)
 
     def rename(self, number, name):
-        self.columns[number] = SeenColumn(name, 25, next(self._stamps))
+        self.columns[number] = ColumnDefinition(
+            name=name, declared="text", type=PgType(25, "text"), stamp=next(self._stamps)
+        )
 
     def alter(self, choices):
         free = [name for name in NAMES if name not in self.look().layout.values()]
