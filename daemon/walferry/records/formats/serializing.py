@@ -47,7 +47,7 @@ def template(
             constant.append(part)
         else:
             (field, column, converter), present = part
-            slots.append((shared(b"".join(constant)), field, shared(present), column, converter))
+            slots.append((shared(b"".join(constant)), field, present and shared(present), column, converter))
             constant = []
     return Template(dialect, slots, shared(b"".join([*constant, after])))
 
@@ -85,7 +85,10 @@ def _json_object(members: list[tuple[str, Schema, object]]) -> Iterator[Part]:
     yield b"{"
     for index, (name, schema, value) in enumerate(members):
         yield b"%s%s:" % (b"," if index else b"", json_string(name.encode()))
-        yield from _json_parts(schema, value)
+        if isinstance(value, TemplateField):  # as most are, and a generator for each would slow planning
+            yield value, b""
+        else:
+            yield from _json_parts(schema, value)
     yield b"}"
 
 

@@ -71,6 +71,7 @@ class Columns:
         self._warnings: list[tuple[str | None, str]] = [(None, each) for each in table.hiding.warnings]
         """Each with the published column that it is about, if it is about one."""
         self.key_may_repeat = False
+        self._may_hide = privacy.hides_any(settings) or bool(table.hiding.hidden_as or table.hiding.withheld)
         found = (self._publish(position, column) for position, column in enumerate(table.columns))
         self.published = {each.name: shared(each) for each in found if each}
 
@@ -82,22 +83,25 @@ class Columns:
         self._warnings.append((column, text))
 
     def _publish(self, position: int, column: Column) -> Published | None:
-        settings, label = self._settings, f"{self._table}.{column.name}"
-        private = self._table.private_name(column.name)
-        if self._is_left_out(column):
-            return None
-        mask = privacy.length_for(settings.mask_columns, private)
-        if mask is not None:
+        settings, private, treatment = self._settings, "", Treatment.CLEAR
+        if self._may_hide:
+            private = self._table.private_name(column.name)
+            treatment = privacy.treatment(settings, private)
+            if self._is_left_out(column):
+                return None
+        if treatment is Treatment.MASKED:
+            mask = "*" * (privacy.length_for(settings.mask_columns, private) or 0)
             return Published(
-                column.name, position, self._nullable(TypeMapping(privacy.MASKED), column), "*" * mask, True
+                column.name, position, self._nullable(TypeMapping(privacy.MASKED), column), mask, True
             )
-        if matches_any(settings.hash_columns, private):
+        if treatment is Treatment.HASHED:
             mapping = privacy.hashed(settings, column.type)
             digits = character_limit(column.type) or _DISTINCT_DIGITS  # Debezium cuts a hash to its column
             if settings.hash_method != "hmac" and digits < _DISTINCT_DIGITS:
                 mapping = mapping.losing(losses.SHORT_HASH)
             return Published(column.name, position, self._nullable(mapping, column), hidden=True)
 
+        label = f"{self._table}.{column.name}"
         clear = self._types.mapping(column.type)
         if clear is None:
             self._warn(
@@ -111,10 +115,11 @@ class Columns:
                 "with an array of an enum; to keep such arrays, set WALFERRY_ARRAY_MODE=text",
                 column.name,
             )
-        length = privacy.length_for(settings.truncate_columns, private)
+        length = privacy.length_for(settings.truncate_columns, private) if treatment else None
         if length is not None and type_name(column.type) not in (*CHARACTER_TYPES, "bytea"):
             self._warn(
-                f"WALFERRY_TRUNCATE_COLUMNS leaves {label} whole: it is neither text nor bytea", column.name
+                f"WALFERRY_TRUNCATE_COLUMNS leaves {label} whole: it is neither text nor bytea",
+                column.name,
             )
             length = None
         mapping = clear
@@ -208,9 +213,10 @@ class Columns:
     def _warn_of_secrets(self, key: tuple[Published, ...]) -> None:
         table = self._table
         for each in self.published.values():
+            if each.hidden or not looks_secret(table, table.columns[each.position]):
+                continue
             label = f"{table}.{each.name}"
-            is_meant = each.hidden or matches_any(self._settings.clear_columns, label)
-            if not is_meant and looks_secret(table, table.columns[each.position]):
+            if not matches_any(self._settings.clear_columns, label):
                 remedy = (
                     "WALFERRY_HASH_COLUMNS, with a WALFERRY_HASH_KEY, since it is in the key"
                     if each in key

@@ -1,6 +1,6 @@
 """The schema and the values of Debezium's envelope, and of the fields that are added to a flat row."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from importlib import metadata
@@ -125,15 +125,15 @@ def variant_value(
     variant: Variant,
     name: str,
     row: Mapping[str, Schema],
-    rows: tuple[Values, Values],
+    cells: Callable[[Field], Values],
     values: Values,
 ) -> tuple[Schema, Values | None]:
-    """The value of one kind of record, from the old and the new row. It is None for a tombstone."""
+    """The value of one kind of record, or None for a tombstone. `cells` gives the old or the new row."""
     op, has_before, has_after, _ = _VARIANTS[variant]
-    before, after = rows
     if settings.envelope != "flat":
-        return enveloped(name, row, before if has_before else None, after if has_after else None, values)
-    schema, flat = flattened(settings, name, row, after if has_after else before, values)
+        before = cells(Field.BEFORE) if has_before else None
+        return enveloped(name, row, before, cells(Field.AFTER) if has_after else None, values)
+    schema, flat = flattened(settings, name, row, cells(Field.AFTER if has_after else Field.BEFORE), values)
     return schema, None if op == "d" and settings.flat_deletes == "tombstone" else flat
 
 

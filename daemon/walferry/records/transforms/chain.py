@@ -47,14 +47,15 @@ class TableLayout:
 
     def before_steps(self, variant: Variant) -> RecordLayout:
         settings = self.context.settings
-        before = {column.name: Cell.of(column, Field.BEFORE) for column in self.columns}
-        after = {column.name: Cell.of(column, Field.AFTER) for column in self.columns}
         schemas = {column.name: column.mapping.schema for column in self.columns}
         metadata = envelope.variant_metadata(settings, self.context.database, self.table, variant)
         name = self.route.schema_name
-        value = Part(*envelope.variant_value(settings, variant, name, schemas, (before, after), metadata))
+        value = Part(*envelope.variant_value(settings, variant, name, schemas, self._row_of, metadata))
         image = "" if settings.envelope == "flat" else value.schema.fields["after"].name
         return RecordLayout(self.route.topic, self.key_of(self.key_columns, self.route.tag), value, image)
+
+    def _row_of(self, row: Field) -> dict[str, Cell]:
+        return {column.name: Cell.of(column, row) for column in self.columns}
 
     def apply(self, step: Step, layout: RecordLayout) -> bool:
         """Says whether the step's conditions hold. Raises SetupError if they do and it does not fit."""

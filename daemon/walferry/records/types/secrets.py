@@ -1,6 +1,7 @@
 """Guesses from a column's name whether it holds a secret, such as a password, a token or a card number."""
 
 import re
+from functools import lru_cache
 
 from walferry.records.table import Column, Table
 from walferry.records.types.types import CHARACTER_TYPES, type_name
@@ -26,5 +27,6 @@ def looks_secret(table: Table, column: Column) -> bool:
     )
 
 
+@lru_cache(4096)  # thousands of tables can have the same columns
 def _words(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
