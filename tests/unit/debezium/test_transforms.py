@@ -207,3 +207,12 @@ def test_routing_to_partitions_is_refused_with_what_becomes_of_the_keys(imported
     problems = imported(chain(routing)).problems
     assert "into new topics" in problems
     assert "to the consumers" not in problems
+
+
+@pytest.mark.parametrize(
+    "kind", ["io.debezium.transforms.Filter", "io.debezium.transforms.ContentBasedRouter"]
+)
+def test_a_script_is_refused_with_the_steps_that_replace_it(imported, kind):
+    problems = " ".join(imported(chain((kind, {"language": "jsr223.groovy"}))).problems.split())
+    assert "`where module:function`" in problems
+    assert "`compute FIELD=module:function`" in problems

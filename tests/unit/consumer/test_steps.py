@@ -1,0 +1,55 @@
+"""A consumer sees a table as the steps on its fields leave it."""
+
+import pytest
+
+from tests.support import step_functions
+from tests.support.memory_cluster import MemoryCluster, table
+from tests.support.wire import delete, insert, planner
+from walferry.consumer import Change
+from walferry.errors import SetupError
+
+F = step_functions.__name__
+SHAPES = [
+    {},
+    {"envelope": "flat", "flat_fields": "op,lsn", "flat_deletes": "rewrite"},
+    {"format": "avro", "key_format": "avro"},
+    {"format": "protobuf", "key_format": "protobuf"},
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("steps", "types", "row", "key"),
+    [
+        ("rename id=v, v=id", "int4 text", {"v": 1, "id": "25"}, (1,)),
+        ("key rename id=k", "int4 text", {"id": 1, "v": "25"}, (1,)),
+        ("cast id=string, v=float64; key cast id=string", "text float8", {"id": "1", "v": 25.0}, ("1",)),
+        (
+            "mask v=x; add a=b; add-null t=timestamp",
+            "int4 text text timestamp",
+            {"id": 1, "v": "x", "a": "b", "t": None},
+            (1,),
+        ),
+        (f"compute n={F}:number; keep id, n", "int4 int8", {"id": 1, "n": 25}, (1,)),
+    ],
+)
+def test_rows_and_deletes_have_the_fields_that_the_steps_leave(follow, steps, types, row, key, shape):
+    cluster = MemoryCluster(transforms=steps, **shape)
+    cluster.carry(table())
+    follow(cluster)
+    cluster.transact(insert(1, "25"))
+    cluster.transact(delete(key=(1, None)))
+    inserted, deleted = (event for event in follow(cluster) if isinstance(event, Change))
+    assert [column.type.name for column in inserted.table.columns] == types.split()
+    assert (inserted.row, inserted.key, deleted.key) == (row, key, key)
+
+
+@pytest.mark.parametrize("steps", ["drop id", "mask id", "cast id=string", "key cast id=string"])
+def test_a_table_whose_rows_would_not_show_their_keys_is_refused(steps):
+    with pytest.raises(SetupError, match="do not hold id as their keys do"):
+        planner(consumer_metadata=True, transforms=steps).plan(table())
+
+
+@pytest.mark.parametrize(("steps", "fields"), [("rename v=w", ["w"]), (f"where {F}:is_open", [])])
+def test_an_unchanged_value_may_be_kept_under_its_field_s_name_unless_rows_are_filtered(steps, fields):
+    assert planner(consumer_metadata=True, transforms=steps).plan(table()).keepable_fields(["v"]) == fields
