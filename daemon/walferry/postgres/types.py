@@ -114,7 +114,26 @@ class Types:
         element = None if row.element is None else self.resolve(row.element, modifier)
         builtin = row.schema == "pg_catalog"
         labels, schema = tuple(label for _, label, _ in row.labels), "" if builtin else row.schema
-        return PgType(oid, row.name, builtin, row.kind, modifier, element, row.delimiter, labels, schema)
+        return PgType(
+            oid,
+            row.name,
+            builtin,
+            row.kind,
+            modifier,
+            element,
+            row.delimiter,
+            labels,
+            schema,
+            self._money_parts(row),
+        )
+
+    def _money_parts(self, row: CatalogType) -> tuple[PgType | None, ...]:
+        if self._money_modifier == -1:
+            return ()
+        oids = row.attributes if row.kind == "c" else row.parts
+        parts = (self.resolve(oid, -1) for oid in oids if oid)
+        found = tuple(part if part.oid == MONEY_OID or part.money_parts else None for part in parts)
+        return found if any(found) else ()
 
     def _dropped(self, oid: int, modifier: int) -> PgType:
         """The stream gave only a name: for a domain, that of its base type."""

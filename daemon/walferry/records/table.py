@@ -18,6 +18,9 @@ class PgType:
     delimiter: str = ","  # what separates values of this type in an array
     labels: tuple[str, ...] = ()  # an enum's, in order
     schema: str = ""  # of a type that is not built in
+    money_parts: tuple["PgType | None", ...] = ()
+    """Set if it holds money whose currency does not have two decimal places: its attributes, its element or
+    its bounds, with None for each that holds none."""
 
 
 @dataclass(frozen=True, slots=True)

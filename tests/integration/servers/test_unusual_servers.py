@@ -61,27 +61,32 @@ def compile_locales(folder):
         ("ja_JP", {"decimal_mode": "precise"}, "1500", "Bdw="),
     ],
 )
-def test_money_has_the_amount_that_psql_shows_or_a_warning(
+def test_money_has_the_amount_that_psql_shows_at_any_depth(
     own_postgres, kafka, own_pipeline, monkeypatch, locale, settings, amount, published
 ):
     monkeypatch.setenv("LOCPATH", str(cached("locales", ["ja_JP", "ar_KW"], compile_locales)))
     db = own_postgres().create_database()
     db.execute(f"ALTER DATABASE {db.name} SET lc_monetary = '{locale}.UTF-8'")
     db.execute("""
-        CREATE DOMAIN price AS money; CREATE TYPE item AS (cost price);
+        CREATE DOMAIN price AS money; CREATE TYPE span AS RANGE (subtype = money);
+        CREATE TYPE item AS (gone int, note text, cost price, costs money[], span span);
+        ALTER TYPE item DROP ATTRIBUTE gone;
         CREATE TABLE t (id serial PRIMARY KEY, plain money, prices price[], items item[])
     """)
-    insert = f"INSERT INTO t (plain, prices) VALUES ({amount}::numeric, ARRAY[({amount})::numeric::money])"
+    insert = f"""INSERT INTO t (plain, prices, items)
+        SELECT m, ARRAY[m], ARRAY[('$1,000.00', m, ARRAY[m, NULL], span(m, NULL))::item]
+        FROM (SELECT ({amount})::numeric::money AS m) AS given"""
     db.execute(insert)
     pipeline = own_pipeline(db, kafka, topic_partitions=1, **settings)
     pipeline.publish()
-    daemon = pipeline.start()
+    pipeline.start()
     db.execute(insert)
     pipeline.drain()
 
     rows = [(record.after["plain"], record.after["prices"]) for record in pipeline.records("t")]
     assert rows == [(published, [published])] * 2
-    assert [entry["event"].split()[1] for entry in daemon.logs("in which money")] == ["public.t.items"]
+    item = f'("$1,000.00",{amount},"{{{amount},NULL}}","[{amount},)")'
+    assert [record.after["items"] for record in pipeline.records("t")] == [[item]] * 2
 
 
 @pytest.mark.extended

@@ -172,3 +172,26 @@ def test_under_compat_an_unsent_required_column_holds_its_default_or_a_zero(kind
     source = replace(table(), columns=(table().columns[0], Column("v", kind, not_null=True, default=default)))
     deleted, _ = run(encoder(source, compat="debezium", decimal_mode="string"), delete(key=(1, None)))
     assert json.loads(deleted[2])["before"] == {"id": 1, "v": expected}
+
+
+YEN = PgType(790, "money", modifier=0)
+YEN_ARRAY = PgType(791, "_money", element=YEN, money_parts=(YEN,))
+ITEM = PgType(1, "item", builtin=False, kind="c", money_parts=(None, YEN, YEN_ARRAY))
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        (ITEM, '($1.00,"-$1,234.56","{""$1,000.00"",NULL}")', '($1.00,-123456,"{100000,NULL}")'),
+        (ITEM, '("a,""$1.00""\\\\",,{$0.07})', '("a,""$1.00""\\\\",,{7})'),
+        (
+            PgType(2, "spans", builtin=False, kind="m", money_parts=(YEN,)),
+            "{(,$0.01),[$0.05,)}",
+            "{(,1),[5,)}",
+        ),
+        (YEN_ARRAY, "[0:1]={$0.01,NULL}", "[0:1]={1,NULL}"),
+    ],
+)
+def test_money_within_text_has_its_currency_s_places(kind, text, expected):
+    [(_, _, value, _)] = run(encoder(table(id="int4", v=kind), array_mode="text"), insert(1, text))
+    assert json.loads(value)["after"]["v"] == expected

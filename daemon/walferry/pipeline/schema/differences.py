@@ -256,7 +256,7 @@ def _added(number: int, column: Published, was: Shape, table: CarriedTable) -> I
 
 def _retyped(old: PgType, new: PgType, column: Published | None, types: TypeTable) -> Effect | None:
     """The effect of a column's new type alone. `_files` notices if the table was also rewritten."""
-    if (old.oid, old.modifier) == (new.oid, new.modifier):
+    if (old.oid, old.modifier, old.money_parts) == (new.oid, new.modifier, new.money_parts):
         return None
     if column and column.hidden:  # a hash is made from PostgreSQL's text, and may be cut to the type's length
         return None if column.mask is not None else Effect.SOME_ROWS

@@ -27,7 +27,6 @@ from walferry.postgres.catalog import Catalog, SourceTable, load_catalog, source
 from walferry.postgres.creation import NewPublication
 from walferry.postgres.failures import explain
 from walferry.postgres.lookup import check_look_ups
-from walferry.postgres.money import check_money
 from walferry.postgres.table_checks import left_out, unsent_columns
 from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.records import Plan
@@ -173,7 +172,7 @@ class Preflight:
                 tables = self._tables_to_publish(name) | tables
         self.tables, described = tables, [source.table for source in tables.values()]
         self.findings += intent.judged(intent.idle_patterns(sql, settings, described), is_new=self._is_new)
-        self.findings += [*intent.advise(sql, settings, described), *check_money(sql, settings, tables)]
+        self.findings += intent.advise(sql, settings, described)
         reads = settings.unchanged_toast == "reread" or settings.on_truncate == "delete"
         if reads or settings.snapshot == "initial":
             self._add_table_faults(checks.check_readable(sql, list(tables.values())))

@@ -19,6 +19,7 @@ from walferry.records.formats.schemas import (
 from walferry.records.table import PgType
 from walferry.records.types import geometry, literals, losses
 from walferry.records.types.mapping import REFUSED, UUID_NAME, Loss, TypeMapping
+from walferry.records.types.money import with_true_amounts
 from walferry.settings.records import RecordSettings
 
 _MICROSECOND, _MILLISECOND, _DAY = 1, 1000, 86_400_000_000
@@ -149,6 +150,18 @@ def _in_milliseconds(mapping: TypeMapping, places: int) -> TypeMapping:
     return mapping if 0 <= places <= 3 else mapping.losing(losses.MICROSECONDS)
 
 
+def _with_true_amounts(mapping: TypeMapping | None, pg_type: PgType) -> TypeMapping | None:
+    if mapping is None or not pg_type.money_parts:
+        return mapping
+    innermost = pg_type
+    while innermost.element:
+        innermost = innermost.element
+    if mapping.element and not innermost.money_parts:  # its elements are written as money, and not as text
+        return mapping
+    prepare = mapping.prepare or bytes
+    return replace(mapping, prepare=lambda text: prepare(with_true_amounts(pg_type, text)))
+
+
 class TypeTable:
     """Gives the mapping of each PostgreSQL type under one pipeline's settings."""
 
@@ -181,7 +194,7 @@ class TypeTable:
         """None if the settings drop columns of this type."""
         known = self._known
         if pg_type not in known:
-            known[pg_type] = self._mapping(pg_type) or self._unknown()
+            known[pg_type] = _with_true_amounts(self._mapping(pg_type) or self._unknown(), pg_type)
         return known[pg_type]
 
     def meaning(self, pg_type: PgType) -> tuple[object, ...]:
