@@ -10,6 +10,7 @@ import typer
 
 from walferry.cli import commands, doctor, mirror, requests, setup, status, tail, verify
 from walferry.cli.debezium import import_debezium
+from walferry.cli.flink import flink_sql
 from walferry.cli.terminal import show_error
 from walferry.service import error_policy
 from walferry.settings.env_file import added_variables
@@ -43,6 +44,7 @@ for command in (
     commands.peek,
     tail.tail,
     mirror.mirror,
+    flink_sql,
     import_debezium,
 ):
     app.command()(command)
