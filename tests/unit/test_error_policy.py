@@ -2,7 +2,7 @@ import psycopg
 import pytest
 
 from walferry.errors import GapError, OutageError, SetupError, UnpublishableError
-from walferry.postgres.checks import has_logical_wal, standby_names
+from walferry.postgres.server_checks import has_logical_wal, standby_names
 from walferry.protocol import ProtocolError
 from walferry.service import error_policy
 

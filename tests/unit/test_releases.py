@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.postgres import NEWEST_MAJOR
 from walferry.errors import SetupError
-from walferry.postgres.releases import check_version
+from walferry.postgres.server_checks import check_version
 
 
 @pytest.mark.parametrize("mended", [130021, 140018, 150013, 160009, 170005])

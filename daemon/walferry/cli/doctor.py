@@ -12,7 +12,7 @@ from walferry.kafka.failures import ACL_FIX
 from walferry.kafka.tools import acl_commands, topic_commands
 from walferry.pipeline.startup.intent import has_nothing_to_carry
 from walferry.pipeline.startup.preflight import Preflight, run_preflight
-from walferry.postgres.inventory import Inventory
+from walferry.postgres.table_checks import Inventory, read_inventory
 from walferry.records import Plan, PlanKind
 from walferry.settings import Settings
 
@@ -33,7 +33,7 @@ def doctor(
         for group in (*_by_fix(errors), *_by_fix(preflight.advice)):
             _show_findings(group, everything)
         if preflight.catalog is not None:
-            _show_tables(settings, preflight, Inventory(servers.sql, preflight.tables), everything)
+            _show_tables(settings, preflight, read_inventory(servers.sql, preflight.tables), everything)
     _show_commands(settings, preflight, everything)
     say(f"Tables: {len(preflight.plans)}. Errors: {len(errors)}. Warnings: {len(preflight.advice)}.")
     if verdict := preflight.verdict():

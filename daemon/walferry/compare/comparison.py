@@ -23,8 +23,7 @@ from walferry.kafka.topics import Layout, partitions_of
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable, load_table
 from walferry.postgres.connections import Connection
-from walferry.postgres.ranges import UNKNOWN_END, ChunkSizer
-from walferry.postgres.scanning import Scanner, TableUnavailable, reading_table
+from walferry.postgres.scanning import UNKNOWN_END, ChunkSizer, Scanner, TableUnavailable, reading_table
 from walferry.postgres.visibility import current_snapshot, open_writers
 from walferry.records import PRESENT, UNREADABLE, Plan, Record, header
 from walferry.replication.copying import TIDS_IN_A_PAGE

@@ -34,7 +34,7 @@ from walferry.pipeline.stream.deferred import Lookups
 from walferry.pipeline.stream.slots import SlotConnections, SlotReader
 from walferry.pipeline.wiring import SourceReads, assemble
 from walferry.postgres import server
-from walferry.postgres.timeline import TimelineCheck
+from walferry.postgres.server import TimelineCheck
 from walferry.protocol import LSN
 from walferry.replication import pgoutput_options
 from walferry.settings import Settings

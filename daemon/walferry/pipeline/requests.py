@@ -25,9 +25,9 @@ from walferry.pipeline.schema.catalog_worker import CatalogAnswer
 from walferry.pipeline.servers import Restart
 from walferry.pipeline.servers.planning import named_oids
 from walferry.postgres.catalog import SourceTable
-from walferry.postgres.checks import check_readable
-from walferry.postgres.conditions import check_condition
 from walferry.postgres.connections import Connection
+from walferry.postgres.scanning import check_condition
+from walferry.postgres.table_checks import check_readable
 from walferry.records import Plan, PlanKind
 from walferry.state import transitions
 from walferry.state.status import command, is_shown

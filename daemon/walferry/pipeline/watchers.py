@@ -11,8 +11,8 @@ from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout, Topics
 from walferry.pipeline.servers import Restart, Servers
 from walferry.pipeline.servers.continuity import changed_topics
-from walferry.postgres.checks import check_not_synchronous
 from walferry.postgres.connections import Connections
+from walferry.postgres.server_checks import check_not_synchronous
 from walferry.settings import Settings
 from walferry.watchdog import Watchdog
 

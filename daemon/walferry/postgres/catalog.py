@@ -1,12 +1,15 @@
-"""The tables that this pipeline carries, as of one moment."""
+"""Reading the catalog: the tables that this pipeline carries, as of one moment.
+
+`load_catalog` is the one way to read them, for a command and for the daemon. The daemon looks every few
+seconds, so it first reads the tables' versions, which is much cheaper, and loads only those that changed.
+"""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from walferry.errors import SetupError
 from walferry.postgres.connections import Connection
-from walferry.postgres.definitions import Definition, definitions, describe
-from walferry.postgres.table_checks import key_facts
+from walferry.postgres.definitions import Definition, definitions, describe, key_facts
 from walferry.postgres.traces import Traces, read_traces
 from walferry.postgres.types import read_types
 from walferry.protocol import Relation
@@ -17,9 +20,40 @@ from walferry.sharing import shared
 
 _TABLES_AT_ONCE = 500  # the catalog's rows take more memory than what is kept of them
 
+# Any DDL writes a new version of one of these rows, and vacuum does not.
+_TABLE_VERSIONS = """
+    WITH tables AS (
+        SELECT oid, xmin, relnamespace, relispartition FROM pg_class
+        WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND oid >= 16384
+    ), versions AS (
+        SELECT owner, sum(hashtextextended(xmin::text, part))::text AS version FROM (
+            SELECT oid AS owner, 0::bigint AS part, xmin FROM tables
+            UNION ALL SELECT attrelid, attnum, xmin FROM pg_attribute WHERE attrelid >= 16384 AND attnum > 0
+            UNION ALL SELECT indrelid, indexrelid::bigint, xmin FROM pg_index
+            UNION ALL SELECT inhparent, inhrelid::bigint, xmin FROM pg_inherits
+            UNION ALL SELECT prrelid, oid::bigint, xmin FROM pg_publication_rel
+            UNION ALL SELECT t.oid, -1, n.xmin FROM tables t JOIN pg_namespace n ON n.oid = relnamespace
+        ) AS parts GROUP BY owner
+    )
+    SELECT oid, inhparent, version FROM tables JOIN versions ON owner = oid
+    LEFT JOIN pg_inherits ON inhrelid = oid AND relispartition
+"""
+_PUBLICATIONS_VERSION = """
+    SELECT coalesce(sum(hashtextextended(xmin::text, oid::bigint)), 0)::text
+    FROM (SELECT oid, xmin FROM pg_publication {}) AS parts
+"""
+_PUBLISHED_SCHEMAS = "UNION ALL SELECT oid, xmin FROM pg_publication_namespace"
+_LOCKED_FILTERS = """
+    SELECT prrelid FROM pg_publication_rel JOIN pg_locks ON relation = prrelid
+    WHERE prqual IS NOT NULL AND mode = 'AccessExclusiveLock'
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+"""
+
 
 @dataclass(frozen=True, slots=True)
 class SourceTable:
+    """A published table, with all that the catalog says of it."""
+
     published: PlannedTable
     definition: Definition
     relation: Relation
@@ -29,6 +63,8 @@ class SourceTable:
 
 @dataclass(frozen=True)
 class Catalog:
+    """The pipeline's publications, and the tables in them that the settings select, by oid."""
+
     publications: dict[str, int]
     """The oids of those that exist."""
     tables: dict[int, SourceTable]
@@ -103,3 +139,41 @@ def _described(
         table = replace(describe(relation, definition, types), key_facts=shared(facts[each.oid]))
         tables[each.oid] = SourceTable(each, definition, relation, table, traces[each.oid])
     return tables
+
+
+@dataclass(frozen=True)
+class Versions:
+    """A version of each table's rows in the catalog. Two of these show which tables may have changed."""
+
+    shared: str = ""
+    """The version of what bears on every table."""
+    relations: dict[int, tuple[int | None, str]] = field(default_factory=dict)
+    """For each table, the table that it is a partition of, and its version."""
+
+    def root(self, oid: int) -> int:
+        """The top of its partition tree. A table that is no partition, or does not exist, is its own."""
+        while parent := self.relations.get(oid, (None,))[0]:
+            oid = parent
+        return oid
+
+    def changed_since(self, earlier: "Versions") -> set[int]:
+        """The roots of the partition trees in which something was created, altered or dropped."""
+        if self.shared != earlier.shared:
+            changed = self.relations.keys() | earlier.relations.keys()
+        else:
+            changed = {oid for oid, _ in self.relations.items() ^ earlier.relations.items()}
+        return {self.root(each) for oid in changed for each in (oid, earlier.root(oid))}
+
+
+def read_versions(connection: Connection) -> Versions:
+    schemas = _PUBLISHED_SCHEMAS if connection.info.server_version >= 150000 else ""
+    [(publications,)] = connection.execute(_PUBLICATIONS_VERSION.format(schemas))
+    rows = connection.execute(_TABLE_VERSIONS).fetchall()
+    return Versions(publications, {oid: (parent, version) for oid, parent, version in rows})
+
+
+def locked_filters(connection: Connection) -> set[int]:
+    """The tables whose row filter cannot be read now, since printing one takes a lock on its table."""
+    if connection.info.server_version < 150000:
+        return set()
+    return {oid for (oid,) in connection.execute(_LOCKED_FILTERS)}

@@ -70,7 +70,10 @@ _CERTAIN_CLAIM = 2  # a primary has the slot, or somebody streams from it
 
 
 class Connections:
-    """Any thread may open, close and interrupt connections. Each one is for one thread at a time."""
+    """Opens connections to one server, and closes those that are left when it ends.
+
+    Any thread may open, close and interrupt connections. Each one is for one thread at a time.
+    """
 
     def __init__(self, settings: SourceSettings) -> None:
         self.is_guess = False
@@ -200,9 +203,10 @@ def _system_authorities(given: Mapping[str, object]) -> dict[str, str]:
     wanted = given.get("sslrootcert", os.environ.get("PGSSLROOTCERT")) == "system"
     # With any weaker mode, libpq refuses `system` and says why.
     mode = given.get("sslmode", os.environ.get("PGSSLMODE", "verify-full"))
-    if wanted and mode == "verify-full" and (file := ssl.get_default_verify_paths().cafile):
-        return {"sslrootcert": file, "sslmode": "verify-full"}
-    return {}
+    if not wanted or mode != "verify-full":
+        return {}
+    file = ssl.get_default_verify_paths().cafile
+    return {"sslrootcert": file, "sslmode": "verify-full"} if file else {}
 
 
 def _cancel(connection: Connection) -> None:

@@ -1,15 +1,19 @@
 """Tables' columns and keys: today's from the catalog, and yesterday's from a Relation message."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
+from psycopg.rows import class_row
+
 from walferry.postgres.connections import Connection
 from walferry.postgres.types import Types, read_types
 from walferry.protocol import Relation, RelationColumn, Type
-from walferry.records.table import Column, Table
+from walferry.records.table import Column, KeyFacts, Table
+from walferry.replication.publications import PlannedTable
 from walferry.sharing import shared, shared_mapping
 
 # A default refers to no column, so printing it for no relation takes no lock.
@@ -32,8 +36,31 @@ _INDEXES = """
 """
 _TABLES = "SELECT oid, relreplident::text FROM pg_class WHERE oid IN (SELECT unnest(%s::oid[]))"
 
+_UNIQUE_INDEXES = """
+    SELECT c.oid, format('%%I.%%I', nspname, relname) AS quoted, indimmediate AS is_immediate,
+           indimmediate AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident
+                            ELSE false END AS is_identity,
+           coalesce(to_jsonb(i) ->> 'indnullsnotdistinct' = 'true', false)
+               OR bool_and(attnotnull) AS is_total,
+           array_agg(attname::text ORDER BY attnum) AS columns,
+           coalesce(array_agg(attname::text ORDER BY attnum) FILTER (WHERE attgenerated <> ''), '{}')
+               AS generated
+    FROM pg_index i JOIN pg_class c ON c.oid = indrelid JOIN pg_namespace n ON n.oid = relnamespace
+    JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY((indkey::int2[])[0:indnkeyatts - 1])
+    WHERE indrelid IN (SELECT unnest(%s::oid[]))
+      AND indisunique AND indisvalid AND indexprs IS NULL AND indpred IS NULL
+    GROUP BY 1, 2, 3, 4, indexrelid, to_jsonb(i) ->> 'indnullsnotdistinct' ORDER BY 2, indexrelid
+"""
+_UNSENT_PARTITIONS = """
+    SELECT ancestor.relid::oid, array_agg(nspname || '.' || relname ORDER BY nspname, relname)
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, pg_partition_ancestors(c.oid) ancestor
+    WHERE relispartition AND (relkind = 'f' OR (relkind, relpersistence) = ('r', 'u')) GROUP BY 1
+"""
+
 
 class Attribute(NamedTuple):
+    """One row of `pg_attribute`: a column as the catalog has it today."""
+
     number: int
     type_oid: int
     modifier: int
@@ -152,3 +179,56 @@ def choose_key(relation: Relation, definition: Definition, known_key: tuple[str,
     if relation.replica_identity == "f" or (unsent and set(flagged) < set(definition.identity)):
         return ()  # part of a key is no key
     return flagged
+
+
+class _UniqueIndex(NamedTuple):
+    """A unique index on plain columns, which could serve as a key."""
+
+    oid: int
+    quoted: str
+    is_immediate: bool
+    is_identity: bool
+    is_total: bool  # no two rows can share it by being NULL
+    columns: list[str]
+    generated: list[str]
+
+
+def key_facts(connection: Connection, tables: Sequence[PlannedTable]) -> dict[int, KeyFacts]:
+    oids = {oid for table in tables for oid in (table.oid, *(leaf.oid for leaf in table.leaves))}
+    indexes = defaultdict(list)
+    for index in connection.cursor(row_factory=class_row(_UniqueIndex)).execute(
+        _UNIQUE_INDEXES, [list(oids)]
+    ):
+        indexes[index.oid].append(index)
+    can_send_generated = connection.info.server_version >= 180000
+    unsent: dict[int, list[str]] = dict(connection.execute(_UNSENT_PARTITIONS).fetchall())
+    return {
+        table.oid: _key_facts_of(table, indexes, can_send_generated, unsent.get(table.oid, ()))
+        for table in tables
+    }
+
+
+def _key_facts_of(
+    table: PlannedTable,
+    indexes: dict[int, list[_UniqueIndex]],
+    can_send_generated: bool,
+    unsent: Sequence[str],
+) -> KeyFacts:
+    own = indexes[table.oid]
+    usual = [frozenset(index.columns) for index in own if index.is_identity]
+    identities = defaultdict(list)
+    partitions = [leaf for leaf in table.leaves if leaf.oid != table.oid]
+    for leaf in partitions:
+        for index in indexes[leaf.oid]:
+            if index.is_identity and frozenset(index.columns) not in usual:
+                identities[frozenset(index.columns)].append(index.quoted)
+    generated = (name for index in own if index.is_identity for name in index.generated)
+    return KeyFacts(
+        operations=table.operations,
+        unique=tuple(frozenset(index.columns) for index in own if index.is_immediate and index.is_total),
+        deferrable=tuple(frozenset(index.columns) for index in own if not index.is_immediate),
+        partition_identities=tuple((columns, tuple(names)) for columns, names in identities.items()),
+        unsent_generated=tuple(name for name in generated if name not in table.columns),
+        can_send_generated=can_send_generated,
+        unsent_partitions=tuple(unsent),
+    )

@@ -12,7 +12,7 @@ from walferry.errors import SetupError
 from walferry.fixes import Command, Fix
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
-from walferry.postgres.encoding import naming_table
+from walferry.postgres.failures import naming_table
 from walferry.postgres.scanning import TableUnavailable, reading_table
 from walferry.postgres.server import flush_at_commit
 from walferry.records import Table, numbered_rows
@@ -84,13 +84,15 @@ def check_look_ups(connection: Connection, sources: Sequence[SourceTable]) -> It
     for source in sources:
         table = source.table
         key_types = (column.type for column in table.columns if column.name in table.key)
-        if (
+        may_look_up = (
             "update" in source.published.operations
             and source.definition.replica_identity != "f"
             and any((table.oid, name) in long for name in source.published.columns if name not in table.key)
             and not all(each.builtin for each in key_types)
-            and (problem := _missing_usage(connection, source, table.key))
-        ):
+        )
+        if not may_look_up:
+            continue
+        if problem := _missing_usage(connection, source, table.key):
             yield problem
 
 
@@ -110,6 +112,8 @@ def _missing_usage(connection: Connection, source: SourceTable, key: Sequence[st
 
 
 class _LookUp:
+    """The queries that read some columns of one table by its key."""
+
     def __init__(
         self, connection: Connection, source: SourceTable, key: Sequence[str], columns: Sequence[str]
     ) -> None:

@@ -1,4 +1,4 @@
-"""The tables that a publication could take, and what each needs first.
+"""The tables that a publication could take, what each needs first, and creating a missing publication.
 
 PostgreSQL rejects the application's UPDATE and DELETE on a published table unless it can send the table's
 replica identity. Each partition has an identity of its own. `setup`, `doctor` and the daemon all judge that
@@ -8,9 +8,14 @@ here.
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from psycopg import errors, sql
 from psycopg.rows import class_row
 
+from walferry.errors import SetupError
+from walferry.fixes import Command, Fix
 from walferry.postgres.connections import Connection
+from walferry.replication.publications import Leaf, PlannedTable
+from walferry.settings import Settings
 from walferry.settings.values import Pattern, matches_any
 
 MOST_NAMED = 10
@@ -145,3 +150,80 @@ def identity_findings(tables: Collection[PublishableTable]) -> Iterator[tuple[st
         above = [each for each in tables if each.oid in table.ancestors and not each.has_identity]
         statements = " ".join(each.identity_statement for each in (*above, table))
         yield f"table {table.quoted} has no replica identity", f"add a primary key, or run: {statements}"
+
+
+class NewPublication:
+    """What creating a publication from WALFERRY_TABLES would do. Nothing is changed before `create`."""
+
+    def __init__(self, connection: Connection, name: str, families: list[list[PublishableTable]]) -> None:
+        self._connection, self._name, self._families = connection, name, families
+        self._roots = [root for root, *_ in self._families]
+        self._members = [table for family in self._families for table in family]
+
+    def tables(self) -> list[PlannedTable]:
+        return [
+            PlannedTable(
+                oid=family[0].oid,
+                schema=family[0].schema,
+                name=family[0].name,
+                columns=tuple(family[0].columns),
+                has_column_list=False,
+                row_filter=None,
+                operations=frozenset({"insert", "update", "delete", "truncate"}),
+                leaves=tuple(Leaf(t.oid, t.schema, t.name, 0, frozenset()) for t in family if t.stores_rows),
+            )
+            for family in self._families
+        ]
+
+    def problems(self) -> Iterator[SetupError]:
+        why = "Publishing it would make PostgreSQL reject UPDATE and DELETE on it."
+        for what, fix in identity_findings(self._members):
+            yield SetupError(what, why=why, fix=fix, reason="table")
+        if self._roots and (obstacle := self._obstacle()):
+            yield self._refusal(obstacle)
+
+    def create(self) -> None:
+        try:
+            with self._connection.transaction():
+                # Longer than deadlock_timeout, after which autovacuum gives way.
+                self._connection.execute("SET LOCAL lock_timeout = '5s'")
+                self._connection.execute(self._statement())
+        except errors.OutOfMemory as error:  # it takes a lock on each table
+            raise self._refusal(f"{error.diag.message_primary}; raise max_locks_per_transaction") from error
+
+    def _obstacle(self) -> str | None:
+        [(read_only, may_create)] = self._connection.execute(
+            "SELECT current_setting('transaction_read_only')::bool,"
+            " has_database_privilege(current_database(), 'CREATE')"
+        )
+        if read_only:
+            return "the server is read-only"
+        if not may_create:
+            return "the role lacks CREATE on the database"
+        foreign = [each.quoted for each in self._roots if not each.is_ours]
+        return f"the role does not own {foreign[0]}" if foreign else None
+
+    def _statement(self) -> sql.Composed:
+        tables = (sql.SQL("ONLY {}").format(sql.Identifier(each.schema, each.name)) for each in self._roots)
+        options = [sql.SQL("publish_via_partition_root")]
+        if any(table.needs_generated_columns for table in self._members):
+            options.append(sql.SQL("publish_generated_columns = stored"))
+        return sql.SQL("CREATE PUBLICATION {} FOR TABLE {} WITH ({})").format(
+            sql.Identifier(self._name), sql.SQL(", ").join(tables), sql.SQL(", ").join(options)
+        )
+
+    def _refusal(self, why: str) -> SetupError:
+        return SetupError(
+            f"publication {self._name} cannot be created: {why}",
+            fix=Fix(
+                "as an administrator, on the primary, run: ",
+                Command(f"{self._statement().as_string(self._connection)};", "sql"),
+            ),
+            reason="publication",
+        )
+
+
+def plan_publication(connection: Connection, settings: Settings, name: str) -> NewPublication:
+    tables = publishable_tables(connection)
+    selected = families(tables, lambda table: settings.selects(str(table)), settings.exclude_tables)
+    return NewPublication(connection, name, selected)

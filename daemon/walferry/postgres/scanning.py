@@ -3,28 +3,47 @@
 A lock that is taken after a savepoint goes when that savepoint is rolled back, and the snapshot stays.
 So each chunk is read under a lock of its own, and a queued ALTER waits for one chunk. The price is that
 the table can change between the snapshot and the lock, which every lock therefore checks.
+
+A chunk is a range of tuple ids. Pages do not bound bytes, since any amount of TOASTed data can stand behind
+one page. So a chunk is also limited in rows and in bytes, and can end in the middle of a page.
+
+A user's `--where` is parsed under the role's own search path, and its query returns to ours before it prints
+a row. Our sessions see only `pg_catalog`, where `email = 'A@x'` would compare a citext as text, and quietly
+match other rows than in psql.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import psycopg
 from psycopg import errors, sql
-from psycopg.pq import TransactionStatus
+from psycopg.pq import ExecStatus, TransactionStatus
 
+from walferry.errors import SetupError
 from walferry.health.facts import Wait
 from walferry.postgres.catalog import SourceTable
-from walferry.postgres.conditions import select_matching
-from walferry.postgres.connections import Connection
-from walferry.postgres.encoding import naming_table
-from walferry.postgres.ranges import LINE_OVERHEAD, ChunkLimits
+from walferry.postgres.connections import SEARCH_PATH, Connection
+from walferry.postgres.failures import naming_table
 from walferry.postgres.server import flush_at_commit
 from walferry.postgres.visibility import XidSnapshot, current_snapshot, lockers_of
 from walferry.replication import copy_data
 from walferry.replication.copying import TIDS_IN_A_PAGE, copy_lines, select_rows
-from walferry.replication.publications import Leaf
+from walferry.replication.publications import Leaf, PlannedTable
 from walferry.watchdog import Watchdog
+
+LINE_OVERHEAD = 300
+"""The bytes of Python's objects around each row."""
+
+UNKNOWN_END = TIDS_IN_A_PAGE << 32
+"""Beyond the last tuple id of any leaf."""
+
+_CHUNK_SECONDS = 0.2  # a migration waits for as long as a chunk's read holds its lock
+_FIRST_PAGES, _FIRST_ROWS = 8, 1000
+_MOST_PAGES = 1024  # after a stretch of empty pages, the next ones may be full
+
+Ranges = tuple[tuple[int, int], ...]
 
 _IN_TRANSACTION = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 _CONDITION_SECONDS = 10  # for one chunk: a user's condition may not hold its lock for long
@@ -40,6 +59,68 @@ _PROBE = """
                  ORDER BY array_position({columns}::name[], attname))
     FROM pg_class WHERE oid = {leaf}
 """
+
+_TO_OWN_PATH = """
+    SELECT set_config('search_path', concat_ws(', ', 'pg_catalog', nullif(reset_val, '')), true)
+    FROM pg_settings WHERE name = 'search_path'
+"""
+_BACK_TO_OUR_PATH = f"(SELECT pg_catalog.set_config('search_path', '{SEARCH_PATH}', true)) IS NOT NULL"
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    result: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        if result and start <= result[-1][1]:
+            result[-1] = (result[-1][0], max(stop, result[-1][1]))
+        elif start < stop:
+            result.append((start, stop))
+    return tuple(result)
+
+
+def first_gap(ranges: Iterable[tuple[int, int]], end: int) -> range:
+    """The first stretch below `end` that none of the ranges covers. It is empty if there is none."""
+    start = 0
+    for first, stop in merged(ranges):
+        if first > start:
+            return range(start, min(first, end))
+        start = stop
+    return range(start, end)
+
+
+@dataclass(frozen=True)
+class ChunkLimits:
+    """The most that one chunk may hold."""
+
+    tids: range
+    rows: int
+    size: int
+    """In bytes. A chunk has at least one row, however large."""
+
+
+class ChunkSizer:
+    """Learns from each chunk how many pages and rows fill the next one."""
+
+    def __init__(self, size: int, most_rows: int | None = None) -> None:
+        self._size, self._most_rows = size, most_rows or size
+        self._pages, self._rows = _FIRST_PAGES, _FIRST_ROWS
+
+    def limits(self, gap: range) -> ChunkLimits:
+        stop = (gap.start // TIDS_IN_A_PAGE + self._pages) * TIDS_IN_A_PAGE
+        return ChunkLimits(
+            range(gap.start, min(stop, gap.stop)), min(self._rows, self._most_rows), self._size
+        )
+
+    def learn(self, tids: range, rows: int, size: int, seconds: float) -> None:
+        """`size` is the most bytes that these rows took at any time."""
+        pages = max(1, len(tids) / TIDS_IN_A_PAGE)
+        fitting = min(self._pages * 8, _MOST_PAGES, pages * _CHUNK_SECONDS / max(seconds, 1e-4))
+        if rows:
+            self._rows = max(1, self._size * rows // max(size, 1))
+            fitting = min(fitting, 0.85 * pages * min(self._rows, self._most_rows) / rows)
+        self._pages = max(1, int(fitting))
+
+    def shrink(self) -> None:
+        self._pages = max(1, self._pages // 4)
 
 
 class TableUnavailable(Exception):
@@ -70,6 +151,8 @@ def lock_wait(connection: Connection, source: SourceTable) -> Wait | None:
 
 @dataclass(frozen=True)
 class Chunk:
+    """Rows of one leaf, as lines of COPY's text."""
+
     leaf: int
     filenode: int
     pages: int
@@ -82,7 +165,10 @@ class Chunk:
 
 
 class Scanner:
-    """On PostgreSQL 13, which cannot scan a range, a leaf is one COPY, and its lock lasts until that ends."""
+    """Reads chunks of tables under one snapshot.
+
+    On PostgreSQL 13, which cannot scan a range, a leaf is one COPY, and its lock lasts until that ends.
+    """
 
     def __init__(self, connection: Connection, watchdog: Watchdog) -> None:
         self.connection = connection
@@ -151,7 +237,8 @@ class Scanner:
     def _go_on(self, empty: Chunk, copy: Iterator[list[memoryview]], limits: ChunkLimits) -> Chunk:
         lines, size, is_over = self._take(copy, limits)
         self._unfinished = None if is_over else (empty, copy)
-        return replace(empty, tids=range(empty.pages * TIDS_IN_A_PAGE * is_over), lines=lines, size=size)
+        stop = empty.pages * TIDS_IN_A_PAGE if is_over else 0
+        return replace(empty, tids=range(stop), lines=lines, size=size)
 
     def _take(
         self, copy: Iterator[list[memoryview]], limits: ChunkLimits
@@ -206,3 +293,55 @@ class Scanner:
         if filenode != filenode_now:
             raise TableUnavailable("it was rewritten, and would read as empty")
         return Chunk(leaf.oid, filenode, pages, tids, [], 0, 0)
+
+
+class ConditionFailed(Exception):
+    """The server raised an error while it applied a `--where`. Its own message could quote a value."""
+
+    def __init__(self, error: psycopg.Error) -> None:
+        super().__init__(f"--where failed with {type(error).__name__} (SQLSTATE {error.sqlstate})")
+
+
+def select_matching(
+    connection: Connection, table: PlannedTable, leaf: Leaf, tids: range | None, where: str | None
+) -> sql.Composed:
+    """The query for the rows that meet a checked condition. It must come next in the open transaction."""
+    if not where:
+        return select_rows(table, leaf, tids)
+    connection.execute(_TO_OWN_PATH)
+    return select_rows(table, leaf, tids, f"{_BACK_TO_OUR_PATH} AND ({where}\n)")
+
+
+def check_condition(connection: Connection, source: SourceTable, where: str) -> None:
+    """Refuses anything but one boolean expression. The server only parses it.
+
+    Text that parses bare has balanced brackets and quotes. If it also parses in brackets, then it has
+    no clause or statement of its own.
+    """
+    published = source.published
+    for leaf in published.leaves[:1]:
+        bare = sql.SQL("SELECT FROM {} AS {} WHERE {}\n").format(
+            sql.Identifier(leaf.schema, leaf.name), sql.Identifier(published.name), sql.SQL(where)
+        )
+        fault = "it holds a NUL character" if "\0" in where else _parser_complaint(connection, bare)
+        fault = fault or _parser_complaint(connection, select_rows(published, leaf, where=where))
+        if fault:
+            raise SetupError(
+                f"--where does not fit {source.table}: {fault}",
+                fix='give one boolean expression over the table\'s columns, such as "id > 100"',
+            )
+
+
+def _parser_complaint(connection: Connection, query: sql.Composed) -> str | None:
+    """What the server's parser has against it."""
+    with connection.transaction(force_rollback=True):
+        connection.execute(_TO_OWN_PATH)
+        result = connection.pgconn.prepare(b"", query.as_bytes(connection))
+        if result.status == ExecStatus.COMMAND_OK:
+            return "it has a parameter" if connection.pgconn.describe_prepared(b"").nparams else None
+    error = errors.error_from_result(result)
+    if isinstance(error, errors.LockNotAvailable):
+        raise SetupError("--where could not be checked, as a table is locked", fix="try again later")
+    if connection.closed:
+        raise error
+    return error.diag.message_primary or str(error)

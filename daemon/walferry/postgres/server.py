@@ -1,9 +1,11 @@
-"""Questions to the server about itself: its identity, its WAL and our slot."""
+"""Questions to the server about itself: its identity, its timeline, its WAL and our slot."""
 
+import threading
 from dataclasses import dataclass
 
 from psycopg import sql
 
+from walferry.errors import OutageError
 from walferry.postgres.connections import Connection
 from walferry.replication import ReplicationConnection, Slot, SqlSlots
 from walferry.watchdog import Watchdog
@@ -14,6 +16,8 @@ _WAL_END = """(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
 
 @dataclass(frozen=True)
 class Database:
+    """The database that a connection is in. `in_recovery` is true on a standby."""
+
     oid: int
     name: str
     in_recovery: bool
@@ -109,3 +113,22 @@ def await_flush(connection: Connection, lsn: int, watchdog: Watchdog) -> None:
     hasten_flush(connection, lsn)
     while wal_end(connection) < lsn:
         watchdog.sleep(0.003)
+
+
+class TimelineCheck:
+    """Notices that a standby has moved to a new timeline, which its stream does without a word.
+
+    Any thread calls `check` after it has read something, and before it hands that on.
+    """
+
+    def __init__(self, standby: ReplicationConnection | None, timeline: int) -> None:
+        """A primary needs no connection, since its timeline ends with its process."""
+        self._standby, self._timeline = standby, timeline
+        self._lock = threading.Lock()
+
+    def check(self) -> None:
+        if self._standby is None:
+            return
+        with self._lock:
+            if self._standby.identify_system().timeline != self._timeline:
+                raise OutageError("the standby has moved to a new timeline", reason="postgres")

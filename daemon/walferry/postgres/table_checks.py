@@ -1,40 +1,43 @@
-"""What the catalog says against a table's key, and which of its rows and columns PostgreSQL will not send."""
+"""Whether the published tables are fit to carry, and what their topics will lack.
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+It covers the role's rights, replica identities, the rows and columns that PostgreSQL does not send, and the
+tables that the pipeline does not carry.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from psycopg import sql
 from psycopg.rows import class_row
 from psycopg.sql import Identifier
 
-from walferry.errors import Advice
+from walferry.errors import Advice, SetupError
+from walferry.fixes import Command, Fix
+from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
-from walferry.records.table import KeyFacts
+from walferry.postgres.publishable import MOST_NAMED, identity_findings, publishable_tables
 from walferry.replication.publications import PlannedTable, covering_publications
 from walferry.settings import Settings
 from walferry.settings.values import matches_any
 
-_INDEXES = """
-    SELECT c.oid, format('%%I.%%I', nspname, relname) AS quoted, indimmediate AS is_immediate,
-           indimmediate AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident
-                            ELSE false END AS is_identity,
-           coalesce(to_jsonb(i) ->> 'indnullsnotdistinct' = 'true', false)
-               OR bool_and(attnotnull) AS is_total,
-           array_agg(attname::text ORDER BY attnum) AS columns,
-           coalesce(array_agg(attname::text ORDER BY attnum) FILTER (WHERE attgenerated <> ''), '{}')
-               AS generated
-    FROM pg_index i JOIN pg_class c ON c.oid = indrelid JOIN pg_namespace n ON n.oid = relnamespace
-    JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY((indkey::int2[])[0:indnkeyatts - 1])
-    WHERE indrelid IN (SELECT unnest(%s::oid[]))
-      AND indisunique AND indisvalid AND indexprs IS NULL AND indpred IS NULL
-    GROUP BY 1, 2, 3, 4, indexrelid, to_jsonb(i) ->> 'indnullsnotdistinct' ORDER BY 2, indexrelid
+# The right to something that was dropped since the snapshot is null.
+_UNREADABLE = """
+    SELECT c.oid, format('%%I.%%I', nspname, relname), quote_ident(nspname), quote_ident(current_user),
+           has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
+           has_any_column_privilege(c.oid, 'SELECT') IS NOT FALSE AND NOT EXISTS (
+               SELECT FROM pg_attribute WHERE attrelid = c.oid AND columns::jsonb ? attname
+                                          AND NOT has_column_privilege(c.oid, attnum, 'SELECT')),
+           row_security_active(c.oid)
+    FROM unnest(%s::oid[], %s::text[]) AS wanted (oid, columns)
+    JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
 """
-_UNSENT_PARTITIONS = """
-    SELECT ancestor.relid::oid, array_agg(nspname || '.' || relname ORDER BY nspname, relname)
-    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, pg_partition_ancestors(c.oid) ancestor
-    WHERE relispartition AND (relkind = 'f' OR (relkind, relpersistence) = ('r', 'u')) GROUP BY 1
+_UPDATING_PUBLICATIONS = """
+    SELECT pubname, coalesce(to_jsonb(p) ->> 'pubgencols' = 's', false) FROM pg_publication p
+    WHERE pubname = ANY(%s) AND (pubupdate OR pubdelete)
 """
-_STRAYS = """
+
+_CHILD_TABLES = """
     SELECT c.oid, nspname || '.' || c.relname AS name, format('%%I.%%I', nspname, c.relname) AS quoted,
            inhparent AS parent, c.relispartition AS is_partition, c.relkind = 'f' AS is_foreign,
            c.relpersistence = 'u' AS is_unlogged, {pending} AS is_detaching,
@@ -53,17 +56,121 @@ _STRAYS = """
 """
 
 
-class _Index(NamedTuple):
-    oid: int
-    quoted: str
-    is_immediate: bool
-    is_identity: bool
-    is_total: bool  # no two rows can share it by being NULL
-    columns: list[str]
-    generated: list[str]
+_RELATIONS = """
+    SELECT c.oid, nspname || '.' || relname AS name, inhparent AS parent,
+           relkind IN ('r', 'p') AS is_table, relpersistence = 'p' AS is_logged
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    LEFT JOIN pg_inherits ON inhrelid = c.oid AND relispartition
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't' AND c.oid >= 16384
+    ORDER BY nspname, relname
+"""
 
 
-class _Stray(NamedTuple):
+class _Access(NamedTuple):
+    """What our role may do with a carried table, or with one of its partitions. Names are quoted for SQL."""
+
+    carried_oid: int
+    table: str
+    schema: str
+    role: str
+    may_use_schema: bool
+    may_select: bool
+    has_row_security: bool
+
+    @property
+    def is_granted(self) -> bool:
+        return self.may_use_schema and self.may_select
+
+
+def check_readable(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[SetupError]:
+    """The problems of `unreadable`, with one in place of many missing grants."""
+    accesses = _accesses(connection, tables)
+    denied = [access for access in accesses if not access.is_granted]
+    if len(denied) > MOST_NAMED:
+        role, schemas = denied[0].role, ", ".join(sorted({access.schema for access in denied}))
+        grants = f"GRANT pg_read_all_data TO {role};"
+        if connection.info.server_version < 140000:
+            grants = f"GRANT USAGE ON SCHEMA {schemas} TO {role};"
+            grants += f" GRANT SELECT ON ALL TABLES IN SCHEMA {schemas} TO {role};"
+        yield SetupError(
+            f"role {role} may not read {len(denied)} tables, such as {denied[0].table}",
+            fix=Fix(
+                "run: ",
+                Command(grants, "sql"),
+                " or, for the published tables alone, the script of `walferry setup`",
+            ),
+            reason="rights",
+        )
+    else:
+        yield from map(_missing_grant, denied)
+    yield from (_hidden_rows(access) for access in accesses if access.has_row_security)
+
+
+def unreadable(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[tuple[int, SetupError]]:
+    """Each problem, with the oid of the carried table that it belongs to."""
+    for access in _accesses(connection, tables):
+        if not access.is_granted:
+            yield access.carried_oid, _missing_grant(access)
+        if access.has_row_security:
+            yield access.carried_oid, _hidden_rows(access)
+
+
+def _accesses(connection: Connection, tables: Sequence[SourceTable]) -> list[_Access]:
+    """A copy reads the leaves. Reading a value again goes through the table itself."""
+    wanted = {
+        oid: each.published
+        for each in tables
+        for oid in (each.published.oid, *(leaf.oid for leaf in each.published.leaves))
+    }
+    columns = [json.dumps(each.columns) for each in wanted.values()]
+    rows = connection.execute(_UNREADABLE, [list(wanted), columns])
+    return [_Access(wanted[oid].oid, *rest) for oid, *rest in rows]
+
+
+def _missing_grant(access: _Access) -> SetupError:
+    grants = []
+    if not access.may_use_schema:
+        grants.append(f"GRANT USAGE ON SCHEMA {access.schema} TO {access.role};")
+    if not access.may_select:
+        grants.append(f"GRANT SELECT ON {access.table} TO {access.role};")
+    what = f"role {access.role} may not read {access.table}"
+    return SetupError(what, fix=Fix("run: ", Command(" ".join(grants), "sql")), reason="rights")
+
+
+def _hidden_rows(access: _Access) -> SetupError:
+    return SetupError(
+        f"row security hides rows of {access.table} from role {access.role}",
+        why="The stream sends every row, and a copy would silently lack some.",
+        fix=Fix("run: ", Command(f"ALTER ROLE {access.role} BYPASSRLS;", "sql")),
+        reason="rights",
+    )
+
+
+def check_identities(connection: Connection, publications: Collection[str]) -> Iterator[Advice]:
+    """It covers excluded tables too, since PostgreSQL knows nothing of our settings."""
+    doubtful = publishable_tables(connection, only_doubtful=True)
+    if not doubtful:
+        return
+    rows = connection.execute(_UPDATING_PUBLICATIONS, [list(publications)])
+    sends_generated: dict[str, bool] = dict(rows.fetchall())
+    covering = covering_publications(connection, list(sends_generated), [table.oid for table in doubtful])
+    published = [table for table in doubtful if covering.get(table.oid)]
+    why = "PostgreSQL rejects UPDATE and DELETE on such a table while it is published, even if excluded."
+    for what, fix in identity_findings(published):
+        yield Advice(what, why=why, fix=fix)
+    for table in published:
+        for name in covering[table.oid]:
+            if table.needs_generated_columns and not sends_generated[name]:
+                quoted = sql.Identifier(name).as_string(connection)
+                yield Advice(
+                    f"the replica identity of {table.quoted} needs a generated column that is not published",
+                    why=why,
+                    fix=f"add a primary key, or run: ALTER PUBLICATION {quoted}"
+                    " SET (publish_generated_columns = stored);",
+                )
+
+
+class _ChildTable(NamedTuple):
     """A table whose rows a query on its parent may return, and that the stream may not send."""
 
     oid: int
@@ -78,39 +185,10 @@ class _Stray(NamedTuple):
     parent_quoted: str
     lineage: list[str]
 
-
-def key_facts(connection: Connection, tables: Sequence[PlannedTable]) -> dict[int, KeyFacts]:
-    oids = {oid for table in tables for oid in (table.oid, *(leaf.oid for leaf in table.leaves))}
-    indexes = defaultdict(list)
-    for index in connection.cursor(row_factory=class_row(_Index)).execute(_INDEXES, [list(oids)]):
-        indexes[index.oid].append(index)
-    can_send_generated = connection.info.server_version >= 180000
-    unsent: dict[int, list[str]] = dict(connection.execute(_UNSENT_PARTITIONS).fetchall())
-    return {
-        table.oid: _facts(table, indexes, can_send_generated, unsent.get(table.oid, ())) for table in tables
-    }
-
-
-def _facts(
-    table: PlannedTable, indexes: dict[int, list[_Index]], can_send_generated: bool, unsent: Sequence[str]
-) -> KeyFacts:
-    own = indexes[table.oid]
-    usual = [frozenset(index.columns) for index in own if index.is_identity]
-    identities = defaultdict(list)
-    for leaf in table.leaves:
-        for index in indexes[leaf.oid] if leaf.oid != table.oid else ():
-            if index.is_identity and frozenset(index.columns) not in usual:
-                identities[frozenset(index.columns)].append(index.quoted)
-    generated = (name for index in own if index.is_identity for name in index.generated)
-    return KeyFacts(
-        operations=table.operations,
-        unique=tuple(frozenset(index.columns) for index in own if index.is_immediate and index.is_total),
-        deferrable=tuple(frozenset(index.columns) for index in own if not index.is_immediate),
-        partition_identities=tuple((columns, tuple(names)) for columns, names in identities.items()),
-        unsent_generated=tuple(name for name in generated if name not in table.columns),
-        can_send_generated=can_send_generated,
-        unsent_partitions=tuple(unsent),
-    )
+    @property
+    def selecting_names(self) -> list[str]:
+        """The names by which WALFERRY_TABLES can ask for its rows."""
+        return [*self.lineage, self.name] if self.is_partition else self.lineage
 
 
 def unsent_columns(table: PlannedTable, server_version: int) -> Iterator[Advice]:
@@ -134,46 +212,90 @@ def unsent_columns(table: PlannedTable, server_version: int) -> Iterator[Advice]
 
 def left_out(connection: Connection, settings: Settings, publications: Collection[str]) -> Iterator[Advice]:
     """The tables below a carried table whose rows do not reach its topic."""
-    query = _STRAYS.format(
+    query = _CHILD_TABLES.format(
         pending="inhdetachpending" if connection.info.server_version >= 140000 else "false"
     )
-    strays = [
-        stray
-        for stray in connection.cursor(row_factory=class_row(_Stray)).execute(query, [])
-        if any(map(settings.selects, [*stray.lineage, *[stray.name] * stray.is_partition]))
-        and not matches_any(settings.exclude_tables, stray.name)
+    children = [
+        child
+        for child in connection.cursor(row_factory=class_row(_ChildTable)).execute(query, [])
+        if any(map(settings.selects, child.selecting_names))
+        and not matches_any(settings.exclude_tables, child.name)
     ]
-    if not strays:
+    if not children:
         return
-    oids = {oid for stray in strays for oid in (stray.oid, stray.parent)}
+    oids = {oid for child in children for oid in (child.oid, child.parent)}
     covering = covering_publications(connection, list(publications), oids)
-    for stray in strays:
-        if covering.get(stray.parent) and (stray.is_partition or not covering.get(stray.oid)):
-            yield _advice(stray, covering[stray.parent][0], settings)
+    for child in children:
+        if covering.get(child.parent) and (child.is_partition or not covering.get(child.oid)):
+            yield _left_out_advice(child, covering[child.parent][0], settings)
 
 
-def _advice(stray: _Stray, publication: str, settings: Settings) -> Advice:
-    table, parent = stray.quoted, stray.parent_quoted
-    if stray.is_detaching:
+def _left_out_advice(child: _ChildTable, publication: str, settings: Settings) -> Advice:
+    table, parent = child.quoted, child.parent_quoted
+    if child.is_detaching:
         return Advice(
             f"partition {table} is being detached from {parent}, so its rows no longer count as that table's",
             why="A DETACH PARTITION CONCURRENTLY is still waiting, or it was interrupted.",
             fix=f"if it was interrupted, run: ALTER TABLE {parent} DETACH PARTITION {table} FINALIZE;",
         )
     what = (
-        f"the rows of {table}, a {'partition' if stray.is_partition else 'child'} of {parent}, are not sent"
+        f"the rows of {table}, a {'partition' if child.is_partition else 'child'} of {parent}, are not sent"
     )
-    accept = f"to accept that, add {stray.name} to WALFERRY_EXCLUDE_TABLES"
-    if stray.is_foreign:
+    accept = f"to accept that, add {child.name} to WALFERRY_EXCLUDE_TABLES"
+    if child.is_foreign:
         why = "It is a foreign table, whose changes are not in this server's WAL."
         return Advice(what, why=why, fix=f"move its rows to an ordinary table, or {accept}")
     # Without an identity, publishing it would make PostgreSQL reject its updates and deletes.
-    steps = [] if stray.has_identity else [f"ALTER TABLE {table} REPLICA IDENTITY FULL;"]
-    if stray.is_unlogged:
+    steps = [] if child.has_identity else [f"ALTER TABLE {table} REPLICA IDENTITY FULL;"]
+    if child.is_unlogged:
         steps.append(f"ALTER TABLE {table} SET LOGGED;")
         why = "It is UNLOGGED, so its changes are not in the WAL."
         return Advice(what, why=why, fix=f"run: {' '.join(steps)} or, {accept}")
     steps.append(f"ALTER PUBLICATION {Identifier(publication).as_string()} ADD TABLE ONLY {table};")
-    selecting = "" if settings.selects(stray.name) else f"add {stray.name} to WALFERRY_TABLES, and "
+    selecting = "" if settings.selects(child.name) else f"add {child.name} to WALFERRY_TABLES, and "
     why = "A publication takes in only the children that a table has when it is added."
     return Advice(what, why=why, fix=f"{selecting}run: {' '.join(steps)} or, {accept}")
+
+
+class NamedRelation(NamedTuple):
+    """A table, a view or a foreign table. Only a partition has a `parent`."""
+
+    oid: int
+    name: str
+    parent: int | None
+    is_table: bool
+    is_logged: bool
+
+
+class Inventory:
+    """All the tables of the database, and how each stands to those that the pipeline carries."""
+
+    def __init__(self, relations: Iterable[NamedRelation], carried: Collection[int]) -> None:
+        self.relations = {relation.oid: relation for relation in relations}
+        self._carried = self.relations.keys() & carried
+        # The partitioned tables whose partitions are carried under their own names, each with one of those.
+        self._split = {above: oid for oid in sorted(self._carried) for above in self._ancestors(oid)}
+
+    def carried_as(self, oid: int) -> str | None:
+        """A name under which rows of this relation are carried: its own, a root's or a partition's."""
+        root = next((each for each in (oid, *self._ancestors(oid)) if each in self._carried), None)
+        carrier = root or self._split.get(oid)
+        return self.relations[carrier].name if carrier else None
+
+    def not_carried(self) -> Iterator[NamedRelation]:
+        """A partitioned table stands for its partitions."""
+        for oid, relation in self.relations.items():
+            is_topmost = relation.parent is None or relation.parent in self._split
+            if relation.is_table and is_topmost and not self.carried_as(oid):
+                yield relation
+
+    def _ancestors(self, oid: int) -> Iterator[int]:
+        while (parent := self.relations[oid].parent) in self.relations:
+            yield parent
+            oid = parent
+
+
+def read_inventory(connection: Connection, carried: Collection[int]) -> Inventory:
+    return Inventory(
+        connection.cursor(row_factory=class_row(NamedRelation)).execute(_RELATIONS).fetchall(), carried
+    )

@@ -27,7 +27,7 @@ INVISIBLE_COMMIT = Wait(
 
 @dataclass(frozen=True)
 class XidSnapshot:
-    """Its transaction ids have 32 bits, as the stream's do, and compare on a circle."""
+    """The transactions that a snapshot sees. Ids have 32 bits, like the stream's, and compare on a circle."""
 
     xmax: int
     running: frozenset[int]
@@ -65,7 +65,8 @@ def await_visible(connection: Connection, xids: Iterable[int], watchdog: Watchdo
     while xids := current_snapshot(connection).unseen(xids):
         watchdog.beat("waiting for a commit to become visible")
         watchdog.waits.note(INVISIBLE_COMMIT)
-        watchdog.sleep(delay := min(delay * 2, 0.1))
+        delay = min(delay * 2, 0.1)
+        watchdog.sleep(delay)
 
 
 def open_writers(connection: Connection, leaves: Mapping[int, Iterable[int]]) -> dict[int, Writers]:

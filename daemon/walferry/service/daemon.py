@@ -23,7 +23,7 @@ from walferry.pipeline.attempt import Attempt
 from walferry.pipeline.core.faults import Retries
 from walferry.pipeline.core.observations import Observations
 from walferry.pipeline.servers import Restart
-from walferry.postgres.encoding import located
+from walferry.postgres.failures import located
 from walferry.service import error_policy
 from walferry.service.health_log import HealthLog
 from walferry.service.http import serve

@@ -12,8 +12,7 @@ from walferry.pipeline.schema.catalog_reader import CatalogReader
 from walferry.pipeline.schema.remedies import remedy_for
 from walferry.postgres.catalog import source_tables
 from walferry.postgres.connections import Connections
-from walferry.postgres.ranges import ChunkLimits
-from walferry.postgres.scanning import Scanner, TableUnavailable
+from walferry.postgres.scanning import ChunkLimits, Scanner, TableUnavailable
 from walferry.records import Planner
 from walferry.settings import load
 from walferry.watchdog import Watchdog

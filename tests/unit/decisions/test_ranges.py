@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from walferry.pipeline.backfill.chunks import Allowance
-from walferry.postgres.ranges import UNKNOWN_END, ChunkSizer, first_gap, merged
+from walferry.postgres.scanning import UNKNOWN_END, ChunkSizer, first_gap, merged
 from walferry.replication.copying import TIDS_IN_A_PAGE as PAGE
 
 MEGABYTE = 1 << 20

@@ -18,8 +18,7 @@ from dataclasses import dataclass
 from walferry.pipeline.backfill.chunks import ChunkRequest, ChunkResult, HeldSnapshot, LineFilter, ReadMoment
 from walferry.pipeline.core.batch import Keys
 from walferry.pipeline.core.table_store import CarriedTable
-from walferry.postgres.ranges import LINE_OVERHEAD, UNKNOWN_END, ChunkSizer, first_gap, merged
-from walferry.postgres.scanning import Chunk
+from walferry.postgres.scanning import LINE_OVERHEAD, UNKNOWN_END, Chunk, ChunkSizer, first_gap, merged
 from walferry.records import PlanKind, Record
 from walferry.state.table_state import Copy, LeafCopy, Overlap
 

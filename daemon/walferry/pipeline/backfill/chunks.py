@@ -16,9 +16,7 @@ from walferry.kafka.topics import Topics
 from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.postgres import server
-from walferry.postgres.conditions import ConditionFailed
-from walferry.postgres.ranges import ChunkLimits, ChunkSizer
-from walferry.postgres.scanning import Chunk, Scanner
+from walferry.postgres.scanning import Chunk, ChunkLimits, ChunkSizer, ConditionFailed, Scanner
 from walferry.postgres.visibility import INVISIBLE_COMMIT, XidSnapshot
 from walferry.records import CopiedRows
 from walferry.replication.publications import Leaf

@@ -27,8 +27,7 @@ from walferry.pipeline.core.faults import MAYBE_OF_A_TABLE, table_error
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.schema.remedies import publishes
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
-from walferry.postgres.conditions import ConditionFailed
-from walferry.postgres.scanning import Chunk, TableUnavailable
+from walferry.postgres.scanning import Chunk, ConditionFailed, TableUnavailable
 from walferry.records import Record
 from walferry.state import transitions
 from walferry.state.table_state import Copy, LeafCopy, TableState

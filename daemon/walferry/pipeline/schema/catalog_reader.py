@@ -15,13 +15,18 @@ from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.schema.remedies import heir_of, remedies_for_past
 from walferry.pipeline.servers.planning import plan_tables
 from walferry.postgres import server
-from walferry.postgres.catalog import SourceTable, load_tables, publication_oids
-from walferry.postgres.checks import unreadable
+from walferry.postgres.catalog import (
+    SourceTable,
+    Versions,
+    load_tables,
+    locked_filters,
+    publication_oids,
+    read_versions,
+)
 from walferry.postgres.connections import Connection
 from walferry.postgres.definitions import describe_past
-from walferry.postgres.table_checks import left_out, unsent_columns
+from walferry.postgres.table_checks import left_out, unreadable, unsent_columns
 from walferry.postgres.types import type_versions
-from walferry.postgres.versions import Versions, locked_filters, read_versions
 from walferry.postgres.visibility import XidSnapshot, current_snapshot
 from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.privacy.known_tables import Remembered

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from walferry.errors import Advice, SetupError
 from walferry.postgres.connections import Connection
-from walferry.postgres.inventory import Inventory
+from walferry.postgres.table_checks import Inventory, read_inventory
 from walferry.records.plans.topics import route_match
 from walferry.records.table import Table
 from walferry.settings import Settings
@@ -42,7 +42,7 @@ def idle_patterns(
                 fix="write it as schema.table, or remove it",
             )
     if settings.exclude_tables:
-        inventory = Inventory(connection, {table.oid for table in tables})
+        inventory = read_inventory(connection, {table.oid for table in tables})
         for pattern in settings.exclude_tables:
             yield from _check_exclusion(pattern, inventory, names)
 

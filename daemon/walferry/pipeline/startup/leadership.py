@@ -19,7 +19,7 @@ from walferry.pipeline.startup.hanging_transactions import settle_state
 from walferry.pipeline.startup.slot_ownership import reader_of
 from walferry.postgres import server
 from walferry.postgres.catalog import publication_oids
-from walferry.postgres.creation import NewPublication
+from walferry.postgres.publishable import plan_publication
 from walferry.postgres.visibility import blockers_of
 from walferry.replication import CreatedSlot, Slot
 from walferry.state.checkpoint import Checkpoint, PipelineState
@@ -78,7 +78,7 @@ def create_publications(servers: Servers) -> None:
     existing = publication_oids(servers.sql, settings.publications)
     for name in settings.publications:
         if name not in existing:
-            NewPublication(servers.sql, settings, name).create()
+            plan_publication(servers.sql, settings, name).create()
             log.info("created publication", publication=name)
 
 

@@ -22,12 +22,17 @@ from walferry.pipeline.servers.planning import (
 from walferry.pipeline.startup import intent, slot_ownership
 from walferry.pipeline.startup.function_trials import try_functions
 from walferry.pipeline.startup.other_writers import check_sample, check_sole_writer
-from walferry.postgres import checks
 from walferry.postgres.catalog import Catalog, SourceTable, load_catalog, source_tables
-from walferry.postgres.creation import NewPublication
 from walferry.postgres.failures import explain
 from walferry.postgres.lookup import check_look_ups
-from walferry.postgres.table_checks import left_out, unsent_columns
+from walferry.postgres.publishable import plan_publication
+from walferry.postgres.server_checks import check_server, try_plugin
+from walferry.postgres.table_checks import (
+    check_identities,
+    check_readable,
+    left_out,
+    unsent_columns,
+)
 from walferry.privacy.hidden_columns import HiddenColumns
 from walferry.records import Plan
 from walferry.records.transforms.unused import unused_steps
@@ -64,7 +69,7 @@ class Preflight:
     def run(self, *, history: bool) -> None:
         servers, thorough = self._servers, self._thorough
         with self._step("checking PostgreSQL", "sql"):
-            self.findings += checks.check_server(servers.sql, self._settings)
+            self.findings += check_server(servers.sql, self._settings)
         with self._step("checking Kafka", "kafka"):
             self.findings += kafka_checks.check_cluster(servers.clients)
         if "sql" in self._reached:
@@ -72,7 +77,7 @@ class Preflight:
                 servers.replication.identify_system()
         if thorough and "replication" in self._reached:
             with self._step("trying the output plugin"):
-                checks.try_plugin(servers.sql)
+                try_plugin(servers.sql)
         if "kafka" in self._reached:
             with self._step("reading the checkpoint", "checkpoint"):
                 kafka_checks.check_rights(servers.clients, own_topics(self._settings))
@@ -164,7 +169,7 @@ class Preflight:
         settings, sql = self._settings, self._servers.sql
         self.catalog = load_catalog(sql, settings)
         published = list(self.catalog.tables.values())
-        self.findings += checks.check_identities(sql, self.catalog.publications)
+        self.findings += check_identities(sql, self.catalog.publications)
         tables = dict(self.catalog.tables)
         known = self.checkpoint.pipeline_state.publications if self.checkpoint and history else {}
         for name in settings.publications:
@@ -175,7 +180,7 @@ class Preflight:
         self.findings += intent.advise(sql, settings, described)
         reads = settings.unchanged_toast == "reread" or settings.on_truncate == "delete"
         if reads or settings.snapshot == "initial":
-            self._add_table_faults(checks.check_readable(sql, list(tables.values())))
+            self._add_table_faults(check_readable(sql, list(tables.values())))
         if self._thorough:
             self.findings += left_out(sql, settings, self.catalog.publications)
             for source in published:
@@ -202,7 +207,7 @@ class Preflight:
                 fix="run the script that `walferry setup` prints, or set WALFERRY_TABLES to have it created",
                 reason="publication",
             )
-        publication = NewPublication(self._servers.sql, self._settings, name)
+        publication = plan_publication(self._servers.sql, self._settings, name)
         self.findings += publication.problems()
         return source_tables(self._servers.sql, publication.tables())
 

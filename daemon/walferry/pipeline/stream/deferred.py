@@ -23,7 +23,7 @@ from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
 from walferry.postgres.lookup import Values, look_up, readable_columns
 from walferry.postgres.scanning import TableUnavailable, lock_wait
-from walferry.postgres.timeline import TimelineCheck
+from walferry.postgres.server import TimelineCheck
 from walferry.postgres.visibility import await_visible
 from walferry.protocol import ProtocolError
 from walferry.records import Incomplete, Record, header

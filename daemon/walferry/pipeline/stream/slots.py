@@ -22,7 +22,7 @@ from walferry.pipeline.servers.continuity import slot_position
 from walferry.pipeline.servers.workers import Workers
 from walferry.pipeline.stream.position import StreamPosition
 from walferry.postgres import server
-from walferry.postgres.timeline import TimelineCheck
+from walferry.postgres.server import TimelineCheck
 from walferry.protocol import PrimaryKeepalive, StandbyStatusUpdate, parse_frame
 from walferry.replication import ReplicationConnection, ReplicationStream
 from walferry.state.table_state import Position

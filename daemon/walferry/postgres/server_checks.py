@@ -1,48 +1,30 @@
-"""Whether a server, and the tables that it publishes, are fit to stream from."""
+"""Whether a server is fit to stream from: its version, its settings, its slots and its standbys."""
 
-import json
 import re
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 from psycopg import errors, sql
 
 from walferry.errors import Advice, SetupError
 from walferry.fixes import Command, Fix, alter_system
 from walferry.postgres import server
-from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection, Connections
 from walferry.postgres.failures import POOLER_FIX
-from walferry.postgres.publishable import MOST_NAMED, identity_findings, publishable_tables
-from walferry.postgres.releases import check_version
 from walferry.replication import Slot
-from walferry.replication.publications import covering_publications
 from walferry.settings import Settings
 
 Finding = SetupError | Advice
 
 _POOLER_TRIES = 3
 
-
-# The right to something that was dropped since the snapshot is null.
-_UNREADABLE = """
-    SELECT c.oid, format('%%I.%%I', nspname, relname), quote_ident(nspname), quote_ident(current_user),
-           has_schema_privilege(n.oid, 'USAGE') IS NOT FALSE,
-           has_any_column_privilege(c.oid, 'SELECT') IS NOT FALSE AND NOT EXISTS (
-               SELECT FROM pg_attribute WHERE attrelid = c.oid AND columns::jsonb ? attname
-                                          AND NOT has_column_privilege(c.oid, attnum, 'SELECT')),
-           row_security_active(c.oid)
-    FROM unnest(%s::oid[], %s::text[]) AS wanted (oid, columns)
-    JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
-"""
-_UPDATING_PUBLICATIONS = """
-    SELECT pubname, coalesce(to_jsonb(p) ->> 'pubgencols' = 's', false) FROM pg_publication p
-    WHERE pubname = ANY(%s) AND (pubupdate OR pubdelete)
-"""
-
 _SET_WAL_LEVEL = Command("ALTER SYSTEM SET wal_level = logical;", "sql")
+
+OLDEST_MAJOR, NEWEST_TESTED_MAJOR = 13, 18
+
+# Before these minor releases, decoding could go on with its old idea of which tables are published.
+_FIRST_SOUND_MINOR = {13: 21, 14: 18, 15: 13, 16: 9, 17: 5}
 
 
 def setting(connection: Connection, name: str) -> str | None:
@@ -226,105 +208,23 @@ def _check_standby(connection: Connection) -> Iterator[Finding]:
         )
 
 
-class _Access(NamedTuple):
-    """What our role may do with a carried table, or with one of its partitions. Names are quoted for SQL."""
-
-    carried_oid: int
-    table: str
-    schema: str
-    role: str
-    may_use_schema: bool
-    may_select: bool
-    has_row_security: bool
-
-    @property
-    def is_granted(self) -> bool:
-        return self.may_use_schema and self.may_select
-
-
-def check_readable(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[SetupError]:
-    """The problems of `unreadable`, with one in place of many missing grants."""
-    accesses = _accesses(connection, tables)
-    denied = [access for access in accesses if not access.is_granted]
-    if len(denied) > MOST_NAMED:
-        role, schemas = denied[0].role, ", ".join(sorted({access.schema for access in denied}))
-        grants = f"GRANT pg_read_all_data TO {role};"
-        if connection.info.server_version < 140000:
-            grants = f"GRANT USAGE ON SCHEMA {schemas} TO {role};"
-            grants += f" GRANT SELECT ON ALL TABLES IN SCHEMA {schemas} TO {role};"
-        yield SetupError(
-            f"role {role} may not read {len(denied)} tables, such as {denied[0].table}",
-            fix=Fix(
-                "run: ",
-                Command(grants, "sql"),
-                " or, for the published tables alone, the script of `walferry setup`",
-            ),
-            reason="rights",
+def check_version(number: int) -> Iterator[Advice]:
+    """`number` is the server's `server_version_num`."""
+    major, minor = divmod(number, 10000)
+    if major < OLDEST_MAJOR:
+        raise SetupError(f"walferry needs PostgreSQL {OLDEST_MAJOR} or later", reason="server")
+    if major > NEWEST_TESTED_MAJOR:
+        yield Advice(
+            f"PostgreSQL {major} is newer than {NEWEST_TESTED_MAJOR}, the last that walferry was tested on",
+            why="A major release can change what a publication sends.",
+            fix="look for a later walferry, and until then run `walferry verify` after each migration",
         )
-    else:
-        yield from map(_missing_grant, denied)
-    yield from (_hidden_rows(access) for access in accesses if access.has_row_security)
-
-
-def unreadable(connection: Connection, tables: Sequence[SourceTable]) -> Iterator[tuple[int, SetupError]]:
-    """Each problem, with the oid of the carried table that it belongs to."""
-    for access in _accesses(connection, tables):
-        if not access.is_granted:
-            yield access.carried_oid, _missing_grant(access)
-        if access.has_row_security:
-            yield access.carried_oid, _hidden_rows(access)
-
-
-def _accesses(connection: Connection, tables: Sequence[SourceTable]) -> list[_Access]:
-    """A copy reads the leaves. Reading a value again goes through the table itself."""
-    wanted = {
-        oid: each.published
-        for each in tables
-        for oid in (each.published.oid, *(leaf.oid for leaf in each.published.leaves))
-    }
-    columns = [json.dumps(each.columns) for each in wanted.values()]
-    rows = connection.execute(_UNREADABLE, [list(wanted), columns])
-    return [_Access(wanted[oid].oid, *rest) for oid, *rest in rows]
-
-
-def _missing_grant(access: _Access) -> SetupError:
-    grants = []
-    if not access.may_use_schema:
-        grants.append(f"GRANT USAGE ON SCHEMA {access.schema} TO {access.role};")
-    if not access.may_select:
-        grants.append(f"GRANT SELECT ON {access.table} TO {access.role};")
-    what = f"role {access.role} may not read {access.table}"
-    return SetupError(what, fix=Fix("run: ", Command(" ".join(grants), "sql")), reason="rights")
-
-
-def _hidden_rows(access: _Access) -> SetupError:
-    return SetupError(
-        f"row security hides rows of {access.table} from role {access.role}",
-        why="The stream sends every row, and a copy would silently lack some.",
-        fix=Fix("run: ", Command(f"ALTER ROLE {access.role} BYPASSRLS;", "sql")),
-        reason="rights",
-    )
-
-
-def check_identities(connection: Connection, publications: Collection[str]) -> Iterator[Advice]:
-    """It covers excluded tables too, since PostgreSQL knows nothing of our settings."""
-    doubtful = publishable_tables(connection, only_doubtful=True)
-    if not doubtful:
-        return
-    rows = connection.execute(_UPDATING_PUBLICATIONS, [list(publications)])
-    sends_generated: dict[str, bool] = dict(rows.fetchall())
-    covering = covering_publications(connection, list(sends_generated), [table.oid for table in doubtful])
-    published = [table for table in doubtful if covering.get(table.oid)]
-    why = "PostgreSQL rejects UPDATE and DELETE on such a table while it is published, even if excluded."
-    for what, fix in identity_findings(published):
-        yield Advice(what, why=why, fix=fix)
-    for table in published:
-        for name in covering[table.oid]:
-            if table.needs_generated_columns and not sends_generated[name]:
-                quoted = sql.Identifier(name).as_string(connection)
-                yield Advice(
-                    f"the replica identity of {table.quoted} needs a generated column that is not published",
-                    why=why,
-                    fix=f"add a primary key, or run: ALTER PUBLICATION {quoted}"
-                    " SET (publish_generated_columns = stored);",
-                )
+    if minor < (sound := _FIRST_SOUND_MINOR.get(major, 0)):
+        yield Advice(
+            f"PostgreSQL {major}.{minor} can lose changes of a table that joins a publication",
+            why="If a transaction is writing to the table at that moment, the server may never send some"
+            " of the table's later changes, and it reports no error.",
+            fix=f"upgrade to the latest {major}.x ({major}.{sound} mends it), and run `walferry verify"
+            " --repair`. Until then, add a table only like this: BEGIN; LOCK TABLE <table> IN SHARE MODE;"
+            " ALTER PUBLICATION <publication> ADD TABLE <table>; COMMIT;",
+        )
