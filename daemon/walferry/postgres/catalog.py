@@ -7,6 +7,8 @@ seconds, so it first reads the tables' versions, which is much cheaper, and load
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from psycopg.errors import LockNotAvailable
+
 from walferry.errors import SetupError
 from walferry.postgres.connections import Connection
 from walferry.postgres.definitions import Definition, definitions, describe, key_facts
@@ -19,6 +21,7 @@ from walferry.settings import Settings
 from walferry.sharing import shared
 
 _TABLES_AT_ONCE = 500  # the catalog's rows take more memory than what is kept of them
+_TRIES_BESIDE_LOCKS = 3
 
 # Any DDL writes a new version of one of these rows, and vacuum does not.
 _TABLE_VERSIONS = """
@@ -70,31 +73,71 @@ class Catalog:
     tables: dict[int, SourceTable]
 
 
+@dataclass(frozen=True)
+class Versions:
+    """A version of each table's rows in the catalog. Two of these show which tables may have changed."""
+
+    shared: str = ""
+    """The version of what bears on every table."""
+    relations: dict[int, tuple[int | None, str]] = field(default_factory=dict)
+    """For each table, the table that it is a partition of, and its version."""
+
+    def root(self, oid: int) -> int:
+        """The top of its partition tree. A table that is no partition, or does not exist, is its own."""
+        while parent := self.relations.get(oid, (None,))[0]:
+            oid = parent
+        return oid
+
+    def changed_since(self, earlier: "Versions") -> set[int]:
+        """The roots of the partition trees in which something was created, altered or dropped."""
+        if self.shared != earlier.shared:
+            changed = self.relations.keys() | earlier.relations.keys()
+        else:
+            changed = {oid for oid, _ in self.relations.items() ^ earlier.relations.items()}
+        return {self.root(each) for oid in changed for each in (oid, earlier.root(oid))}
+
+
 def publication_oids(connection: Connection, names: Sequence[str]) -> dict[str, int]:
     query = "SELECT pubname, oid FROM pg_publication WHERE pubname = ANY(%s)"
     return dict(connection.execute(query, [list(names)]).fetchall())
 
 
-def load_catalog(connection: Connection, settings: Settings) -> Catalog:
+def load_catalog(connection: Connection, settings: Settings, only: Collection[int] | None = None) -> Catalog:
+    """As the open transaction sees it, if there is one.
+
+    With `only`, it takes no longer for the other tables in the catalog. It is then right about those tables
+    and their partitions, and may give part of another.
+    """
     with connection.transaction():
         publications = publication_oids(connection, settings.publications)
-        tables = load_tables(connection, settings, list(publications))
-        return Catalog(publications, tables)
+        selected = _selected_tables(connection, settings, list(publications), only)
+        return Catalog(publications, source_tables(connection, selected, list(publications)))
 
 
 def load_table(connection: Connection, settings: Settings, oid: int) -> SourceTable | None:
-    """As the open transaction sees it. It takes no longer for the other tables in the catalog."""
-    publications = publication_oids(connection, settings.publications)
-    return load_tables(connection, settings, list(publications), [oid]).get(oid)
+    return load_catalog(connection, settings, [oid]).tables.get(oid)
 
 
-def load_tables(
-    connection: Connection,
-    settings: Settings,
-    publications: Sequence[str],
-    only: Collection[int] | None = None,
-) -> dict[int, SourceTable]:
-    """With `only`, it is right about those tables and their partitions. It may give part of another."""
+def load_partition_trees(
+    connection: Connection, settings: Settings, versions: Versions, roots: set[int]
+) -> tuple[Catalog, set[int]]:
+    """The catalog with only the tables under these roots, and the roots of those that no lock hid."""
+    for _ in range(_TRIES_BESIDE_LOCKS):
+        if not roots:
+            break
+        try:
+            catalog = load_catalog(connection, settings, roots)
+        except LockNotAvailable:
+            roots = roots - set(map(versions.root, _locked_filters(connection)))
+        else:
+            tables = {oid: source for oid, source in catalog.tables.items() if versions.root(oid) in roots}
+            return replace(catalog, tables=tables), roots
+    return Catalog(publication_oids(connection, settings.publications), {}), set()
+
+
+def _selected_tables(
+    connection: Connection, settings: Settings, publications: Sequence[str], only: Collection[int] | None
+) -> list[PlannedTable]:
     try:
         published = copy_plan(connection, publications, only)
     except PublicationError as error:
@@ -104,8 +147,7 @@ def load_tables(
             fix="give the table the same column list in each, or publish it in only one",
             reason="publication",
         ) from error
-    selected = [each for each in published if settings.selects(f"{each.schema}.{each.name}")]
-    return source_tables(connection, selected, publications)
+    return [each for each in published if settings.selects(f"{each.schema}.{each.name}")]
 
 
 def source_tables(
@@ -141,30 +183,6 @@ def _described(
     return tables
 
 
-@dataclass(frozen=True)
-class Versions:
-    """A version of each table's rows in the catalog. Two of these show which tables may have changed."""
-
-    shared: str = ""
-    """The version of what bears on every table."""
-    relations: dict[int, tuple[int | None, str]] = field(default_factory=dict)
-    """For each table, the table that it is a partition of, and its version."""
-
-    def root(self, oid: int) -> int:
-        """The top of its partition tree. A table that is no partition, or does not exist, is its own."""
-        while parent := self.relations.get(oid, (None,))[0]:
-            oid = parent
-        return oid
-
-    def changed_since(self, earlier: "Versions") -> set[int]:
-        """The roots of the partition trees in which something was created, altered or dropped."""
-        if self.shared != earlier.shared:
-            changed = self.relations.keys() | earlier.relations.keys()
-        else:
-            changed = {oid for oid, _ in self.relations.items() ^ earlier.relations.items()}
-        return {self.root(each) for oid in changed for each in (oid, earlier.root(oid))}
-
-
 def read_versions(connection: Connection) -> Versions:
     schemas = _PUBLISHED_SCHEMAS if connection.info.server_version >= 150000 else ""
     [(publications,)] = connection.execute(_PUBLICATIONS_VERSION.format(schemas))
@@ -172,7 +190,7 @@ def read_versions(connection: Connection) -> Versions:
     return Versions(publications, {oid: (parent, version) for oid, parent, version in rows})
 
 
-def locked_filters(connection: Connection) -> set[int]:
+def _locked_filters(connection: Connection) -> set[int]:
     """The tables whose row filter cannot be read now, since printing one takes a lock on its table."""
     if connection.info.server_version < 150000:
         return set()

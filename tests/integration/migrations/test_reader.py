@@ -7,9 +7,9 @@ import pytest
 
 from tests.integration.migrations.scenarios import CHANGING, HARMLESS, SCENARIOS, run
 from tests.support.postgres import MAJOR
-from walferry.pipeline.schema import catalog_reader as reader_module
 from walferry.pipeline.schema.catalog_reader import CatalogReader
 from walferry.pipeline.schema.remedies import remedy_for
+from walferry.postgres import catalog as catalog_module
 from walferry.postgres.catalog import source_tables
 from walferry.postgres.connections import Connections
 from walferry.postgres.scanning import ChunkLimits, Scanner, TableUnavailable
@@ -95,14 +95,14 @@ def test_a_look_loads_only_what_changed_and_vacuum_changes_nothing(db, cleanup, 
     publish(db)
     watcher, loaded = Watcher(db, cleanup), set()
     plans = {table.definition.name: table.plan for table in watcher.look().tables.values()}
-    real = reader_module.load_tables
+    real = catalog_module.source_tables
 
     def counting(*arguments):
         found = real(*arguments)
         loaded.update(source.table.name for source in found.values())
         return found
 
-    monkeypatch.setattr(reader_module, "load_tables", counting)
+    monkeypatch.setattr(catalog_module, "source_tables", counting)
     for statement, table in {
         "VACUUM (FREEZE, ANALYZE)": None,
         "VACUUM FULL pg_attribute, pg_enum, pg_type, pg_publication": None,

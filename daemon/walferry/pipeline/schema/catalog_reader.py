@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import structlog
-from psycopg.errors import LockNotAvailable
 
 from walferry.errors import SetupError, WalferryError, of_table
 from walferry.kafka.registry import Registry
@@ -18,9 +17,7 @@ from walferry.postgres import server
 from walferry.postgres.catalog import (
     SourceTable,
     Versions,
-    load_tables,
-    locked_filters,
-    publication_oids,
+    load_partition_trees,
     read_versions,
 )
 from walferry.postgres.connections import Connection
@@ -38,8 +35,6 @@ from walferry.state.table_definition import HiddenColumn, TableDefinition
 from walferry.state.transitions import Remedy
 
 log = structlog.get_logger()
-
-_TRIES_BESIDE_LOCKS = 3
 
 
 @dataclass(frozen=True)
@@ -142,12 +137,12 @@ class CatalogReader:
         lsn = server.wal_mark(connection)
         with connection.transaction():
             snapshot = current_snapshot(connection)
-            publications = publication_oids(connection, self._settings.publications)
             versions = read_versions(connection)
             wanted = versions.changed_since(self._versions)
             wanted |= set(map(versions.root, self._unread | self._with_altered_types(connection)))
             wanted |= set(map(versions.root, self._hidden.take_outdated(connection)))
-            sources, roots = self._load(connection, list(publications), versions, wanted)
+            catalog, roots = load_partition_trees(connection, self._settings, versions, wanted)
+            publications, sources = catalog.publications, catalog.tables
             known = (self._definitions.keys() - self._leaving.keys()) | self._faulty.keys()
             gone = frozenset(oid for oid in known - sources.keys() if versions.root(oid) in roots)
             sources = {oid: each for oid, each in self._faulty.items() if oid not in gone} | sources
@@ -220,22 +215,6 @@ class CatalogReader:
         used = [(source.table.oid, each) for source in sources for each in source.traces.types.values()]
         now = type_versions(connection, {each.oid for _, each in used})
         return {oid for oid, each in used if now.get(each.oid) != each.version}
-
-    def _load(
-        self, connection: Connection, publications: list[str], versions: Versions, roots: set[int]
-    ) -> tuple[dict[int, SourceTable], set[int]]:
-        """The carried tables of these partition trees, and the roots of those that no lock hid."""
-        for _ in range(_TRIES_BESIDE_LOCKS):
-            if not roots:
-                break
-            try:
-                with connection.transaction():
-                    found = load_tables(connection, self._settings, publications, roots)
-            except LockNotAvailable:
-                roots = roots - set(map(versions.root, locked_filters(connection)))
-            else:
-                return {oid: source for oid, source in found.items() if versions.root(oid) in roots}, roots
-        return {}, set()
 
     def _unreadable(self, connection: Connection, sources: Collection[SourceTable]) -> dict[int, SetupError]:
         settings = self._settings
