@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m walferry`."""
+
 from walferry.cli import main
 
 main()

@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 
 class _HasStamp(Hashable, Protocol):
+    """A frozen dataclass that has a `stamp`."""
+
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 
     @property

@@ -121,7 +121,7 @@ def test_the_protocol_is_printed_and_no_secret():
         ("text", {"on_oversize": "trim"}, "WALFERRY_ON_OVERSIZE=block"),
         ("text", {"unchanged_toast": "placeholder"}, "WALFERRY_UNCHANGED_TOAST=reread"),
         ("text", {"transforms": "rename v=w"}, "remove the step"),
-        ("text", {"transforms": "skip on public.t"}, "remove its `skip`"),
+        ("text", {"transforms": "skip on shop.public.t"}, "remove its `skip`"),
         ("text", {"topic_routes": "*=all", "route_key_field": "origin"}, "a topic of its own"),
         ("jsonb", {"json_mode": "embedded"}, "WALFERRY_JSON_MODE=string"),
         ("jsonb[]", {"json_mode": "embedded"}, "WALFERRY_JSON_MODE=string"),

@@ -21,9 +21,10 @@ from walferry.settings.values import Pattern, matches_any
 MOST_NAMED = 10
 """When more tables than this have the same problem, one finding stands for them all."""
 
-_HAS_IDENTITY = """(relreplident = 'f' OR EXISTS (
+HAS_IDENTITY = """(relreplident = 'f' OR EXISTS (
     SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
        AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END))"""
+"""SQL for whether the table `c`, of `pg_class`, has a replica identity."""
 
 # `best` is the index that is the identity, or else the one that could be. An index that is no primary key
 # is left alone in a partitioned table, since the partitions might not all agree on one.
@@ -33,7 +34,7 @@ _TABLES = f"""
            relkind = 'r' AS stores_rows, relrowsecurity AS has_row_security,
            relowner::regrole::text AS owner, pg_has_role(relowner, 'USAGE') AS is_ours,
            ARRAY(SELECT relid::oid FROM pg_partition_ancestors(c.oid) WHERE relid <> c.oid) AS ancestors,
-           {_HAS_IDENTITY} AS has_identity,
+           {HAS_IDENTITY} AS has_identity,
            CASE WHEN best.indisprimary THEN 'DEFAULT'
                 ELSE coalesce('USING INDEX ' || best.name, 'FULL') END AS best_identity,
            ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0
@@ -54,7 +55,7 @@ _TABLES = f"""
         ORDER BY indisreplident DESC, indisprimary DESC, indnkeyatts, indexrelid LIMIT 1
     ) AS best ON true
     WHERE relkind IN ('r', 'p') AND relpersistence = 'p' AND c.oid >= 16384
-      AND (NOT %(only_doubtful)s OR NOT {_HAS_IDENTITY} OR relreplident = 'f'
+      AND (NOT %(only_doubtful)s OR NOT {HAS_IDENTITY} OR relreplident = 'f'
            AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> ''))
     ORDER BY nspname, c.relname
 """
@@ -67,7 +68,7 @@ JOIN (SELECT oid, relname AS name, relnamespace AS schema FROM pg_class) AS list
 CROSS JOIN LATERAL (SELECT listed.oid UNION SELECT relid FROM pg_partition_tree(listed.oid)) AS member
 JOIN pg_class c ON c.oid = member.oid
 WHERE pubname = {{publication}} AND (pubupdate OR pubdelete) AND relkind = 'r' AND relpersistence = 'p'
-    AND NOT {_HAS_IDENTITY}"""
+    AND NOT {HAS_IDENTITY}"""
 """A query for the name of one such table, or null. The setup script runs it before it commits."""
 
 

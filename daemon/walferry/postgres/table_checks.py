@@ -16,7 +16,7 @@ from walferry.errors import Advice, SetupError
 from walferry.fixes import Command, Fix
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
-from walferry.postgres.publishable import MOST_NAMED, identity_findings, publishable_tables
+from walferry.postgres.publishable import HAS_IDENTITY, MOST_NAMED, identity_findings, publishable_tables
 from walferry.replication.publications import PlannedTable, covering_publications
 from walferry.settings import Settings
 from walferry.settings.values import matches_any
@@ -41,11 +41,7 @@ _CHILD_TABLES = """
     SELECT c.oid, nspname || '.' || c.relname AS name, format('%%I.%%I', nspname, c.relname) AS quoted,
            inhparent AS parent, c.relispartition AS is_partition, c.relkind = 'f' AS is_foreign,
            c.relpersistence = 'u' AS is_unlogged, {pending} AS is_detaching,
-           c.relreplident = 'f' OR EXISTS (
-               SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
-                  AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
-           ) AS has_identity,
-           inhparent::regclass::text AS parent_quoted,
+           {has_identity} AS has_identity, inhparent::regclass::text AS parent_quoted,
            ARRAY(SELECT nspname || '.' || relname FROM pg_class JOIN pg_namespace s ON s.oid = relnamespace
                  WHERE pg_class.oid = inhparent
                     OR pg_class.oid IN (SELECT relid FROM pg_partition_ancestors(inhparent))) AS lineage
@@ -212,9 +208,8 @@ def unsent_columns(table: PlannedTable, server_version: int) -> Iterator[Advice]
 
 def left_out(connection: Connection, settings: Settings, publications: Collection[str]) -> Iterator[Advice]:
     """The tables below a carried table whose rows do not reach its topic."""
-    query = _CHILD_TABLES.format(
-        pending="inhdetachpending" if connection.info.server_version >= 140000 else "false"
-    )
+    pending = "inhdetachpending" if connection.info.server_version >= 140000 else "false"
+    query = _CHILD_TABLES.format(pending=pending, has_identity=HAS_IDENTITY)
     children = [
         child
         for child in connection.cursor(row_factory=class_row(_ChildTable)).execute(query, [])
