@@ -20,6 +20,7 @@ import org.apache.iceberg.hadoop.HadoopTables;
  * Its arguments are the script, the table's folder and that file. It ends if the script's last job does.
  */
 public class RunFlinkJob {
+    static final Pattern STATEMENT = Pattern.compile("(?:\\s|--.*)*+((?:`[^`]*`|'[^']*'|--.*|[^;])++);");
     static final Pattern SET = Pattern.compile("SET '(.*)' = '(.*)'");
 
     public static void main(String[] arguments) throws Exception {
@@ -51,11 +52,11 @@ public class RunFlinkJob {
     static TableResult run(String script) {
         var flink = TableEnvironment.create(EnvironmentSettings.inStreamingMode());
         TableResult last = null;
-        for (var statement : script.split("(?m);( +--.*)?$")) {
-            var setting = SET.matcher(statement.strip());
+        for (var statement : STATEMENT.matcher(script).results().map(found -> found.group(1)).toList()) {
+            var setting = SET.matcher(statement);
             if (setting.matches()) {
                 flink.getConfig().set(setting.group(1), setting.group(2));
-            } else if (!statement.isBlank()) {
+            } else {
                 last = flink.executeSql(statement);
             }
         }

@@ -93,7 +93,7 @@ class Lake:
         self.pipeline.drain()
         wanted = selected(self.pipeline.db, "orders")
         try:
-            self.job.wait_until(lambda: self._rows(len(wanted)) == wanted, "Iceberg to equal the table", 120)
+            self.job.wait_until(lambda: self._rows(len(wanted)) == wanted, "Iceberg to equal the table", 90)
         except TimeoutError:
             assert self._rows() == wanted
 
@@ -173,4 +173,4 @@ def test_the_manuals_job_keeps_an_iceberg_table_equal_to_its_source(db, pipeline
 
     db.execute("UPDATE orders SET native_total = 'NaN' WHERE id = 21")
     assert lake.job.wait_exit() == 1
-    assert "NaN" in lake.job.output
+    assert "NumberFormatException" in lake.job.output
