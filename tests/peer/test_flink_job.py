@@ -173,4 +173,4 @@ def test_the_manuals_job_keeps_an_iceberg_table_equal_to_its_source(db, pipeline
 
     db.execute("UPDATE orders SET native_total = 'NaN' WHERE id = 21")
     assert lake.job.wait_exit() == 1
-    assert "NumberFormatException" in lake.job.output
+    assert re.search('Failed to deserialize JSON .*"native_total":"NaN"', lake.job.output)
