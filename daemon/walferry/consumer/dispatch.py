@@ -166,7 +166,8 @@ class Dispatcher:
         lsn, change.reread = header.parse_reread(reread)
         # A row whose key has changed may have been another shard's.
         may_be_new = self._is_sharded and header.plain(content[header.KIND]) == header.MOVED_TO
-        if self._options.keep_unchanged and not may_be_new and self._context.holds_every_value(oid, content):
+        keeps = self._options.keep_unchanged and bool(change.reread)
+        if keeps and not may_be_new and self._context.holds_every_value(oid, content):
             cells = zip(change.table.columns, change.values or (), strict=True)
             change.values = tuple(
                 UNAVAILABLE if each.name in change.reread else value for each, value in cells

@@ -7,6 +7,7 @@ import psycopg
 import pytest
 
 from tests.support.doctor import outcome
+from tests.support.fixes import await_finding
 from tests.support.mirroring import MirrorProcess, mirror_once
 from tests.support.pauses import TOASTED, assert_other_flows, await_paused, status
 from tests.support.registry import schema_registry
@@ -157,3 +158,18 @@ def test_a_failing_function_or_a_dropped_column_pauses_its_table_alone(db, pipel
     db.execute("ALTER TABLE t ADD v text DEFAULT 'ab'")
     await_paused(pipeline, 0)
     assert results() == {1: 2, 2: 2, 3: 2}
+
+
+@pytest.mark.extended
+def test_doctor_and_the_daemon_name_a_function_that_hangs(db, pipeline, module):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    module.write_text("import time\ndef waits(id) -> bool:\n    time.sleep(600)\n")
+    pipeline.publish()
+    pipeline.configure(transforms="where shop_steps:waits")
+    daemon = pipeline.start()
+    pipeline.drain()
+    db.execute("INSERT INTO t VALUES (1)")
+    code, output = outcome(pipeline, "doctor")
+    assert (code, "function shop_steps:waits did not return" in output) == (2, True)
+    await_finding(daemon, "stall", "function shop_steps:waits has not returned", 20)
+    daemon.wait_log("function shop_steps:waits has not returned", 5)

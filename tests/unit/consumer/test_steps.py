@@ -4,9 +4,10 @@ import pytest
 
 from tests.support import step_functions
 from tests.support.memory_cluster import MemoryCluster, table
-from tests.support.wire import delete, insert, planner
+from tests.support.wire import UNCHANGED, delete, insert, planner, update
 from walferry.consumer import Change
 from walferry.errors import SetupError
+from walferry.pipeline.stream.deferred import DeferredChange
 
 F = step_functions.__name__
 SHAPES = [
@@ -51,5 +52,19 @@ def test_a_table_whose_rows_would_not_show_their_keys_is_refused(steps):
 
 
 @pytest.mark.parametrize(("steps", "fields"), [("rename v=w", ["w"]), (f"where {F}:is_open", [])])
-def test_an_unchanged_value_may_be_kept_under_its_field_s_name_unless_rows_are_filtered(steps, fields):
+def test_an_unchanged_value_may_be_kept_under_its_field_s_name_unless_a_function_runs(steps, fields):
     assert planner(consumer_metadata=True, transforms=steps).plan(table()).keepable_fields(["v"]) == fields
+
+
+@pytest.mark.parametrize("tombstones", [True, False])
+@pytest.mark.parametrize(("value", "expected"), [(b"shut", None), (b"open", (1, "open"))])
+def test_a_row_whose_verdict_was_read_again_arrives_whole_or_as_a_delete(follow, value, expected, tombstones):
+    cluster = MemoryCluster(transforms=f"where {F}:is_open", tombstones=tombstones)
+    cluster.carry(table())
+    cluster.transact(insert(1, "open"))
+    follow(cluster, keep_unchanged=True)
+    [waiting] = cluster.encode(update(1, UNCHANGED))
+    cluster.send(DeferredChange(waiting, (0, 0, 0), None, None, cluster.lsn).records({"v": value}))
+    cluster.transact()
+    [change] = follow(cluster, keep_unchanged=True)
+    assert (change.key, change.values) == ((1,), expected)

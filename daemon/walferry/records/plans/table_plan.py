@@ -113,7 +113,7 @@ class TablePlan(Plan):
         return layouts.record(Variant.CREATE)
 
     def keepable_fields(self, reread: Iterable[str]) -> list[str]:
-        if self.is_filtered:  # the row may have had no record so far
+        if self.function_calls:  # their results come from the later values, and the row may be new
             return []
         if not self.value_steps:
             return list(reread)
