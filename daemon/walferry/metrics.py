@@ -28,6 +28,9 @@ class Counters(Collector):
         self.restarts = Counter(
             "walferry_restarts", "Attempts that ended in an error.", ["reason"], registry=None
         )
+        self.histories_given_up = Counter(
+            "walferry_history_given_up", "Paused tables whose waiting changes were given up.", registry=None
+        )
         self.delivery_seconds = Histogram(
             "walferry_delivery_seconds",
             "From PostgreSQL's commit to Kafka's.",
@@ -68,6 +71,7 @@ class Counters(Collector):
                 records.add_metric([table, op] if self.table_label else [op], count)
         yield records
         yield from self.restarts.collect()
+        yield from self.histories_given_up.collect()
         yield from self.delivery_seconds.collect()
 
 
@@ -122,6 +126,11 @@ def _figures(health: Health) -> Iterator[Metric]:
     yield _gauge("slot_retained_bytes", "WAL that the slot holds.", figures.retained_bytes)
     yield _gauge("slot_safe_bytes", "WAL that can be written before the slot is lost.", figures.safe_bytes)
     yield _gauge("paused_held_bytes", "The most WAL that a paused table holds.", health.paused_held_bytes)
+    yield _gauge(
+        "pause_room_ratio",
+        "The share that is left of the WAL that a paused table may hold.",
+        health.pause_room,
+    )
 
 
 def _gauge(name: str, meaning: str, value: float | None) -> Metric:

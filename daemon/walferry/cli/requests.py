@@ -143,6 +143,8 @@ def _is_done_already(state: TableState, request: Request) -> bool:
     cause = state.pause.cause if state.pause else None
     if request.action == "resume":
         return cause in (None, "copy") and not state.fault
+    if state.pause and state.pause.resumes_by_itself:
+        return False
     return cause == "discard" or (cause == "request" and request.action == "pause")
 
 
@@ -151,7 +153,7 @@ def _what_is_given_up(state: TableState) -> str:
     if state.definition.is_outbox:
         return (
             f"{state.name} is an outbox. Its events that are waiting, and those until {resuming},"
-            f" will never be published. `{command('snapshot', state.name)} --where ...` can send"
+            f" will never be published. `walferry status` then gives the command that sends"
             " those that it still holds."
         )
     return (

@@ -13,6 +13,10 @@ from walferry.health.result import STATES_NEEDING_ATTENTION, Figures, Finding, H
 STALE_SECONDS = 7
 """A fact of this age is unknown, and a silence of this length is a stall. Facts are renewed every two."""
 
+LEAST_PAUSE_SHARE = 0.5
+"""How much of the slot's capacity a paused table may use, however fast WAL is written."""
+
+_LOW_PAUSE_ROOM = 0.5  # as for the alert WalferryPauseNearLimit
 _LOW_ROOM = 0.25  # as for the alert WalferrySlotNearInvalidation
 _LONG_LAG_SECONDS = 60
 _ACTIVE_TABLE_STATES = ("streaming", "copying", "sweeping")
@@ -44,6 +48,7 @@ def assess(facts: Facts) -> Health:
         *stops,
         *_of_faults(facts, is_flowing),
         *_of_slot_room(figures, facts),
+        *_of_pause_room(figures, facts),
         *_stalls(facts, stopping_every_table=False),
         *_of_waits(facts),
         *_of_sampling(facts),
@@ -64,6 +69,7 @@ def assess(facts: Facts) -> Health:
         figures=figures,
         tables=tables,
         facts=facts,
+        pause_room=_least_pause_room(figures, facts),
     )
 
 
@@ -201,6 +207,37 @@ def _of_slot_room(figures: Figures, facts: Facts) -> Iterator[Finding]:
             Fix("to buy time, if the server's disk can spare that much, run: ", doubled),
             reason="slot_room",
         )
+
+
+def _pause_room(table: TableStatus, figures: Figures, facts: Facts) -> float | None:
+    held = figures.held_bytes(table)
+    if held is None or figures.safe_bytes is None:
+        return None
+    capacity = figures.safe_bytes + (figures.retained_bytes or 0)
+    allowed = min(capacity * LEAST_PAUSE_SHARE, facts.pause_wal_limit or math.inf)
+    return max(0, 1 - held / allowed) if allowed else 0
+
+
+def _least_pause_room(figures: Figures, facts: Facts) -> float | None:
+    rooms = [_pause_room(table, figures, facts) for table in facts.tables if table.paused_lsn]
+    known = [room for room in rooms if room is not None]
+    return min(known, default=1) if len(known) == len(rooms) else None
+
+
+def _of_pause_room(figures: Figures, facts: Facts) -> Iterator[Finding]:
+    for table in facts.tables:
+        room = _pause_room(table, figures, facts)
+        if room is not None and room < _LOW_PAUSE_ROOM:
+            yield Finding(
+                "critical",
+                f"the history of {table.table} will be given up",
+                "it holds over half of the WAL that a paused table may",
+                "Its waiting changes are then never published, so that the other tables keep their slot.",
+                table.fix or "raise WALFERRY_PAUSE_WAL_LIMIT or max_slot_wal_keep_size",
+                reason="pause_room",
+                table=table.table,
+                event="a paused table's history will be given up",
+            )
 
 
 def _of_waits(facts: Facts) -> Iterator[Finding]:

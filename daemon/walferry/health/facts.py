@@ -136,6 +136,7 @@ class Facts:
     rival: Rival | None = None
     is_stuck: bool = False
     """The attempt was told to end long ago, and has not."""
+    pause_wal_limit: int | None = None
     copies_pending: int = 0
     sweeps_pending: int = 0
     oldest_sweep_seconds: float = 0

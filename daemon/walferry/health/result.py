@@ -84,6 +84,8 @@ class Health:
     figures: Figures
     tables: Sequence[TableStatus]
     facts: Facts
+    pause_room: float | None
+    """The share that is left of the WAL that a paused table may hold. It is 1 if there is no limit."""
 
     @property
     def level(self) -> Level:

@@ -31,6 +31,7 @@ from walferry.pipeline.startup.hanging_transactions import check_tables_settled
 from walferry.pipeline.startup.preflight import run_preflight
 from walferry.pipeline.startup.startup import Startup, prepare_startup
 from walferry.pipeline.stream.deferred import Lookups
+from walferry.pipeline.stream.pause_limits import RoomReads
 from walferry.pipeline.stream.slots import SlotConnections, SlotReader
 from walferry.pipeline.wiring import SourceReads, assemble
 from walferry.postgres import server
@@ -191,6 +192,7 @@ class Attempt:
             catalog_thread=self._workers("catalog"),
             lookups=Lookups(lookup_thread, pool, timeline, watchdog),
             activity=ActivityReads(lookup_thread, pool, on_standby=on_standby),
+            room=RoomReads(lookup_thread, pool, settings.slot),
             tables=ChunkReads(copiers, pool, servers.topics, registry, watchdog, on_standby=on_standby),
             sweeps=SweepReads(settings, self._workers("sweep"), connections, registry, watchdog),
             first_copy=first_copy,

@@ -19,6 +19,7 @@ from walferry.pipeline.schema.catalog_worker import CatalogWorker
 from walferry.pipeline.servers.workers import Workers
 from walferry.pipeline.stream.catch_up import CatchUp, CatchUpRole
 from walferry.pipeline.stream.deferred import Lookups
+from walferry.pipeline.stream.pause_limits import PauseLimits, RoomReads
 from walferry.pipeline.stream.slots import OpenSlot, SlotReader
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.pipeline.stream.streams import Streams
@@ -36,6 +37,7 @@ class SourceReads:
     catalog_thread: Workers
     lookups: Lookups
     activity: ActivityReads
+    room: RoomReads
     tables: ChunkReads
     sweeps: SweepReads
     first_copy: FirstCopy | None
@@ -76,6 +78,7 @@ def assemble(
         context,
         main,
         catch_up,
+        PauseLimits(context, main, follower, source.room),
         source.slots,
         initial_wal_end=source.wal_end,
         postpones_publications=source.postpones_publications,

@@ -49,9 +49,16 @@ class XidSnapshot:
 
         A rewrite can give every row a new `xmin`, so any row of another file may be one of them.
         """
-        running, files = (",".join(map(str, sorted(each))) for each in (self.running, filenodes))
-        was_seen = f"age(xmin) > age('{self.xmax}'::xid) AND NOT xmin = ANY('{{{running}}}'::xid[])"
-        return f"{was_seen} OR pg_relation_filenode(tableoid) <> ALL('{{{files}}}'::oid[])"
+        files = ",".join(map(str, sorted(filenodes)))
+        return f"{self.seen_rows()} OR pg_relation_filenode(tableoid) <> ALL('{{{files}}}'::oid[])"
+
+    def seen_rows(self, first_xid: int | None = None) -> str:
+        """SQL for the rows that were written by a transaction that it sees, from `first_xid` on if given."""
+        conditions = [f"age(xmin) <= age('{first_xid}'::xid)"] if first_xid else []
+        conditions.append(f"age(xmin) > age('{self.xmax}'::xid)")
+        if self.running:
+            conditions.append(f"NOT xmin = ANY('{{{','.join(map(str, sorted(self.running)))}}}'::xid[])")
+        return " AND ".join(conditions)
 
 
 def current_snapshot(connection: Connection) -> XidSnapshot:

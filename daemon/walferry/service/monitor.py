@@ -29,6 +29,7 @@ class Monitor:
 
     def add_to(self, facts: Facts, behind_since: float | None) -> Facts:
         """Samples begin with this process, so only the stream's `behind_since` shows an older backlog."""
+        facts = replace(facts, pause_wal_limit=self._settings.pause_wal_limit)
         latest, age = self._latest, time.monotonic() - self._sampled_at
         if not isinstance(latest, SourceSample):
             return replace(facts, unsampled_seconds=age, sampling_error=latest)

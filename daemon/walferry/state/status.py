@@ -1,7 +1,7 @@
 """A table's state in an operator's words. `status`, `doctor`, the page and the log all use these."""
 
 from walferry.errors import WalferryError
-from walferry.fixes import Fix, discard, table_command
+from walferry.fixes import Command, Fix, discard, table_command
 from walferry.health.facts import TableStatus
 from walferry.state.table_state import Pause, TableState
 from walferry.state.transitions import awaits_its_topic, has_lost_its_topic
@@ -30,6 +30,8 @@ def error_of(state: TableState) -> WalferryError | None:
     if state.fault is None:
         return None
     error = state.fault.error(state.name)
+    if state.pause and state.pause.given_up:
+        error.why = f"Its history was given up, since {state.pause.given_up}."
     if awaits_its_topic(state):
         return error
     if state.pause and state.pause.cause == "fault" and not has_lost_its_topic(state):
@@ -55,6 +57,8 @@ def status_of(state: TableState) -> TableStatus:
     elif state.has_work:
         verb = "compared" if state.sweep == "values" else "swept"
         phase, detail = "sweeping", detail or _why_busy(state, verb)
+    elif state.lost_events:
+        phase, detail, fix = "incomplete", "some of its events were never published", resending_fix(state)
     elif state.incomplete or state.stale:
         phase, detail = ("incomplete", state.incomplete) if state.incomplete else ("stale", state.stale)
         fix = Fix("run ", table_command("snapshot", name))
@@ -69,7 +73,18 @@ def status_of(state: TableState) -> TableStatus:
     )
 
 
+def resending_fix(state: TableState) -> Fix:
+    """The condition has single quotes, and nothing that a shell reads within double ones."""
+    resend = Command(f'{command("snapshot", state.name)} --where "{state.lost_events}"')
+    dismiss = table_command("snapshot --cancel", state.name, is_lossy=True)
+    return Fix(
+        "to send those that the table still holds, run ", resend, "; to do without them, run ", dismiss
+    )
+
+
 def _why_paused(pause: Pause) -> str:
+    if pause.given_up:
+        return f"its history was given up, since {pause.given_up}"
     return "it is catching up" if pause.catching_up else _PAUSES[pause.cause]
 
 
@@ -86,4 +101,4 @@ def _way_out(name: str, pause: Pause) -> str | None:
         "discard": Fix("run ", resume, ", which copies it again"),
         "lock": Fix("end the transaction that locks it; or give up its history with ", discard(name)),
     }
-    return None if pause.catching_up else ways.get(pause.cause)
+    return None if pause.catching_up or pause.resumes_by_itself else ways.get(pause.cause)

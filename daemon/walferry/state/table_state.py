@@ -119,6 +119,12 @@ class Pause(BaseModel, frozen=True):
     witnessed: bool = True
     """False once the publications have changed, since a replay then sends other transactions."""
     catching_up: bool = False
+    given_up: str | None = None
+    """Why the daemon discarded its history, if no request did."""
+    resumes_by_itself: bool = False
+    """Its history is discarded, and it rejoins as soon as its fault allows that."""
+    first_xid: int | None = 0
+    """For an outbox, the lowest id of a transaction that was passed over. It is 0 if that is not known."""
 
     @property
     def holds_topics(self) -> bool:
@@ -188,6 +194,10 @@ class TableState:
     """Why nothing vouches that the topic equals the table, although the settings ask for no work."""
     copies: int = 0
     """How many whole copies have been asked for. Release 0.2.0 did not count them."""
+    lost_from_xid: int | None = None
+    """An outbox has rejoined without its events from this transaction on, and they are yet to be named."""
+    lost_events: str | None = None
+    """The condition that finds an outbox's discarded events, until a copy is asked for with it."""
     inherited: InheritedRecords | None = None
     former_topic: str | None = None
     fault: Fault | None = None

@@ -4,7 +4,7 @@ A table has two things going on at once. Its changes are either streamed or held
 
     streaming --paused--> paused --catching_up--> catching up --rejoined--> streaming
                             |  ^______________________| paused
-                            '--discarded--> discarded --resumed--> streaming, and a new copy
+                            '--discarded, history_given_up--> discarded --resumed--> streaming, and a new copy
 
 And its topic may need work, which is done in this order, and only while the table streams:
 
@@ -22,6 +22,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from walferry.postgres.visibility import XidSnapshot
 from walferry.state.table_definition import TableDefinition
 from walferry.state.table_state import (
     Cause,
@@ -214,6 +215,8 @@ def copy_requested(
     wanted = dict.fromkeys(state.definition.leaves if leaves is None else leaves, LeafCopy())
     is_whole = wanted.keys() >= state.definition.leaves.keys()
     finished = 0
+    if where and where == state.lost_events:
+        state = _changed(state, lost_events=None)
     if unfinished := state.copying:
         finished = 0 if is_whole else unfinished.leaf_count - len(unfinished.leaves)
         # If the unfinished copy had a condition, its pages must be read again for the rows that it left out.
@@ -272,7 +275,7 @@ def relocated(state: TableState) -> TableState:
 def cancelled(state: TableState) -> TableState:
     """A relocation goes on, since no later copy would take keys out of their former partitions."""
     if not state.has_work:
-        return state
+        return _changed(state, lost_events=None)
     return _changed(_without_work(state), is_cancelled=True, given_up=None, relocating=state.relocating)
 
 
@@ -328,15 +331,23 @@ def paused(
     """A table that is paused already keeps its position, and a pause that was asked for keeps its cause."""
     if state.pause is None:
         topics = state.definition.topics
-        state = _changed(state, pause=Pause(cause=cause, position=position, topics=topics, floor=floor))
+        pause = Pause(cause=cause, position=position, topics=topics, floor=floor, first_xid=None)
+        state = _changed(state, pause=pause)
     elif state.pause.discarded:
-        return state
+        return _paused_again(state, cause, fault) if state.pause.resumes_by_itself else state
     elif state.pause.cause == "request" or has_lost_its_topic(state):
         cause = "request" if "request" in (cause, state.pause.cause) else "fault"
         fault = fault if fault and fault.reason == LOST_TOPIC else None
     if not has_lost_its_topic(state) and cause != "copy":
         state = _changed(state, fault=fault)
     return _with_pause(state, cause=cause, catching_up=False)
+
+
+def _paused_again(state: TableState, cause: Cause, fault: Fault | None) -> TableState:
+    """A table whose history was given up stays so. A request makes it wait for `resume`."""
+    if cause == "request":
+        return _with_pause(_changed(state, fault=None), resumes_by_itself=False)
+    return _changed(state, fault=fault) if fault and not has_lost_its_topic(state) else state
 
 
 def topic_held(state: TableState, topic: str) -> TableState:
@@ -349,10 +360,42 @@ def discarded(state: TableState, position: Position) -> TableState:
     return _changed(_without_work(state), fault=None, overlap=None)
 
 
+def history_given_up(state: TableState, why: str) -> TableState:
+    """Unlike `discarded`, it keeps the table's fault and its work, since nobody has looked at either."""
+    is_requested = state.pause is not None and state.pause.cause == "request"
+    state = _changed(state, fault=None) if is_requested else state
+    return _with_pause(
+        state, cause="discard", given_up=why, resumes_by_itself=not is_requested, catching_up=False
+    )
+
+
+def event_withheld(state: TableState, xid: int) -> TableState:
+    """The main stream has passed over a change that this transaction made to a paused outbox."""
+    if state.pause is None or _earlier(state.pause.first_xid, xid) == state.pause.first_xid:
+        return state
+    return _with_pause(state, first_xid=xid)
+
+
+def _earlier(first: int | None, second: int | None) -> int | None:
+    """Of two transaction ids. None is no transaction, and 0 one that is not known."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first if first == 0 or (second != 0 and XidSnapshot(second, frozenset()).sees(first)) else second
+
+
+def events_lost(state: TableState, condition: str) -> TableState:
+    condition = f"({state.lost_events}) OR ({condition})" if state.lost_events else condition
+    return _changed(state, lost_from_xid=None, lost_events=condition)
+
+
 def resumed(state: TableState) -> TableState:
     """Lets the table catch up. A discarded one has nothing to catch up on, so the caller asks for a copy."""
-    if state.pause is None or state.pause.discarded:
-        return _changed(state, pause=None)
+    if state.pause is None:
+        return state
+    if state.pause.discarded:
+        if state.definition.is_outbox:
+            state = _changed(state, lost_from_xid=_earlier(state.lost_from_xid, state.pause.first_xid))
+        return rejoined(_changed(state, fault=None))
     return _with_pause(_changed(state, fault=None), cause="resumed")
 
 

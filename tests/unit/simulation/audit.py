@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -163,6 +164,8 @@ class OutboxAudit(TableAudit):
         super().__init__(heap, topic, rows)
         self._from_before = {row[1]: False for row in rows}
         """Whether each row that is older than the slot has been published."""
+        self._unsent = {}
+        """The transaction of each event that has not been published."""
         self.copy_can_start_over = False
         """It does on a server that cannot scan a range, and then repeats those rows."""
         self.was_rewritten = False
@@ -173,6 +176,7 @@ class OutboxAudit(TableAudit):
         for change in transaction.changes:
             if self.heap in change.heaps and change.kind == "I":
                 self._events.append(Event(transaction.commit_lsn, (change.new[1],)))
+                self._unsent[change.new[1]] = transaction.xid
 
     def owns(self, number):
         return number in self._from_before or any(each.mark == (number,) for each in self._events)
@@ -188,6 +192,7 @@ class OutboxAudit(TableAudit):
             return None
         self._streamed.add(number)
         self._take_change((number,))
+        del self._unsent[number]
         return self._events[self._next - 1].commit_lsn
 
     def check_whole(self, lsn):
@@ -196,6 +201,13 @@ class OutboxAudit(TableAudit):
     def check_end(self):
         waiting = self.first_unpublished
         require(not waiting, "each change comes once and in order", self.heap.name, waiting)
+
+    def check_lost_events(self, condition):
+        """Reads the SQL as Python. The model's transaction ids do not wrap around."""
+        text = re.sub(r"NOT xmin = ANY\('\{(.*?)\}'::xid\[\]\)", r"xmin not in [\1]", condition or "False")
+        text = re.sub(r"age\('?(\w+)(?:'::xid)?\)", r"-\1", text).lower().replace("false", "False")
+        unnamed = [number for number, xid in self._unsent.items() if not eval(text, {"xmin": xid})]
+        require(not unnamed, "the operator is told of each lost event", self.heap.name, unnamed, condition)
 
     def check_old_events(self, rows):
         """`rows` are those that it still has, and that a first copy must therefore have found."""
@@ -239,6 +251,9 @@ class Audit:
             if not (state := checkpoint.tables.get(table.heap.oid)):
                 continue
             pause = state.pause
+            if pause and pause.given_up:
+                table.given_up_until = math.inf
+                self.seen["given up"] += 1
             if table.is_discarded and not (pause and pause.discarded):
                 position = checkpoint.pipeline_state.position
                 table.given_up_until = position.commit_lsn + 1 if position.done else position.lsn

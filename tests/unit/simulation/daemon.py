@@ -3,7 +3,7 @@
 from tests.unit.simulation.catalog import Catalog
 from tests.unit.simulation.kafka import Producer
 from tests.unit.simulation.promises import require
-from tests.unit.simulation.reads import Activities, Chunks, Comparisons, Lookups
+from tests.unit.simulation.reads import Activities, Chunks, Comparisons, Lookups, Rooms
 from tests.unit.simulation.slot import Slots
 from tests.unit.simulation.workers import Lane, Lanes
 from walferry.pipeline.backfill.copies import FirstCopy
@@ -50,6 +50,7 @@ class Daemon:
             catalog_thread=Lane(lanes, "catalog"),
             lookups=Lookups(world, lanes),
             activity=Activities(world, lanes),
+            room=Rooms(world, lanes),
             tables=Chunks(world, lanes),
             sweeps=Comparisons(world, lanes),
             first_copy=FirstCopy("exported", unpaused, 2, lambda: None, world.clock)

@@ -9,6 +9,7 @@ from walferry.compare.differences import Differences
 from walferry.pipeline.backfill.chunks import HeldSnapshot, ReadMoment, converted
 from walferry.pipeline.backfill.scheduler import Activity
 from walferry.pipeline.stream.deferred import LookupResult
+from walferry.pipeline.stream.pause_limits import SlotRoom
 from walferry.postgres.scanning import Chunk, TableUnavailable
 from walferry.records import PRESENT
 from walferry.replication.copying import TIDS_IN_A_PAGE
@@ -79,6 +80,20 @@ class Activities(Reads):
         activity = Activity(writers, postgres.lsn, postgres.snapshot(), *xids)
         yield
         return activity
+
+
+class Rooms(Reads):
+    def read(self):
+        return self._lanes.start("lookups", self._read())
+
+    def _read(self):
+        postgres = self._postgres
+        snapshot = postgres.snapshot()
+        yield
+        postgres.flush()
+        room = SlotRoom(postgres.lsn, postgres.lsn - postgres.slot_lsn, None, snapshot)
+        yield
+        return room
 
 
 class Chunks(Reads):

@@ -12,6 +12,14 @@ from tests.unit.simulation.world import ORDINARY, World, redirected_log
 SEEDS = range(150)
 # Each of these has shown a fault that random scenarios meet only once in thousands.
 NARROW = {
+    "outboxes lose their history again and again": {
+        "settings": (("check_seconds", 0.5), ("pause_wal_limit", 30)),
+        "troubles": ("oversize", "revoke", "crash"),
+        "tables": ("outbox", "outbox_2", "a"),
+        "autocommits": 0.5,
+        "steps": 100,
+        "trouble_rate": 0.1,
+    },
     "a table pauses with an END record behind its change": {
         "settings": (("check_seconds", 0.5), ("transaction_records", True)),
         "troubles": ("oversize", "crash"),
@@ -78,4 +86,4 @@ def test_every_promise_holds_when(scenario):
 def test_every_promise_holds_through_any_interleaving():
     seen = run(SEEDS)
     assert seen.keys() >= {"c", "u", "d", "t", "r*", "d*", "t*", "cut", "catching up", "event", "old event"}
-    assert seen.keys() >= {"request", "discard", "fault", "lock", "copy"}
+    assert seen.keys() >= {"request", "discard", "fault", "lock", "copy", "given up"}

@@ -88,6 +88,8 @@ class Scenario:
             "unchanged_toast": "reread" if random.random() < 0.8 else "placeholder",
             "on_table_fault": "pause" if random.random() < 0.9 else "block",
         }
+        if random.random() < 0.25:
+            settings["pause_wal_limit"] = random.choice([1, 100])
         troubles = tuple(random.sample(_TROUBLES, random.choice([1, 2, 3, 3, 5])))
         return cls(
             troubles=troubles,
@@ -188,6 +190,8 @@ class World:
             self._run_until(self._is_settled, "everything finishes")
             for table in self.tables:
                 table.check_end()
+                if table.heap.is_outbox:
+                    table.check_lost_events(self.audit.checkpoint.tables[table.heap.oid].lost_events)
                 if table.heap.is_outbox and self.scenario.creates_slot and not table.given_up_until:
                     table.check_old_events(table.heap.rows(self.postgres.snapshot().sees))
         return self.audit.seen
@@ -442,6 +446,8 @@ class World:
             if not state or state.has_work or state.pause or state.overlap or state.suspicion or state.fault:
                 return False
             if {leaf.filenode for leaf in state.definition.leaves.values()} != {table.heap.files[-1].node}:
+                return False
+            if state.lost_from_xid is not None:
                 return False
             if table.heap.is_outbox:
                 continue

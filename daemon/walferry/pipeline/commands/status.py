@@ -195,6 +195,7 @@ def status(servers: Servers, checkpoint: Checkpoint) -> Status:
     states = diagnostics.table_states(servers, checkpoint)
     facts = Facts(
         phase="absent",
+        pause_wal_limit=servers.settings.pause_wal_limit,
         faults=[error for error in map(error_of, states) if error],
         tables=list(map(status_of, states)),
         sample=sample,

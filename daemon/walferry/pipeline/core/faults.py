@@ -96,6 +96,8 @@ class TableFaults:
     ) -> None:
         self.failed_tries: list[str] = []
         """The reason of each try that has failed, kept until the metrics have counted it."""
+        self.histories_given_up = 0
+        """How many, since the metrics last counted them."""
         self._settings = settings
         self._clock = clock
         self._store = store
@@ -136,6 +138,19 @@ class TableFaults:
                     self.pause(other, "topic", position)
         if before.pause and before.pause.catching_up:
             end_catch_up(self._store, before.pause.topics)
+
+    def give_up_history(self, oid: int, why: str, held_bytes: int) -> None:
+        """Discards a paused table's waiting changes, so that the slot can move on."""
+        self._store.apply(oid, transitions.history_given_up, why)
+        self.histories_given_up += 1
+        status = status_of(self._store.states[oid])
+        log.error(
+            "gave up a paused table's history",
+            table=status.table,
+            why=why,
+            held_bytes=held_bytes,
+            fix=status.fix,
+        )
 
     def can_pause(self, topic: str) -> bool:
         return not self._stops_all and bool(self._owners_of(topic))

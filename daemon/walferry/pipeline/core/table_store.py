@@ -8,7 +8,7 @@ from walferry.postgres.catalog import SourceTable
 from walferry.records import Plan
 from walferry.state import transitions
 from walferry.state.checkpoint import Checkpoint
-from walferry.state.table_definition import TableDefinition
+from walferry.state.table_definition import OUTBOX_TOPICS, TableDefinition
 from walferry.state.table_state import Overlap, Pause, TableState
 
 Arguments = ParamSpec("Arguments")
@@ -44,6 +44,8 @@ class TableStore:
         self.sweeping: set[int] = set()
         self.faulty: set[int] = set()
         self.suspected: set[int] = set()
+        self.interrupted_outboxes: set[int] = set()
+        """Those that are paused, or whose lost events are yet to be named."""
         self._leaving: set[int] = set()
         self._checkpoint = checkpoint
         self._watchers: list[set[int]] = []
@@ -128,9 +130,14 @@ class TableStore:
             (self.sweeping, state and (state.sweep or state.relocating)),
             (self.faulty, state and state.fault),
             (self.suspected, state and state.suspicion),
+            (self.interrupted_outboxes, state and _is_interrupted_outbox(state)),
             (self._leaving, state and state.gone_at),
         ):
             if belongs:
                 members.add(oid)
             else:
                 members.discard(oid)
+
+
+def _is_interrupted_outbox(state: TableState) -> bool:
+    return state.lost_from_xid is not None or bool(state.pause and OUTBOX_TOPICS in state.pause.topics)

@@ -46,7 +46,7 @@ def look_inputs(
     unwanted = [
         oid
         for oid, pause in store.paused.items()
-        if pause.discarded or transitions.has_lost_its_topic(states[oid])
+        if (pause.discarded and not pause.resumes_by_itself) or transitions.has_lost_its_topic(states[oid])
     ]
     unwanted += [oid for oid in states if states[oid].definition.topic in lost_topics] if lost_topics else []
     topics = frozenset((oid, states[oid].definition.topic) for oid in unwanted)

@@ -118,6 +118,10 @@ def after_unexplained_file(table: CarriedTable, settings: Settings, why: str) ->
     return _remedy(Difference(Effect.SOME_ROWS, why), table, settings)
 
 
+def after_lost_history(table: CarriedTable, settings: Settings) -> Remedy:
+    return _full_copy(table, settings, "its history was given up")
+
+
 def _full_copy(table: CarriedTable, settings: Settings, why: str) -> Remedy:
     """The remedy that copies and sweeps the whole table, as far as the settings allow."""
     return _copy(table, settings, why, table.definition.leaves, sweep=True)

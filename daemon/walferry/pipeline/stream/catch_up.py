@@ -68,7 +68,7 @@ class CatchUpRole:
         pause = self._store.paused.get(oid)
         return pause is not None and pause.catching_up and oid in self._published
 
-    def note_withheld(self, oid: int) -> None:
+    def note_change(self, oid: int, xid: int) -> None:
         """The main stream has seen to that change."""
 
     def begin(self, xid: int, commit_lsn: int) -> None:

@@ -192,12 +192,12 @@ class DeferredChanges:
             else:
                 self._queue.append(item)
 
-    def drop(self, is_dropped: Callable[[int], bool]) -> set[int]:
-        """Takes out the changes of tables that have been paused, and gives those tables."""
+    def drop(self, is_dropped: Callable[[int], bool]) -> set[tuple[int, int]]:
+        """Takes out the changes of tables that have been paused, and gives their tables and transactions."""
         items, self._queue, dropped = self._queue, deque(), set()
         for item in items:
             if isinstance(item, DeferredChange) and is_dropped(item.oid):
-                dropped.add(item.oid)
+                dropped.add((item.oid, item.change.xid))
                 self._queue.extend([item.begin_record] if item.begin_record else [])
             else:
                 self._queue.append(item)

@@ -37,6 +37,7 @@ _BEGIN, _COMMIT = b"BC"
 _ROW_KINDS = frozenset(b"IUD")
 _LIVE_SECONDS = 0.25  # a commit that is older when it is sent is part of a backlog
 _NO_LIMIT = 1 << 64
+_MOST_PUBLISHED_XIDS = 500  # they become part of a command line
 
 
 class Role(Protocol):
@@ -53,8 +54,8 @@ class Role(Protocol):
     def carries(self, oid: int) -> bool:
         """Whether this stream publishes the table's changes."""
 
-    def note_withheld(self, oid: int) -> None:
-        """A change of a table that it does not carry has gone by."""
+    def note_change(self, oid: int, xid: int) -> None:
+        """Called at a table's first change under a plan, and at an interrupted outbox's in a transaction."""
 
     def begin(self, xid: int, commit_lsn: int) -> None: ...
 
@@ -76,6 +77,8 @@ class MainRole:
         self._missed = {
             oid for oid, pause in self._store.paused.items() if pause.position.order != start.order
         }
+        self.published_xids: dict[int, set[int]] = {}
+        """The first transactions that each outbox has published after it lost events."""
         self._xids: set[int] = set()
         self._latest_xid: int | None = None
 
@@ -90,8 +93,15 @@ class MainRole:
     def carries(self, oid: int) -> bool:
         return oid not in self._store.paused
 
-    def note_withheld(self, oid: int) -> None:
-        self._missed.add(oid)
+    def note_change(self, oid: int, xid: int) -> None:
+        is_outbox = oid in self._store.interrupted_outboxes
+        if not self.carries(oid):
+            self._missed.add(oid)
+            if is_outbox:
+                self._store.apply(oid, transitions.event_withheld, xid)
+                self.published_xids.pop(oid, None)  # the last of them may not have got out
+        elif is_outbox and len(self.published_xids.setdefault(oid, set())) < _MOST_PUBLISHED_XIDS:
+            self.published_xids[oid].add(xid)
 
     def has_missed_changes(self, oid: int) -> bool:
         """If not, a paused table can rejoin without a second stream."""
@@ -102,7 +112,8 @@ class MainRole:
 
     def begin(self, xid: int, commit_lsn: int) -> None:
         self._latest_xid = xid
-        if self._store.copying or self._store.sweeping:  # those from before are waited out by their locks
+        # Those from before a copy or a sweep are waited out by their locks.
+        if self._store.copying or self._store.sweeping or self._store.interrupted_outboxes:
             self._xids.add(xid)
 
     def commit(self, commit_time: float) -> None:
@@ -267,8 +278,8 @@ class ChangeStream(Generic[AnyRole]):
             if oid not in self._store.states:
                 self._relations.forget(oid)
         if self._deferred and not all(map(self.role.carries, self._changed)):
-            for oid in self._deferred.drop(lambda oid: not self.role.carries(oid)):
-                self.role.note_withheld(oid)
+            for oid, xid in self._deferred.drop(lambda oid: not self.role.carries(oid)):
+                self.role.note_change(oid, xid)
         self._changed.clear()
 
     def _rows(self, frames: list[memoryview], start: int) -> int | None:
@@ -286,11 +297,10 @@ class ChangeStream(Generic[AnyRole]):
         if self.encoder.is_deferring:  # the table might have to pause here, and so all before it goes first
             return False
         carries = self.role.carries(oid)
-        if not carries:
-            self.role.note_withheld(oid)
-            if not self._settings.transaction_records:  # or its changes would have to be counted
-                self.encoder.use_plan(oid, None)
-                return True
+        self.role.note_change(oid, self._xid)
+        if not carries and not self._settings.transaction_records:  # or its changes would have to be counted
+            self.encoder.use_plan(oid, None)
+            return True
         commit_lsn = self._transactions[self._xid][1]
         found = self._relations.resolve(oid, self._xid, commit_lsn, publishes=carries)
         if found is None:
@@ -328,6 +338,8 @@ class ChangeStream(Generic[AnyRole]):
             muted = already_copied(self._store, self.role, commit_lsn, xid) if self._store.overlaps else ()
             self.encoder.begin(xid, commit_lsn, commit_micros, done=done, muted=muted)
             self.role.begin(xid, commit_lsn)
+            for oid in self._store.interrupted_outboxes:
+                self.encoder.forget_plan(oid)  # so that the role hears of each transaction with its events
         return True
 
     def _commit(self, end_lsn: int, delay: float) -> None:

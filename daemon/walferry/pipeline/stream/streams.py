@@ -5,6 +5,7 @@ from collections import Counter
 from walferry.pipeline.core.context import Context
 from walferry.pipeline.servers import Restart
 from walferry.pipeline.stream.catch_up import CatchUp
+from walferry.pipeline.stream.pause_limits import PauseLimits
 from walferry.pipeline.stream.slots import SlotReader
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.postgres.visibility import XidSnapshot
@@ -27,6 +28,7 @@ class Streams:
         context: Context,
         main: ChangeStream[MainRole],
         catch_up: CatchUp,
+        limits: PauseLimits,
         slots: SlotReader,
         *,
         initial_wal_end: int,
@@ -34,7 +36,7 @@ class Streams:
     ) -> None:
         self._postpones_publications = postpones_publications
         self.main = main
-        self._catch_up, self._slots = catch_up, slots
+        self._catch_up, self._limits, self._slots = catch_up, limits, slots
         self._clock, self._store, self._batch = context.clock, context.store, context.batch
         self._heartbeat_seconds, self._initial_wal_end = context.settings.heartbeat_seconds, initial_wal_end
         self._heartbeat_at = self._progressed_at = self._clock.monotonic()
@@ -91,6 +93,7 @@ class Streams:
         progressed = not self._is_held and self.main.step(stop_at_commit=stop_at_commit or waits)
         if progressed:
             self._progressed_at = self._clock.monotonic()
+        self._limits.step()
         return (bool(self._store.paused or self._catch_up.is_busy) and self._catch_up.step()) or progressed
 
     def send_heartbeat(self) -> None:
@@ -109,6 +112,7 @@ class Streams:
     def note_stored(self, position: Position) -> None:
         """Kafka has committed this position, and each paused table's."""
         self.main.cursor.store(position)
+        self._limits.note_stored()
         self._lowest_stored = self._store.lowest_paused_lsn()
 
     def confirm(self) -> None:
