@@ -52,17 +52,17 @@ class CheckSchedule:
         """After `size` bytes were read. A negative size gives back what was charged in advance."""
         return replace(self, paid_until=self.paid_until + size * _DAY_SECONDS / settings.verify_bytes_per_day)
 
+    def is_due(self, settings: VerifySettings, last: LastCheck, now: float) -> bool:
+        return 0 < settings.verify_every_seconds <= now - (last.at or self.began_at)
+
     def next_table(
         self, settings: VerifySettings, tables: Mapping[Table, LastCheck], now: float
     ) -> Table | None:
         """The table whose check may begin now, if there is one."""
-        if not settings.verify_every_seconds:
-            return None
-        waited = {table: now - (last.at or self.began_at) for table, last in tables.items()}
-        due = [table for table, seconds in waited.items() if seconds >= settings.verify_every_seconds]
+        due = {table: last for table, last in tables.items() if self.is_due(settings, last, now)}
         if not due:
             return None
-        first = max(due, key=lambda table: waited[table] / cost(tables[table].size))
+        first = max(due, key=lambda table: (now - (due[table].at or self.began_at)) / cost(due[table].size))
         return first if cost(tables[first].size) <= self.budget(settings, now) else None
 
 

@@ -31,6 +31,11 @@ class Counters(Collector):
         self.histories_given_up = Counter(
             "walferry_history_given_up", "Paused tables whose waiting changes were given up.", registry=None
         )
+        self.differences = Counter(
+            "walferry_differences",
+            "Keys and misplaced records that regular checks found wrong.",
+            registry=None,
+        )
         self.delivery_seconds = Histogram(
             "walferry_delivery_seconds",
             "From PostgreSQL's commit to Kafka's.",
@@ -71,6 +76,7 @@ class Counters(Collector):
                 records.add_metric([table, op] if self.table_label else [op], count)
         yield records
         yield from self.restarts.collect()
+        yield from self.differences.collect()
         yield from self.histories_given_up.collect()
         yield from self.delivery_seconds.collect()
 
@@ -93,7 +99,20 @@ class _HealthGauges(Collector):
         yield _labelled("tables", "Tables in each state.", "state", table_states)
         yield _findings(health)
         yield self._copy_progress(health)
+        yield from self._last_equal(health)
         yield from _figures(health)
+
+    def _last_equal(self, health: Health) -> Iterator[Metric]:
+        times = {
+            table.table: table.last_equal_at for table in health.tables if table.last_equal_at is not None
+        }
+        never = list(times.values()).count(0)
+        yield _gauge("tables_never_equal", "Keyed tables that have never been copied or checked.", never)
+        name, meaning = "last_equal_timestamp_seconds", "When a topic was last found to equal its table."
+        if self._table_label:
+            yield _labelled(name, meaning, "table", times)
+        else:
+            yield _gauge(name, meaning, min(times.values(), default=None))
 
     def _copy_progress(self, health: Health) -> Metric:
         name, meaning = "snapshot_progress_ratio", "How much of a table is copied, while it is being copied."

@@ -157,6 +157,44 @@ tests:
               runbook: docs/runbook.md#walferrypauseholdsmuchwal
       - {alertname: WalferryPauseHoldsMuchWal, eval_time: 10m, exp_alerts: []}
 
+  - name: a pause pages at half of its room, and again for an hour once its history is given up
+    interval: 1m
+    input_series:
+      - {series: 'walferry_pause_room_ratio{pipeline="shop"}', values: 1 0.75 0.25 0 1x70}
+      - {series: 'walferry_history_given_up_total{pipeline="shop"}', values: 0x3 1x70}
+    alert_rule_test:
+      - {alertname: WalferryPauseNearLimit, eval_time: 1m, exp_alerts: []}
+      - alertname: WalferryPauseNearLimit
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: critical}
+            exp_annotations:
+              summary: A paused table of shop has 25% of its room left before its history is given up
+              runbook: docs/runbook.md#walferrypausenearlimit
+      - {alertname: WalferryHistoryGivenUp, eval_time: 3m, exp_alerts: []}
+      - alertname: WalferryHistoryGivenUp
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: critical}
+            exp_annotations:
+              summary: shop gave up a paused table's history to save its slot
+              runbook: docs/runbook.md#walferryhistorygivenup
+      - {alertname: WalferryHistoryGivenUp, eval_time: 70m, exp_alerts: []}
+
+  - name: a difference warns for an hour
+    interval: 1m
+    input_series:
+      - {series: 'walferry_differences_total{pipeline="shop"}', values: 0x3 7x70}
+    alert_rule_test:
+      - alertname: WalferryDifferenceFound
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, severity: warning}
+            exp_annotations:
+              summary: A topic of shop differed from its table
+              runbook: docs/runbook.md#walferrydifferencefound
+      - {alertname: WalferryDifferenceFound, eval_time: 70m, exp_alerts: []}
+
   - name: a stale table warns until it is copied, and one that follows its migration is quiet
     interval: 1m
     input_series:

@@ -131,6 +131,31 @@ groups:
           description: Mend the cause or run `walferry resume TABLE`. `walferry pause --discard TABLE` frees the WAL, and gives up the table's history.
           runbook: docs/runbook.md#walferrypauseholdsmuchwal
 
+      # It has no delay, since under heavy writes the other half can go in minutes.
+      - alert: WalferryPauseNearLimit
+        expr: min by (namespace, pipeline) (walferry_pause_room_ratio) < 0.5 # threshold: pauseLeftRatio
+        labels:
+          severity: critical
+        annotations:
+          summary: "A paused table of {{ $labels.pipeline }} has {{ $value | humanizePercentage }} of its room left before its history is given up"
+          runbook: docs/runbook.md#walferrypausenearlimit
+
+      - alert: WalferryHistoryGivenUp
+        expr: sum by (namespace, pipeline) (increase(walferry_history_given_up_total[1h])) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.pipeline }} gave up a paused table's history to save its slot"
+          runbook: docs/runbook.md#walferryhistorygivenup
+
+      - alert: WalferryDifferenceFound
+        expr: sum by (namespace, pipeline) (increase(walferry_differences_total[1h])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "A topic of {{ $labels.pipeline }} differed from its table"
+          runbook: docs/runbook.md#walferrydifferencefound
+
       - alert: WalferryTableStale
         expr: max by (namespace, pipeline) (walferry_tables{state="stale"}) > 0
         for: 5m

@@ -98,6 +98,8 @@ monitoring:
       pausedBytes: 10000000000
       # The share of max_slot_wal_keep_size that is left.
       slotLeftRatio: 0.25
+      # The share that is left of the WAL that a paused table may hold.
+      pauseLeftRatio: 0.5
       lagSeconds: 300
       mirrorLagSeconds: 300
       sweepSeconds: 3600

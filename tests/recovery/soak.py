@@ -37,6 +37,7 @@ class Soak:
         self.bank = bank.Bank(rig.db)
         rig.db.execute(f"ALTER PUBLICATION {rig.pipeline.name} ADD TABLE {', '.join(bank.TABLES)}")
         rig.pipeline.configure(consumer_metadata="true")
+        rig.pipeline.configure(verify_every_seconds=2, verify_bytes_per_day="100Ti")
         self.whole_mirror = SoakedMirror(rig.pipeline, "the mirror of all tables")
         # A mirror stands still while one of its tables is paused, and most of the time some table is.
         self.bank_mirror = SoakedMirror(rig.pipeline, "the mirror of the bank", *bank.TABLES)
@@ -94,6 +95,7 @@ class Soak:
         print(f"which made for: {', '.join(f'{count} {kind}' for kind, count in coverage.items())}")
         for mirror in (self.whole_mirror, self.bank_mirror):
             totals.update(mirror.findings([*audits, *bank.TABLES]))
+        totals["differences reported"] = self._logged("a topic differs from its table")
         changes = self.rig.db.value("SELECT count(*) FROM journal")
         records = sum(findings.records for findings in audits.values())
         print(f"{changes:,} committed changes, {records:,} records, {len(audits)} tables")
@@ -103,15 +105,15 @@ class Soak:
             print(f"The run had no {' and no '.join(absent)}, and so proves too little. Give it more faults.")
         return totals.total() == 0 and not absent
 
+    def _logged(self, event: str) -> int:
+        return sum(len(daemon.logs(event)) for daemon in self.rig.pipeline.daemons)
+
     def _coverage(self) -> dict[str, int]:
         """What took effect. A migration or a request counts only if a daemon logged that it acted on it."""
-
-        def logged(event: str) -> int:
-            return sum(len(daemon.logs(event)) for daemon in self.rig.pipeline.daemons)
-
         return {
-            "backfills": logged("copying a table again"),
-            "catch-ups after a pause": logged("a paused table has caught up"),
+            "backfills": self._logged("copying a table again"),
+            "checks": self._logged("a topic equals its table"),
+            "catch-ups after a pause": self._logged("a paused table has caught up"),
             "late requests": self.rig.late_requests,
             "killed mirrors": self.faults[self.kill_mirror.__name__],
         }

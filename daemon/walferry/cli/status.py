@@ -131,7 +131,8 @@ def _show(found: pipeline.Status) -> None:
     if found.tables:
         say()
         show_table(
-            ("table", "topic", "state"), [(each.table, _topic(each), _state(each)) for each in found.tables]
+            ("table", "topic", "last equal", "state"),
+            [(each.table, _topic(each), _last_equal(each), _state(each)) for each in found.tables],
         )
     explained = {finding.table for finding in found.health.summary}
     for table in found.tables:
@@ -153,6 +154,12 @@ def _summary(finding: Finding) -> str:
 
 def _topic(table: pipeline.TableReport) -> str:
     return table.topic or ("(outbox)" if table.is_outbox else "(none)")
+
+
+def _last_equal(table: pipeline.TableReport) -> str:
+    if not table.last_equal_at:
+        return "-" if table.last_equal_at is None else "never"
+    return time.strftime("%Y-%m-%d %H:%MZ", time.gmtime(table.last_equal_at))
 
 
 def _state(table: pipeline.TableReport) -> str:

@@ -9,21 +9,29 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import chain
-from typing import Literal, Self, TypeVar
+from typing import Literal, Self, TypeVar, get_args
 
 import structlog
 
-from walferry.compare.differences import Differences
+from walferry.compare.differences import Differences, Kind
 from walferry.health.facts import Wait
 from walferry.kafka.clients import Clients
 from walferry.kafka.reading import Message, TopicReader
 from walferry.kafka.registry import Registry
-from walferry.kafka.topics import Layout, partitions_of
+from walferry.kafka.topics import Layout, Topics, partitions_of
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable, load_table
 from walferry.postgres.connections import Connection
-from walferry.postgres.scanning import UNKNOWN_END, ChunkSizer, Scanner, TableUnavailable, reading_table
+from walferry.postgres.scanning import (
+    UNKNOWN_END,
+    ChunkSizer,
+    Scanner,
+    TableUnavailable,
+    estimated_size,
+    reading_table,
+)
 from walferry.postgres.visibility import current_snapshot, open_writers
 from walferry.records import PRESENT, UNREADABLE, Plan, Record, header
 from walferry.replication.copying import TIDS_IN_A_PAGE
@@ -39,11 +47,31 @@ Depth = Literal["values", "keys", "every key"]
 
 _CHUNK_BYTES = 2 << 20
 _LINES_AT_ONCE = 1000
+_EXAMPLES = 5
 
 _Entries = tuple[list[bytes], list[int | None]]
 """Keys, and the digest of each."""
 _Read = TypeVar("_Read")
 _Hashed = TypeVar("_Hashed")
+
+
+class OverBudget(Exception):
+    """A comparison would read more than it may. `size` is a guess at how much."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(f"it would read about {size} bytes")
+        self.size = size
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a finished comparison shows. A kind of key that it did not find is left out."""
+
+    counts: dict[Kind, int]
+    examples: dict[Kind, list[bytes]]
+    unjudged: dict[Kind, str]
+    """The keys that differ and may do so rightly, described and counted."""
+    misplaced: int
 
 
 def why_incomparable(source: SourceTable, plan: Plan) -> str:
@@ -80,10 +108,11 @@ class Comparison:
         settings: Settings,
         depth: Depth,
         rate: int = 0,
+        budget: int | None = None,
         truncated_order: bytes = b"",
         progress: Progress = lambda _phase, _ratio: None,
     ) -> None:
-        """`rate` limits the rows that it reads from the table each second.
+        """`rate` limits the rows that it reads from the table each second, and `budget` all its bytes.
 
         Consumers have forgotten the records below `truncated_order`, so those equal no row.
         """
@@ -92,6 +121,10 @@ class Comparison:
         self.differences = Differences(settings.scratch_bytes)
         self.scanned_lsn = 0
         """The topic's later records are all there once the stream has passed this."""
+        self.has_outwaited_writers = True
+        """If not, the scan may have missed a commit that the topic has, as under synchronous replication."""
+        self.bytes_read = 0
+        self._budget = budget
         self.rows = self.unreadable = self.truncates = self.misplaced = 0
         self._connection, self._clients, self._registry = connection, clients, registry
         self._watchdog, self._source, self._plan, self._layout = clients.watchdog, source, plan, layout
@@ -116,10 +149,38 @@ class Comparison:
 
     def compare(self, writers_seconds: float | None = None) -> None:
         """Raises TableUnavailable if the table is altered meanwhile."""
+        if self._budget is not None:
+            size = 2 * estimated_size(self._connection, self._source)  # the topic holds each row too
+            if size > self._budget:
+                raise OverBudget(size)
         self._read_topic()
         self._scan_digests(self.differences.add_rows, writers_seconds)
         self._progress("comparing", 1)
         self.differences.compare()
+
+    def findings(self) -> Findings:
+        """Call it once the stream has passed the scan, and the later records have been read."""
+        counts = {kind: count for kind in get_args(Kind) if (count := self.differences.count(kind))}
+        doubts: dict[Kind, str] = {"changing": "that kept changing while they were compared"}
+        if "missing" in counts and self._has_expired():
+            doubts["missing"] = "with no record, as the topic's retention has dropped history"
+        if self.truncates:
+            doubts["extra"] = "that the table lacks, as the topic has truncate records"
+        unjudged = {kind: f"keys {why}: {counts.pop(kind)}" for kind, why in doubts.items() if kind in counts}
+        examples = {kind: self.differences.keys(kind, _EXAMPLES) for kind in counts}
+        return Findings(counts, examples, unjudged, self.misplaced)
+
+    def _has_expired(self) -> bool:
+        topics, name = Topics(self._clients), self._plan.topic or ""
+        topic = topics.describe([name]).get(name)
+        if topic is None or not topic.expires:
+            return False
+        return any(topics.offsets({name: self._layout}, first=True)[name].values())
+
+    def _count_bytes(self, size: int) -> None:
+        self.bytes_read += size
+        if self._budget is not None and self.bytes_read > self._budget:
+            raise OverBudget(2 * self.bytes_read)
 
     def read_later_records(self) -> None:
         for keys, digests in self._next_records():
@@ -154,6 +215,7 @@ class Comparison:
 
     def _own(self, messages: list[Message]) -> list[Message]:
         """Without the truncate records, and those of other tables that share the topic."""
+        self._count_bytes(sum(map(len, messages)))
         if self._registry:
             self._registry.fetch_schemas(messages)
         truncates = list(map(Message.key, messages)).count(None)
@@ -249,6 +311,7 @@ class Comparison:
                 sizer.learn(chunk.tids, rows := len(chunk.lines), chunk.size, chunk.seconds)
                 unread = range(chunk.tids.stop, min(unread.stop, chunk.pages * TIDS_IN_A_PAGE))
                 self.rows += rows
+                self._count_bytes(chunk.size)
                 yield chunk.lines
                 self._watchdog.sleep(self._rate and started + rows / self._rate - time.monotonic())
                 ratio = unread.start / max(unread.start, unread.stop, 1)
@@ -266,5 +329,6 @@ class Comparison:
             self._watchdog.waits.note(wait)
             self._progress(f"waiting for {', '.join(map(str, transactions))}", 0)
             if seconds is not None and waited > seconds:
+                self.has_outwaited_writers = False
                 return
             self._watchdog.sleep(0.02)

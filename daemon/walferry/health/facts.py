@@ -33,6 +33,8 @@ class TableStatus:
     paused_lsn: int | None = None
     """The position from which it holds WAL."""
     is_outbox: bool = False
+    last_equal_at: float | None = None
+    """When its topic last equalled it, in seconds since 1970: 0 if never, and None without a key."""
 
 
 @dataclass(frozen=True)

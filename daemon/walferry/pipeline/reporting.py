@@ -49,8 +49,8 @@ class Reporter:
             counters.delivery_seconds.observe(now - committed_at)
         while self._faults.failed_tries:
             counters.restarts.labels(self._faults.failed_tries.pop()).inc()
-        counters.histories_given_up.inc(self._faults.histories_given_up)
-        self._faults.histories_given_up = 0
+        counters.histories_given_up.inc(len(self._faults.just_given_up))
+        self._faults.just_given_up.clear()
         self._observations.behind_since = self._main.behind_since
         # While a table is being copied, what blocked an earlier attempt may be one of its rows.
         self._has_progressed |= any(op == "r" or not self._store.copying for _, op in batch.counts)

@@ -155,7 +155,7 @@ def obey(
         case "repair":
             store.apply(oid, transitions.repair_requested)
         case "relocate":
-            _relocate(oid, store, follower)
+            follower.request_relocation(oid)
         case "cancel":
             store.apply(oid, transitions.cancelled)
         case "pause":
@@ -174,18 +174,7 @@ def _resume(oid: int, store: TableStore, follower: CatalogFollower) -> None:
         return
     store.apply(oid, transitions.resumed)
     if pause.discarded and store.states[oid].definition.topic:
-        _relocate(oid, store, follower)
-
-
-def _relocate(oid: int, store: TableStore, follower: CatalogFollower) -> None:
-    """Deleting misplaced records takes others along, so every table of the topic is copied."""
-    topic = store.states[oid].definition.topic
-    for each in {oid, *(each for each, table in store.carried.items() if table.plan.topic == topic)}:
-        if (pause := store.paused.get(each)) and pause.discarded:
-            continue  # it is copied when it is resumed
-        follower.request_copy(each, sweep=True)
-        if (table := store.carried.get(each)) is None or table.plan.key:
-            store.apply(each, transitions.relocation_requested)
+        follower.request_relocation(oid)
 
 
 class RequestQueue:

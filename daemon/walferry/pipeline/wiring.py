@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from walferry.pipeline.backfill.checks import Checks
 from walferry.pipeline.backfill.chunks import ChunkReads
 from walferry.pipeline.backfill.copies import Copies, FirstCopy
 from walferry.pipeline.backfill.scheduler import ActivityReads, Barriers, Scheduler
@@ -71,7 +72,8 @@ def assemble(
     copies = Copies(context, main, catalog, source.tables, source.first_copy, has_ranges=source.has_ranges)
     sweeps = Sweeps(context, main, copies, source.sweeps)
     barriers = Barriers(context, source.activity, follower.has_settled, watchdog.waits)
-    scheduler = Scheduler(context.store, main.cursor, barriers, copies, sweeps)
+    checks = Checks(context, main, catalog, source.sweeps, observations.counters)
+    scheduler = Scheduler(context.store, main.cursor, barriers, copies, sweeps, checks)
 
     catch_up = CatchUp(context, main, source.lookups, source.slots, open_second_stream, copies.keeps_paused)
     streams = Streams(

@@ -149,6 +149,16 @@ def lock_wait(connection: Connection, source: SourceTable) -> Wait | None:
     return Wait("reading", "a lock", str(source.table), lockers) if lockers else None
 
 
+def estimated_size(connection: Connection, source: SourceTable) -> int:
+    """The bytes of the table's pages as of its last VACUUM or ANALYZE. It takes no lock."""
+    query = """
+        SELECT coalesce(sum(greatest(relpages, 0)), 0) * current_setting('block_size')::int
+        FROM pg_class WHERE oid = ANY(%s::oid[])
+    """
+    [(size,)] = connection.execute(query, [[leaf.oid for leaf in source.published.leaves]])
+    return int(size)
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Rows of one leaf, as lines of COPY's text."""

@@ -109,6 +109,7 @@ class Routes:
             "reason": table.reason,
             "fix": table.fix,
             "held_bytes": health.figures.held_bytes(table),
+            "last_equal_at": table.last_equal_at,
             "records_per_second": round(self._history.table_rates.get(table.table, 0), 1),
         }
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from pydantic import BaseModel, TypeAdapter
 
+from walferry.check_schedule import CheckSchedule
 from walferry.errors import SetupError
 from walferry.health.facts import Wait
 from walferry.kafka.topics import Layout
@@ -71,6 +72,7 @@ class PipelineState(BaseModel):
     blocked: Fault | None = None
     """What stops every table."""
     blocked_table: str = ""
+    checks: CheckSchedule | None = None
     waits: tuple[Wait, ...] = ()
     """What the daemon's copies and sweeps were waiting for. It holds only while that daemon streams."""
     schema_topic: str | None = None

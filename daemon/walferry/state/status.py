@@ -64,13 +64,30 @@ def status_of(state: TableState) -> TableStatus:
         fix = Fix("run ", table_command("snapshot", name))
     else:
         phase = "streaming"
-        if state.former_topic:
+        if state.difference:
+            detail = f"{state.difference}, which has been mended"
+        elif state.former_topic:
             detail = f"its records went to topic {state.former_topic} before"
             fix = f"to keep that topic, set WALFERRY_TOPIC_ROUTES={name}={state.former_topic}"
     definition = state.definition
     return TableStatus(
-        name, definition.topic, phase, progress, detail, reason, fix, held, definition.is_outbox
+        name,
+        definition.topic,
+        phase,
+        progress,
+        detail,
+        reason,
+        fix,
+        held,
+        definition.is_outbox,
+        _last_equal_at(state),
     )
+
+
+def _last_equal_at(state: TableState) -> float | None:
+    definition = state.definition
+    has_key = definition.shape.key if definition.shape else definition.key
+    return (state.equal_at or 0) if definition.topic and has_key else None
 
 
 def resending_fix(state: TableState) -> Fix:

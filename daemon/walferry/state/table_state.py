@@ -8,11 +8,13 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, TypeAdapter
 
+from walferry.check_schedule import LastCheck
 from walferry.errors import GapError, SetupError, UnpublishableError, WalferryError
 from walferry.fixes import Command, Fix, commands_of, parts_of
 from walferry.replication.copying import TIDS_IN_A_PAGE
 from walferry.state.table_definition import TableDefinition
 
+_NEVER_CHECKED = LastCheck()
 _KINDS = {kind.exit_code: kind for kind in (SetupError, GapError, UnpublishableError)}
 
 
@@ -194,6 +196,13 @@ class TableState:
     """Why nothing vouches that the topic equals the table, although the settings ask for no work."""
     copies: int = 0
     """How many whole copies have been asked for. Release 0.2.0 did not count them."""
+    last_check: LastCheck = _NEVER_CHECKED
+    equal_at: float | None = None
+    """When its topic was last found to equal it, or was made to, in seconds since 1970."""
+    difference: str | None = None
+    """What its last regular check found, if that was a difference."""
+    work_is_check: bool = False
+    """Its unfinished work covers every row, and so counts as a check once it ends."""
     lost_from_xid: int | None = None
     """An outbox has rejoined without its events from this transaction on, and they are yet to be named."""
     lost_events: str | None = None

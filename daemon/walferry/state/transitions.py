@@ -22,6 +22,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from walferry.check_schedule import LastCheck
 from walferry.postgres.visibility import XidSnapshot
 from walferry.state.table_definition import TableDefinition
 from walferry.state.table_state import (
@@ -139,10 +140,10 @@ def former_topic_taken(state: TableState) -> TableState:
 
 def remedied(state: TableState, remedy: Remedy) -> TableState:
     leaves = remedy.copy & state.definition.leaves.keys()
-    is_whole = bool(remedy.copy) and leaves == state.definition.leaves.keys()
-    if leaves or is_whole:
+    is_all = bool(remedy.copy) and leaves == state.definition.leaves.keys()
+    if leaves or is_all:
         state = copy_requested(state, sorted(leaves))
-    if is_whole and (remedy.sweep or not state.definition.key):
+    if is_all and (remedy.sweep or not state.definition.key):
         state = doubted(state, None)
     if remedy.compare or remedy.sweep:
         state = sweep_requested(state, values=remedy.compare, deletes=remedy.sweep)
@@ -196,13 +197,38 @@ def passed(state: TableState, lsn: int) -> TableState | None:
     return None if state.gone_at and state.gone_at <= lsn and not state.overlap else state
 
 
+def is_whole(state: TableState) -> bool:
+    lacks = state.has_work or state.overlap or state.incomplete or state.stale or state.doubt
+    return not (lacks or (state.pause and state.pause.discarded) or not state.definition.is_planned)
+
+
 def judged(state: TableState, lsn: int) -> TableState:
     """Notes from when the topic has equalled the table, if it does."""
-    lacks = state.has_work or state.overlap or state.incomplete or state.stale or state.doubt
-    is_whole = not (lacks or (state.pause and state.pause.discarded) or not state.definition.is_planned)
-    if is_whole == (state.whole_from is not None):
+    if is_whole(state) == (state.whole_from is not None):
         return state
-    return _changed(state, whole_from=lsn, why=None) if is_whole else _changed(state, whole_from=None)
+    return _changed(state, whole_from=lsn, why=None) if is_whole(state) else _changed(state, whole_from=None)
+
+
+# Regular checks
+
+
+def checked(state: TableState, last: LastCheck) -> TableState:
+    return _changed(state, last_check=last)
+
+
+def found_equal(state: TableState, now: float) -> TableState:
+    return _changed(state, equal_at=now, difference=None)
+
+
+def found_different(state: TableState, what: str) -> TableState:
+    return _changed(state, difference=what)
+
+
+def work_counted(state: TableState, now: float) -> TableState:
+    """A whole copy, or a comparison that has mended all that it found, counts as a check."""
+    if not (state.work_is_check and is_whole(state)):
+        return state
+    return _changed(state, work_is_check=False, equal_at=now, last_check=replace(state.last_check, at=now))
 
 
 # Copies and sweeps
@@ -213,21 +239,22 @@ def copy_requested(
 ) -> TableState:
     """Copies these leaves, or all, from their first page. An unfinished copy of other leaves goes on."""
     wanted = dict.fromkeys(state.definition.leaves if leaves is None else leaves, LeafCopy())
-    is_whole = wanted.keys() >= state.definition.leaves.keys()
+    is_all = wanted.keys() >= state.definition.leaves.keys()
     finished = 0
     if where and where == state.lost_events:
         state = _changed(state, lost_events=None)
     if unfinished := state.copying:
-        finished = 0 if is_whole else unfinished.leaf_count - len(unfinished.leaves)
+        finished = 0 if is_all else unfinished.leaf_count - len(unfinished.leaves)
         # If the unfinished copy had a condition, its pages must be read again for the rows that it left out.
         wanted = (
             dict.fromkeys(unfinished.leaves, LeafCopy()) if unfinished.where else unfinished.leaves
         ) | wanted
         where = where and unfinished.where and f"({unfinished.where}\n) OR ({where}\n)"
-    if is_whole and where:  # a copy of some rows does not make up for a cancelled one
+    if is_all and where:  # a copy of some rows does not make up for a cancelled one
         state = _changed(state, given_up=None)
-    elif is_whole:
+    elif is_all:
         state = _changed(state, is_cancelled=False, given_up=None, stale=None, copies=state.copies + 1)
+        state = _changed(state, work_is_check=True)
     return _with_work(state, copying=Copy(leaves=wanted, leaf_count=len(wanted) + finished, where=where))
 
 
@@ -251,7 +278,7 @@ def copy_given_up(state: TableState, why: str) -> TableState:
 def sweep_requested(state: TableState, *, values: bool = False, deletes: bool = True) -> TableState:
     keeps_keys = not deletes and (state.sweep is None or state.keeps_keys)
     if values and deletes:
-        state = doubted(state, None)
+        state = _changed(state, doubt=None, work_is_check=True)
     return _with_work(state, sweep="values" if values else state.sweep or "keys", keeps_keys=keeps_keys)
 
 

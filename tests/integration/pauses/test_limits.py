@@ -21,6 +21,11 @@ def outgrow_limit(pipeline, table):
     pipeline.daemon.wait_until(lambda: events(pipeline, GAVE_UP, table), "its history to be given up")
 
 
+def await_slot_moving_on(pipeline):
+    written = pipeline.db.value("SELECT pg_current_wal_lsn()")
+    wait_until(lambda: pipeline.has_confirmed(written), "the slot to move on")
+
+
 def with_own_role(pipeline, published=""):
     pipeline.db.execute(f"CREATE ROLE {pipeline.name} LOGIN REPLICATION")
     pipeline.configure(postgres_url=pipeline.db.url.replace("postgres@", f"{pipeline.name}@"))
@@ -110,7 +115,7 @@ def test_the_printed_command_sends_an_outboxs_lost_events_and_no_other(limited):
     add(2)
     outgrow_limit(limited, "outbox")
     add(2)
-    limited.drain()
+    await_slot_moving_on(limited)
     db.execute("GRANT SELECT ON outbox TO PUBLIC")
     finding = await_finding(daemon, "incomplete", "never published")
     add(2)
@@ -133,8 +138,7 @@ def test_a_table_that_waits_for_another_pipelines_topic_lets_the_slot_go(limited
     await_paused(limited)
     limited.db.execute(f"INSERT INTO {t} VALUES (1), (2)")
     outgrow_limit(limited, t)
-    written = limited.db.value("SELECT pg_current_wal_lsn()")
-    wait_until(lambda: limited.has_confirmed(written), "the slot to move on")
+    await_slot_moving_on(limited)
     owner.drain()
     assert [each.op for each in limited.records(t)] == ["c", "c"]
 

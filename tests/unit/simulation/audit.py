@@ -41,6 +41,8 @@ class TableAudit:
         self.heap, self.topic = heap, topic
         self.is_damaged = False
         """Somebody else has written to its topic."""
+        self.awaits_check = False
+        """Nobody has asked for that to be repaired."""
         self.given_up_until = 0
         """The changes that commit before this position may be missing, since a request discarded them."""
         self._events, self._next, self._lsns = [], 0, {}
@@ -230,8 +232,8 @@ class Audit:
         self.seen = Counter()
         self._postgres, self._kafka, self._commits, self._boundary = postgres, kafka, 0, ("END", 0)
 
-    def take(self, records, checkpoint):
-        """One Kafka transaction."""
+    def take(self, records, checkpoint, given_up):
+        """One Kafka transaction. `given_up` are the tables whose history the daemon has reported lost."""
         self.follow_wal()
         self.checkpoint = checkpoint
         self._take_requests(checkpoint.pipeline_state)
@@ -251,7 +253,9 @@ class Audit:
             if not (state := checkpoint.tables.get(table.heap.oid)):
                 continue
             pause = state.pause
-            if pause and pause.given_up:
+            require(table.is_damaged or not state.difference, "no false difference is reported", state.name)
+            self.seen["difference"] += bool(state.difference)
+            if table.heap.oid in given_up:
                 table.given_up_until = math.inf
                 self.seen["given up"] += 1
             if table.is_discarded and not (pause and pause.discarded):

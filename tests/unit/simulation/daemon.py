@@ -27,6 +27,7 @@ class Daemon:
             PipelineState(origin=_ORIGIN, publications={}, position=Position(lsn=postgres.slot_lsn))
         )
         context = Context.create(settings, world.clock, Producer(world), checkpoint, world.retries)
+        self.faults = context.faults
         pipeline_state, store = context.pipeline_state, context.store
         lowest = min(pipeline_state.position.lsn, store.lowest_paused_lsn() or pipeline_state.position.lsn)
         require(postgres.slot_lsn <= lowest, "the slot is not confirmed past anything unpublished")

@@ -114,7 +114,7 @@ class Producer:
             topics[topic].records.append(tuple(record))
         stored = world.kafka.store(checkpoint)
         world.write(Committed(self._open, stored))
-        world.audit.take(self._open, stored)
+        world.audit.take(self._open, stored, world.daemon.faults.just_given_up)
         self._open = []
         self.uncommitted_topics.clear()
         world.maybe_crash()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tests.unit.simulation.catalog import denied
 from tests.unit.simulation.kafka import partition_of
+from walferry.compare.comparison import Findings
 from walferry.compare.differences import Differences
 from walferry.pipeline.backfill.chunks import HeldSnapshot, ReadMoment, converted
 from walferry.pipeline.backfill.scheduler import Activity
@@ -147,12 +148,14 @@ class Chunks(Reads):
 
 
 class Comparisons(Reads):
-    def open(self, table, *, depth, truncated_order):
+    def open(self, table, *, depth, truncated_order, budget=None):
         return Comparison(self._world, self._lanes, table, depth)
 
 
 class Comparison(Reads):
     """Stands in for `SweepRead`, around the real `Differences`."""
+
+    bytes_read = 0
 
     def __init__(self, world, lanes, table, depth):
         super().__init__(world, lanes)
@@ -170,6 +173,17 @@ class Comparison(Reads):
             self._last_key = keys[-1] if keys else self._last_key
             yield
             return keys
+
+        return self._lanes.start("sweep", read())
+
+    def findings(self):
+        def read():
+            self._differences.add_later_records(*self._read_topic())
+            counts = {
+                kind: n for kind in ("missing", "stale", "extra") if (n := self._differences.count(kind))
+            }
+            yield
+            return Findings(counts, {}, {}, 0)
 
         return self._lanes.start("sweep", read())
 

@@ -86,4 +86,4 @@ def test_every_promise_holds_when(scenario):
 def test_every_promise_holds_through_any_interleaving():
     seen = run(SEEDS)
     assert seen.keys() >= {"c", "u", "d", "t", "r*", "d*", "t*", "cut", "catching up", "event", "old event"}
-    assert seen.keys() >= {"request", "discard", "fault", "lock", "copy", "given up"}
+    assert seen.keys() >= {"request", "discard", "fault", "lock", "copy", "given up", "difference"}

@@ -88,6 +88,8 @@ class Scenario:
             "unchanged_toast": "reread" if random.random() < 0.8 else "placeholder",
             "on_table_fault": "pause" if random.random() < 0.9 else "block",
         }
+        if random.random() < 0.5:
+            settings["verify_every_seconds"] = 0.3
         if random.random() < 0.25:
             settings["pause_wal_limit"] = random.choice([1, 100])
         troubles = tuple(random.sample(_TROUBLES, random.choice([1, 2, 3, 3, 5])))
@@ -358,7 +360,10 @@ class World:
             value = self.random.choice([None, _JUNK % json.loads(key)["id"]])
             table.is_damaged = True
             table.topic.records.append((partition_of(key, table.topic.partitions), key, value))
-            self._ask("repair", table)
+            if self.planner.settings.verify_every_seconds < 1 and self.random.random() < 0.5:
+                table.awaits_check = True
+            else:
+                self._ask("repair", table)
 
     def _pause(self, table):
         self._toggle(table, "pause")
@@ -422,6 +427,7 @@ class World:
         return not any(table.first_unpublished for table in others)
 
     def _end_troubles(self):
+        self._mended_at = self.clock.now + 5  # a check that ends by then may have begun before the damage
         self._end_transactions()
         for table in self.tables:
             table.heap.is_readable = table.heap.is_published = True
@@ -455,5 +461,7 @@ class World:
                 self._ask("copy", table)
                 return False
             if state.whole_from is None:
+                return False
+            if table.awaits_check and (state.equal_at or 0) < self._mended_at:
                 return False
         return postgres.slot_lsn >= postgres.flushed

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from walferry.health.facts import OpenTransaction, Wait
+from walferry.pipeline.backfill.checks import Checks
 from walferry.pipeline.backfill.copies import Copies
 from walferry.pipeline.backfill.sweeps import Sweeps
 from walferry.pipeline.core.context import Context
@@ -157,10 +158,16 @@ class Scheduler:
     """Begins each table's copy or sweep once it has passed its barrier, and keeps them going."""
 
     def __init__(
-        self, store: TableStore, cursor: StreamPosition, barriers: Barriers, copies: Copies, sweeps: Sweeps
+        self,
+        store: TableStore,
+        cursor: StreamPosition,
+        barriers: Barriers,
+        copies: Copies,
+        sweeps: Sweeps,
+        checks: Checks,
     ) -> None:
         self._store, self._cursor, self._barriers = store, cursor, barriers
-        self._copies, self._sweeps = copies, sweeps
+        self._copies, self._sweeps, self._checks = copies, sweeps, checks
 
     @property
     def is_pending(self) -> bool:
@@ -177,16 +184,18 @@ class Scheduler:
 
     def close(self) -> None:
         self._sweeps.close()
+        self._checks.close()
 
     def land(self) -> bool:
         """Only between two transactions of the main stream."""
         return self._copies.land_chunks()
 
     def start_reads(self) -> bool:
-        """Gives the workers what may now be read. Returns whether a sweep has taken a step."""
+        """Gives the workers what may now be read. Returns whether a sweep or a check has taken a step."""
         if not self.holds_stream:
             for oid in self._barriers.step(self._cursor.has_reached):
                 self._copies.begin(oid)
                 self._sweeps.begin(oid)
         self._copies.request_chunks()
-        return self._sweeps.step()
+        has_checked = self._checks.step()  # first, so that it leaves the worker to a sweep
+        return self._sweeps.step() or has_checked

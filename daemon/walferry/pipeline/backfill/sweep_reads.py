@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import cached_property
 
-from walferry.compare.comparison import Comparison, Depth
+from walferry.compare.comparison import Comparison, Depth, Findings
 from walferry.errors import SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.reading import TopicReader
@@ -27,30 +27,60 @@ from walferry.state.notes import Note
 from walferry.watchdog import Stopping, Watchdog
 
 _KEYS_AT_ONCE = 4000
+_CHECKS_WAIT_SECONDS = 5  # for open writers, so that one idle transaction holds up no other check
 
 
 class SweepRead:
     """One sweep's jobs, which run one after another. It can be stopped without ending the attempt."""
 
     def __init__(
-        self, reads: "SweepReads", table: CarriedTable, *, depth: Depth, truncated_order: str
+        self,
+        reads: "SweepReads",
+        table: CarriedTable,
+        *,
+        depth: Depth,
+        truncated_order: str,
+        budget: int | None,
     ) -> None:
+        """A regular check has a `budget` of bytes. Nobody waits for it, so it reports no waits of its own."""
+        self._budget = budget
         self._reads, self._table, self._depth = reads, table, depth
         self._truncated_order = truncated_order.encode()
         self._topic = table.plan.topic or ""
-        self._watchdog = Watchdog(reads.settings.stall_seconds, reads.attempt.waits)
+        self._watchdog = Watchdog(
+            reads.settings.stall_seconds, reads.attempt.waits if budget is None else None
+        )
         self._resources = ExitStack()
         self._last_key: bytes | None = None
         reads.attempt.on_abort(self._stop)
+
+    @property
+    def bytes_read(self) -> int:
+        is_open = "_comparison" in self.__dict__
+        return self._comparison.bytes_read if is_open else 0
 
     def compare(self) -> Future[tuple[int, bool]]:
         """Gives the position that the stream must pass before its findings hold, and whether it has any."""
 
         def compare() -> tuple[int, bool]:
-            self._comparison.compare()
+            self._comparison.compare(None if self._budget is None else _CHECKS_WAIT_SECONDS)
             return self._comparison.scanned_lsn, self._comparison.differences.count() > 0
 
         return self._reads.worker.submit(None, compare)
+
+    def findings(self) -> Future[Findings]:
+        """If the comparison found anything, the stream must have passed its position."""
+
+        def read() -> Findings:
+            comparison = self._comparison
+            if comparison.differences.count():
+                comparison.read_later_records()
+            findings = comparison.findings()
+            if findings.counts and not comparison.has_outwaited_writers:
+                raise TableUnavailable("a transaction that writes to it stays open")
+            return findings
+
+        return self._reads.worker.submit(None, read)
 
     def extra_keys(self) -> Future[list[bytes]]:
         """The next keys that the table lacked, and of which the topic has had no record since."""
@@ -122,6 +152,7 @@ class SweepRead:
             depth=self._depth,
             truncated_order=self._truncated_order,
             rate=rate,
+            budget=self._budget,
         )
         self._watchdog.on_abort(comparison.differences.interrupt)
         return self._resources.enter_context(comparison)
@@ -141,8 +172,10 @@ class SweepReads:
         self.settings, self.worker, self.connections = settings, worker, connections
         self.registry, self.attempt = registry, attempt
 
-    def open(self, table: CarriedTable, *, depth: Depth, truncated_order: str) -> SweepRead:
-        return SweepRead(self, table, depth=depth, truncated_order=truncated_order)
+    def open(
+        self, table: CarriedTable, *, depth: Depth, truncated_order: str, budget: int | None = None
+    ) -> SweepRead:
+        return SweepRead(self, table, depth=depth, truncated_order=truncated_order, budget=budget)
 
 
 def misplaced_ends(clients: Clients, topic: str, layout: Layout) -> dict[int, int]:

@@ -139,7 +139,7 @@ class Sweeps:
         log.info("looking for rows that differ" if state.keeps_keys else "sweeping a table", table=state.name)
         # A key that the worker does not find in Kafka is never swept, so all up to the barrier must be there.
         yield lambda: not self._batch.has_records_for(table.plan.topic or "")
-        scanned_lsn, differs = yield from _result(read.compare())
+        scanned_lsn, differs = yield from result_of(read.compare())
         # Before that position the table is not whole even so: a truncated key may have come back only later.
         yield lambda: self._main.cursor.has_reached(scanned_lsn)
         if differs:
@@ -149,7 +149,7 @@ class Sweeps:
                 deleted = yield from self._delete_extra_keys(table, read)
         log.info("swept a table", table=state.name, deleted=deleted)
         self._store.apply(oid, transitions.work_recovered)
-        if differs and state.sweep == "values" and (yield from _result(read.needs_rows())):
+        if differs and state.sweep == "values" and (yield from result_of(read.needs_rows())):
             if self._store.states[oid].generation == state.generation:
                 self._copies.begin(oid, wanted=read.wanted)
                 yield lambda: not self._copies.is_repairing(oid)
@@ -162,7 +162,7 @@ class Sweeps:
             yield lambda: not self._batch.has_records_for(topic)  # so that the worker finds them all in Kafka
             collected = self._batch.collect_keys(topic)
             try:
-                if not (keys := (yield from _result(read.extra_keys()))):
+                if not (keys := (yield from result_of(read.extra_keys()))):
                     return deleted
                 yield lambda: self._main.is_between_transactions
                 self._batch.add(surviving(self._deletes(table, keys), collected))
@@ -176,17 +176,17 @@ class Sweeps:
         """Has Kafka delete the misplaced records, before the copy that brings the rows back."""
         name, topic = table.definition.name, table.plan.topic or ""
         yield lambda: not self._batch.has_records_for(topic)
-        ends = yield from _result(read.misplaced_ends())
+        ends = yield from result_of(read.misplaced_ends())
         if ends and (why := why_incomparable(table.source, table.plan)):
             log.warning("misplaced records stay, as no copy could replace them", table=name, why=why)
         elif ends:
             # A consumer that is reading along must learn of vanished keys, which no later sweep would find.
-            scanned_lsn, _ = yield from _result(read.compare())
+            scanned_lsn, _ = yield from result_of(read.compare())
             yield lambda: self._main.cursor.stored.lsn >= scanned_lsn
             self._batch.note_read(scanned_lsn)
             yield from self._delete_extra_keys(table, read)
             if not self._others_relocate(oid, topic):
-                yield from _result(read.delete_records(ends))
+                yield from result_of(read.delete_records(ends))
                 log.info("deleted the records that lay outside their keys' partitions", topic=topic)
         self._store.apply(oid, transitions.work_recovered)
         self._store.apply(oid, transitions.relocated)
@@ -201,6 +201,6 @@ class Sweeps:
         return [record for key in keys for record in table.plan.deleted(key, lsn)]
 
 
-def _result(future: Future[Result]) -> Steps[Result]:
+def result_of(future: Future[Result]) -> Steps[Result]:
     yield future.done
     return future.result()

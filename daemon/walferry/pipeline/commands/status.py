@@ -56,6 +56,8 @@ class TableReport:
     held_bytes: int | None
     """The WAL that it holds, while it is paused."""
     is_outbox: bool
+    last_equal_at: float | None
+    """As in `TableStatus`."""
 
 
 @dataclass(frozen=True)
@@ -278,4 +280,5 @@ def _table(table: TableStatus, figures: Figures) -> TableReport:
         fix=table.fix,
         held_bytes=figures.held_bytes(table),
         is_outbox=table.is_outbox,
+        last_equal_at=table.last_equal_at,
     )

@@ -2,14 +2,11 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import get_args
 
 from psycopg import sql
 
 from walferry.compare.comparison import Comparison, Progress, why_incomparable
-from walferry.compare.differences import Kind
 from walferry.errors import SetupError
-from walferry.kafka.topics import Topic
 from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.servers import Servers
 from walferry.postgres.catalog import SourceTable
@@ -23,7 +20,6 @@ from walferry.state.reader import CheckpointReader
 from walferry.state.table_definition import Shape
 from walferry.state.transitions import is_new
 
-_EXAMPLES = 5
 _KEYS_LOOKED_INTO = 100
 _SECOND_LOOKS = 3
 _WRITERS_SECONDS = 10  # an idle transaction has published nothing, so it need not be waited for
@@ -127,7 +123,7 @@ def verify_table(
             except TableUnavailable as unavailable:
                 report.notes.append(f"not judged: {unavailable}; try again")
             else:
-                _conclude(servers, comparison, plan, topic, report)
+                _conclude(comparison, plan, report)
     state = checkpoint.tables.get(plan.table.oid) if checkpoint else None
     if state and (state.has_work or state.pause) and report.differs:
         report.notes.append("a copy or sweep of it was unfinished" if state.has_work else "it is paused")
@@ -189,23 +185,13 @@ def _follow_stream(
     return True
 
 
-def _conclude(servers: Servers, comparison: Comparison, plan: Plan, topic: Topic, report: Report) -> None:
-    differences, notes = comparison.differences, report.notes
-    doubts: dict[Kind, str] = {"changing": "that kept changing while they were compared"}
-    starts = servers.topics.offsets({plan.topic or "": topic.layout}, first=True)[plan.topic or ""]
-    if topic.expires and any(starts.values()):
-        doubts["missing"] = "with no record, as the topic's retention has dropped history"
-    if comparison.truncates:
-        doubts["extra"] = "that the table lacks, as the topic has truncate records"
-    report.judged, report.rows, report.misplaced = True, comparison.rows, comparison.misplaced
-    for kind in get_args(Kind):
-        if not (count := differences.count(kind)):
-            continue
-        if kind in doubts:
-            notes.append(f"not judged: keys {doubts[kind]}: {count}")
-        else:
-            setattr(report, kind, count)
-            report.examples[kind] = [plan.show_key(key) for key in differences.keys(kind, _EXAMPLES)]
+def _conclude(comparison: Comparison, plan: Plan, report: Report) -> None:
+    differences, findings, notes = comparison.differences, comparison.findings(), report.notes
+    report.judged, report.rows, report.misplaced = True, comparison.rows, findings.misplaced
+    for kind, count in findings.counts.items():
+        setattr(report, kind, count)
+        report.examples[kind] = [plan.show_key(key) for key in findings.examples[kind]]
+    notes += [f"not judged: {keys}" for keys in findings.unjudged.values()]
     report.rekeyed = differences.count_rekeyed()
     remarks = {
         "rows under other key bytes than walferry would give them": report.rekeyed,

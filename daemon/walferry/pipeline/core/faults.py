@@ -96,8 +96,8 @@ class TableFaults:
     ) -> None:
         self.failed_tries: list[str] = []
         """The reason of each try that has failed, kept until the metrics have counted it."""
-        self.histories_given_up = 0
-        """How many, since the metrics last counted them."""
+        self.just_given_up: set[int] = set()
+        """The tables whose history has been given up since the last commit."""
         self._settings = settings
         self._clock = clock
         self._store = store
@@ -142,7 +142,7 @@ class TableFaults:
     def give_up_history(self, oid: int, why: str, held_bytes: int) -> None:
         """Discards a paused table's waiting changes, so that the slot can move on."""
         self._store.apply(oid, transitions.history_given_up, why)
-        self.histories_given_up += 1
+        self.just_given_up.add(oid)
         status = status_of(self._store.states[oid])
         log.error(
             "gave up a paused table's history",

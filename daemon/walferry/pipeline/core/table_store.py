@@ -91,10 +91,11 @@ class TableStore:
         for oid in [*self.overlaps.keys() | self._leaving]:
             self.apply(oid, transitions.passed, lsn)
 
-    def judge(self, lsn: int) -> None:
+    def judge(self, lsn: int, now: float) -> None:
         """Before a commit at `lsn`, notes which topics have come to equal their tables, or ceased to."""
         for oid in [oid for oid in self._unjudged if oid in self.states]:
             self.apply(oid, transitions.judged, lsn)
+            self.apply(oid, transitions.work_counted, now)
         self._unjudged.clear()
 
     def lowest_paused_lsn(self) -> int | None:

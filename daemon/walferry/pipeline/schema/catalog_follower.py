@@ -156,7 +156,7 @@ class CatalogFollower:
             table = self._store.carried[oid]
             if (table.definition.name, "d") in counts and (remedy := after_deletes(table, self._settings)):
                 self._store.apply(oid, transitions.remedied, remedy)
-        self._store.judge(lsn)
+        self._store.judge(lsn, self._clock.time())
         self.has_new_mark = False
 
     def note_past(self, oid: int, name: str, lsn: int, topic: str | None) -> None:
@@ -215,6 +215,17 @@ class CatalogFollower:
         key = table.plan.key if table else shape and shape.key
         if key and (table is None or publishes(table, "delete", self._settings)):
             self._store.apply(oid, transitions.sweep_requested)
+
+    def request_relocation(self, oid: int) -> None:
+        """Deleting misplaced records takes others along, so every table of the topic is copied."""
+        store = self._store
+        topic = store.states[oid].definition.topic
+        for each in {oid, *(each for each, table in store.carried.items() if table.plan.topic == topic)}:
+            if self._is_discarded(each):
+                continue  # it is copied when it is resumed
+            self.request_copy(each, sweep=True)
+            if (table := store.carried.get(each)) is None or table.plan.key:
+                store.apply(each, transitions.relocation_requested)
 
     def lose_topics(
         self, lost: Mapping[str, str], report: CatalogReport, position: Position, others: Collection[str]

@@ -102,6 +102,10 @@ class CatalogJobs:
         job = partial(self._catalog.plan, self._inputs(), relation, types, xid, partition, publishes)
         return PlanJob(relation.oid, publishes, self._submit(job))
 
+    def look_now(self) -> Future[CatalogAnswer]:
+        inputs = self._inputs()
+        return self._submit(lambda: CatalogAnswer(self._catalog.look(inputs)))
+
     def look_past(self, xid: int) -> Future[CatalogAnswer]:
         return self._submit(partial(self._catalog.look_past, self._inputs(), xid))
 
@@ -155,8 +159,7 @@ class CatalogJobs:
             self._look_began_at, self._rested_at = None, now + max(rest, _SHORTEST_REST_SECONDS)
         if now >= self._look_at or (self._pipeline_state.awaits_look and now >= self._rested_at):
             self._look_began_at, self._look_at = now, now + self._settings.check_seconds
-            inputs = self._inputs()
-            self._submit(lambda: CatalogAnswer(self._catalog.look(inputs)))
+            self.look_now()
 
     def _submit(self, job: Callable[[], CatalogAnswer]) -> Future[CatalogAnswer]:
         self._jobs.append(self._worker.submit("reading the catalog", job))

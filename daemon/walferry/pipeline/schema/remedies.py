@@ -118,6 +118,19 @@ def after_unexplained_file(table: CarriedTable, settings: Settings, why: str) ->
     return _remedy(Difference(Effect.SOME_ROWS, why), table, settings)
 
 
+def after_difference(table: CarriedTable, settings: Settings, why: str, *, is_misplaced: bool) -> Remedy:
+    """The remedy for what a regular check has found. Only a copy and a sweep mend misplaced records."""
+    deletes = deletes_truncated_keys(table, settings)
+    if settings.on_schema_change == "report" or (is_misplaced and not deletes):
+        return Remedy(why, stale=True)
+    return Remedy(why, compare=True, sweep=deletes)
+
+
+def deletes_truncated_keys(table: CarriedTable, settings: Settings) -> bool:
+    """If not, its topic is meant to keep keys that the table lacks."""
+    return settings.on_truncate == "delete" and publishes(table, "truncate", settings)
+
+
 def after_lost_history(table: CarriedTable, settings: Settings) -> Remedy:
     return _full_copy(table, settings, "its history was given up")
 
@@ -153,7 +166,7 @@ def _remedy(difference: Difference, table: CarriedTable, settings: Settings) -> 
     if may_mend and publishes(table, "insert", settings) and publishes(table, "update", settings):
         if table.plan.key:
             # A sweep would also delete the keys that earlier truncates were meant to leave alone.
-            keeps_keys = settings.on_truncate != "delete" or not publishes(table, "truncate", settings)
+            keeps_keys = not deletes_truncated_keys(table, settings)
             return Remedy(
                 why,
                 compare=True,
@@ -199,7 +212,7 @@ def _follow_leaves(old: TableDefinition, table: CarriedTable, settings: Settings
         yield _after_losing_partition(table, settings)
     # Under publish_via_partition_root, PostgreSQL sends nothing when a single partition is truncated.
     rewritten = any(now[leaf].filenode != was[leaf].filenode for leaf in kept - {table.source.table.oid})
-    if rewritten and settings.on_truncate == "delete" and publishes(table, "truncate", settings):
+    if rewritten and deletes_truncated_keys(table, settings):
         yield _after_losing_rows(table, settings, "a partition was truncated or rewritten")
 
 

@@ -105,7 +105,6 @@ class PauseLimits:
         self._measure_at = 0.0
         self._wal_ends: deque[tuple[float, int]] = deque()
         self._gaps: dict[int, _Gap] = {}
-        self._unstored: set[int] = set()
 
     def step(self) -> None:
         if not (self._store.paused or self._store.interrupted_outboxes):
@@ -114,10 +113,6 @@ class PauseLimits:
         if self._main.is_between_transactions and self._main.position.done is None:
             self._resume_tables()
             self._name_lost_events()
-
-    def note_stored(self) -> None:
-        """A table rejoins only after the commit that gives its history up, so that consumers see both."""
-        self._unstored.clear()
 
     def _measure(self) -> None:
         now = self._clock.monotonic()
@@ -142,12 +137,12 @@ class PauseLimits:
             )
             if why and not pause.discarded:
                 self._faults.give_up_history(oid, why, held_bytes)
-                self._unstored.add(oid)
 
     def _resume_tables(self) -> None:
+        """A table rejoins only after the commit that gives its history up, so that consumers see both."""
         for oid, pause in list(self._store.paused.items()):
             table = self._store.carried.get(oid)
-            is_waiting = pause.resumes_by_itself and oid not in self._unstored
+            is_waiting = pause.resumes_by_itself and oid not in self._faults.just_given_up
             if not (is_waiting and table and self._faults.may_try(oid)):
                 continue
             log.info("a table whose history was given up is published again", table=table.definition.name)

@@ -112,7 +112,6 @@ class Streams:
     def note_stored(self, position: Position) -> None:
         """Kafka has committed this position, and each paused table's."""
         self.main.cursor.store(position)
-        self._limits.note_stored()
         self._lowest_stored = self._store.lowest_paused_lsn()
 
     def confirm(self) -> None:

@@ -65,11 +65,11 @@ function makeRow() {
   const cell = (name, ...children) => element("td", { class: name, role: "cell" }, ...children);
   const name = element("th", { scope: "row", role: "rowheader" });
   const about = cell("", element("p", { class: "detail" }), element("p", { class: "fix" }));
-  about.colSpan = 4;
+  about.colSpan = 5;
   return element(
     "tbody",
     { role: "rowgroup" },
-    element("tr", { role: "row" }, name, cell("state"), cell("topic"), cell("rate")),
+    element("tr", { role: "row" }, name, cell("state"), cell("topic"), cell("equal"), cell("rate")),
     element("tr", { role: "row", class: "about" }, about),
   );
 }
@@ -78,6 +78,7 @@ function fillRow(row, table) {
   row.dataset.level = levelOf(table);
   setText(find("th", row), table.table);
   setText(find(".topic", row), table.topic ?? (table.is_outbox ? "(outbox)" : "(none)"));
+  setText(find(".equal", row), lastEqual(table));
   setText(find(".rate", row), number(rateOf(table)));
   const progress = table.state === "copying" ? (table.progress ?? 0) : null;
   redraw(find(".state", row), [table.state, progress], () => [
@@ -90,6 +91,11 @@ function fillRow(row, table) {
   setText(find(".detail", row), [detail, held].filter(Boolean).join(" "));
   redraw(find(".fix", row), table.fix ?? [], () => fixParts(table.fix ?? []));
   find(".about", row).hidden = !(detail || held || table.fix);
+}
+
+function lastEqual({ last_equal_at: at }) {
+  if (!at) return at === 0 ? "never" : "";
+  return new Date(at * 1000).toLocaleString("en-GB", { day: "numeric", month: "short", hour: "2-digit", minute: "2-digit" });
 }
 
 function choose(changes) {

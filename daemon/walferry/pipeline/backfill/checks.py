@@ -1,0 +1,218 @@
+"""The regular check of each topic against its table, with nobody asking.
+
+A check only reads, so its table stays whole for consumers meanwhile. If it finds a difference, it asks for
+the same remedy as a migration would. `check_schedule.py` decides whose turn it is.
+
+A difference is real only if nothing else explains it. So a check counts only if its table's state has stayed
+as it was until two things have happened: the stream has passed the scan, and the catalog has been read
+since. Any migration, TRUNCATE or pause that the scan could have seen has changed that state by then.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psycopg
+import structlog
+
+from walferry.check_schedule import CheckSchedule, LastCheck, cost
+from walferry.compare.comparison import Findings, OverBudget, why_incomparable
+from walferry.metrics import Counters
+from walferry.pipeline.backfill.sweep_reads import SweepRead, SweepReads
+from walferry.pipeline.backfill.sweeps import Steps, result_of
+from walferry.pipeline.core.context import Context
+from walferry.pipeline.core.faults import MAYBE_OF_A_TABLE
+from walferry.pipeline.core.table_store import CarriedTable
+from walferry.pipeline.schema.catalog_jobs import CatalogJobs
+from walferry.pipeline.schema.remedies import after_difference, deletes_truncated_keys
+from walferry.pipeline.stream.stream import ChangeStream, MainRole
+from walferry.postgres.scanning import TableUnavailable
+from walferry.settings import Settings
+from walferry.state import transitions
+from walferry.state.table_state import TableState
+
+log = structlog.get_logger()
+
+_RETRY_SHARE = 0.1  # of VERIFY_EVERY_SECONDS, after which a check that came to no end is tried again
+
+
+def is_checkable(table: CarriedTable, settings: Settings) -> bool:
+    """Whether the settings promise that the topic equals the table."""
+    return not (
+        why_incomparable(table.source, table.plan) or table.plan.key_may_repeat or settings.skip_origins
+    )
+
+
+def is_at_rest(state: TableState) -> bool:
+    """Whether its topic is held to equal it, with no work, doubt or pause that could explain a difference."""
+    is_interrupted = state.pause or state.fault or state.suspicion or state.gone_at
+    return state.whole_from is not None and transitions.is_whole(state) and not is_interrupted
+
+
+@dataclass
+class _Check:
+    """The check that is under way, and what it waits for."""
+
+    oid: int
+    table: CarriedTable
+    state: TableState
+    """As it was when the check began."""
+    read: SweepRead
+    steps: Steps[Findings]
+    awaited: Callable[[], bool] = lambda: True
+
+
+class Checks:
+    """Checks one table at a time on the sweep worker, while no copy or sweep has anything to do."""
+
+    def __init__(
+        self,
+        context: Context,
+        main: ChangeStream[MainRole],
+        catalog: CatalogJobs,
+        reads: SweepReads,
+        counters: Counters,
+    ) -> None:
+        self._counters = counters
+        self._settings, self._clock, self._store = context.settings, context.clock, context.store
+        self._pipeline_state = context.pipeline_state
+        self._main, self._catalog, self._reads = main, catalog, reads
+        self._current: _Check | None = None
+        self._choose_at = 0.0
+
+    def step(self) -> bool:
+        """Returns whether a check has taken a step."""
+        if self._current is None:
+            self._start()
+        elif not self._still_counts(self._current):
+            self.close()
+        if (check := self._current) is None or not check.awaited():
+            return False
+        try:
+            check.awaited = next(check.steps)
+            return True
+        except StopIteration as end:
+            self._conclude(check, end.value)
+        except OverBudget as shortfall:
+            self._store.apply(
+                check.oid, transitions.checked, LastCheck(check.state.last_check.at, shortfall.size)
+            )
+        except (TableUnavailable, *MAYBE_OF_A_TABLE) as failure:  # the stream must not suffer for a check
+            self._postpone(check, failure)
+        self.close()
+        self._choose_at = 0
+        return True
+
+    def close(self) -> None:
+        if check := self._current:
+            self._current = None
+            check.steps.close()
+            check.read.close()
+            self._charge(cost(check.read.bytes_read) - cost(check.state.last_check.size))
+
+    @property
+    def _schedule(self) -> CheckSchedule:
+        if self._pipeline_state.checks is None:
+            self._pipeline_state.checks = CheckSchedule.begin(self._clock.time())
+        return self._pipeline_state.checks
+
+    def _charge(self, size: int) -> None:
+        self._pipeline_state.checks = self._schedule.charged(self._settings, size)
+
+    def _has_other_work(self) -> bool:
+        """Work that waits for an operator does not count, or one table's fault would end all checking."""
+        store = self._store
+        for oid in store.copying | store.sweeping:
+            state = store.states[oid]
+            if not state.fault and (state.pause is None or state.pause.cause == "copy"):
+                return True
+        return False
+
+    def _still_counts(self, check: _Check) -> bool:
+        store = self._store
+        is_unchanged = (
+            store.states.get(check.oid) is check.state and store.carried.get(check.oid) is check.table
+        )
+        return is_unchanged and not self._has_other_work()
+
+    def _start(self) -> None:
+        settings, store, now = self._settings, self._store, self._clock.time()
+        if not settings.verify_every_seconds or self._clock.monotonic() < self._choose_at:
+            return
+        self._choose_at = self._clock.monotonic() + settings.check_seconds
+        schedule = self._schedule
+        if self._main.behind_since is not None or self._has_other_work():
+            return
+        held_topics = {topic for pause in store.paused.values() for topic in pause.topics}
+        candidates = {
+            oid: store.states[oid].last_check
+            for oid, table in store.carried.items()
+            if schedule.is_due(settings, store.states[oid].last_check, now)
+            and is_at_rest(store.states[oid])
+            and is_checkable(table, settings)
+            and table.plan.topic not in held_topics
+        }
+        if (oid := schedule.next_table(settings, candidates, now)) is None:
+            return
+        table, state = store.carried[oid], store.states[oid]
+        read = self._reads.open(
+            table,
+            depth="values",
+            truncated_order=state.truncated_order,
+            budget=schedule.budget(settings, now),
+        )
+        self._charge(cost(state.last_check.size))  # in advance, so that a crash does not make it free
+        self._current = _Check(oid, table, state, read, self._check(read))
+
+    def _check(self, read: SweepRead) -> Steps[Findings]:
+        scanned_lsn, differs = yield from result_of(read.compare())
+        if not differs:
+            return (yield from result_of(read.findings()))
+        yield lambda: self._main.cursor.stored.lsn >= scanned_lsn
+        look = self._catalog.look_now()
+        yield lambda: self._catalog.has_taken(look)
+        report = look.result().report
+        if report is None or not report.complete:
+            raise TableUnavailable("a lock hid a part of the catalog")
+        return (yield from result_of(read.findings()))
+
+    def _postpone(self, check: _Check, failure: Exception) -> None:
+        # PostgreSQL's own message could quote a value.
+        why = type(failure).__name__ if isinstance(failure, psycopg.Error) else str(failure)
+        log.warning("a table could not be checked, and is tried again later", table=check.state.name, why=why)
+        due_since = self._clock.time() - self._settings.verify_every_seconds * (1 - _RETRY_SHARE)
+        self._store.apply(check.oid, transitions.checked, LastCheck(due_since, check.state.last_check.size))
+
+    def _conclude(self, check: _Check, findings: Findings) -> None:
+        oid, table, name = check.oid, check.table, check.state.name
+        self._store.apply(oid, transitions.checked, LastCheck(self._clock.time(), check.read.bytes_read))
+        counts = {str(kind): count for kind, count in findings.counts.items()}
+        is_judged_whole = not findings.unjudged.keys() - {"changing"}  # the stream has just written those
+        if not deletes_truncated_keys(table, self._settings) and counts.pop("extra", 0):
+            is_judged_whole = False
+        if findings.misplaced:
+            counts["misplaced"] = findings.misplaced
+        if counts:
+            self._report_difference(check, findings, counts)
+        elif is_judged_whole:
+            log.info("a topic equals its table", table=name, bytes=check.read.bytes_read)
+            self._store.apply(oid, transitions.found_equal, self._clock.time())
+
+    def _report_difference(self, check: _Check, findings: Findings, counts: dict[str, int]) -> None:
+        oid, table = check.oid, check.table
+        # Only a key that the table has is sure to be hidden as the settings say.
+        hides_key = any(column.hidden for column in table.plan.published if column.name in table.plan.key)
+        keys = {
+            kind: [table.plan.show_key(key) for key in examples]
+            for kind, examples in findings.examples.items()
+            if kind in counts and not (kind == "extra" and hides_key)
+        }
+        log.error("a topic differs from its table", table=check.state.name, counts=counts, keys=keys)
+        self._counters.differences.inc(sum(counts.values()))
+        listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+        why = f"a check found that its topic differed ({listed})"
+        self._store.apply(oid, transitions.found_different, why)
+        remedy = after_difference(table, self._settings, why, is_misplaced=bool(findings.misplaced))
+        if findings.misplaced and not remedy.stale:
+            self._catalog.follower.request_relocation(oid)
+        else:
+            self._catalog.follower.remedy(oid, remedy, settles=False)
