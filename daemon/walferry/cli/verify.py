@@ -1,9 +1,7 @@
 """The `verify` command."""
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -13,7 +11,7 @@ from walferry.cli.session import open_servers
 from walferry.cli.status import AsJson
 from walferry.cli.terminal import progress_bar, say, show_table
 from walferry.errors import SetupError
-from walferry.pipeline.commands.verification import Report, check_settings_agree, verify_table
+from walferry.pipeline.commands.verification import Report, check_settings_agree, verify_tables
 from walferry.pipeline.requests import Request
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.servers.planning import carried_tables, named_oids
@@ -66,12 +64,9 @@ def _verify(servers: Servers, names: list[str]) -> list[Report]:
     for source in sources:
         check_settings_agree(servers.settings, source, plans[source.table.oid], checkpoint)
     with progress_bar() as show:
-        return [
-            verify_table(
-                servers, each, plans[each.table.oid], checkpoint, partial(_label, show, str(each.table))
-            )
-            for each in sources
-        ]
+        return list(
+            verify_tables(servers, [(each, plans[each.table.oid]) for each in sources], checkpoint, show)
+        )
 
 
 def _vouch(servers: Servers, equal: list[Report]) -> None:
@@ -82,10 +77,6 @@ def _vouch(servers: Servers, equal: list[Report]) -> None:
     doubted = {state.name for state in checkpoint.tables.values() if state.doubt and not state.pause}
     if names := [report.table for report in equal if report.table in doubted]:
         ask_daemon(servers, Request(action="repair", tables=names), wait=True)
-
-
-def _label(show: Callable[[str, float], None], table: str, phase: str, ratio: float) -> None:
-    show(f"{table}: {phase}", ratio)
 
 
 def _repair(servers: Servers, reports: list[Report]) -> list[Report]:

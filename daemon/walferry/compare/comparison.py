@@ -8,8 +8,9 @@ in that case the topic's later records say so, once the stream has passed the sc
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Literal, Self, TypeVar, get_args
 
@@ -129,14 +130,31 @@ class Comparison:
         self._connection, self._clients, self._registry = connection, clients, registry
         self._watchdog, self._source, self._plan, self._layout = clients.watchdog, source, plan, layout
         self._depth, self._rate, self._progress = depth, rate, progress
-        self._reader = TopicReader(clients, plan.topic or "", layout)
+        self._resources = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._reader.__exit__(*exception)
+        self._resources.close()
         self.differences.close()
+
+    @cached_property
+    def _reader(self) -> TopicReader:
+        return self._resources.enter_context(TopicReader(self._clients, self._plan.topic or "", self._layout))
+
+    def equals(self, messages: list[Message], scanner: Scanner) -> bool:
+        """The quick way for a small topic that has been read already, under a snapshot that is open.
+
+        It waits for nothing, so False is no proof of a difference.
+        """
+        if self._registry:
+            self._registry.register(self._plan)
+        self.differences.add_records(*self._placed(*self._with_digests(self._own(messages))))
+        for lines in self._chunks(scanner):
+            self.differences.add_rows(*self._hashed(lines))
+        self.differences.compare()
+        return not (self.differences.count() or self.misplaced)
 
     def _read_topic(self) -> None:
         if self._registry:

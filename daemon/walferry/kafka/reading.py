@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from typing import Self
 
 from confluent_kafka import KafkaError, Message, TopicPartition
@@ -10,10 +11,13 @@ from walferry.errors import OutageError
 from walferry.kafka.clients import Clients
 from walferry.kafka.topics import Layout, Topics
 
-__all__ = ["Message", "TopicReader", "UncommittedReader"]
+__all__ = ["Message", "TopicReader", "UncommittedReader", "read_small_topics"]
 
 _PATIENCE_SECONDS = 120  # a dead producer's open transaction must time out within it
 _QUIET_SECONDS = 0.5
+_FEW_RECORDS = 1000
+_SMALL_TOPICS_BYTES = 32 << 20
+_SMALL_TOPICS_SECONDS = 2
 _NEEDLESS = (KafkaError.GROUP_AUTHORIZATION_FAILED,)  # we join no group
 
 
@@ -109,3 +113,33 @@ class UncommittedReader:
                     raise OutageError(f"topic {min(unread)} could not be read to its end", reason="kafka")
         finally:
             consumer.close()
+
+
+def read_small_topics(clients: Clients, layouts: Mapping[str, Layout]) -> dict[str, list[Message]]:
+    """All the records of those topics that have few, with one consumer and a few requests for all of them.
+
+    A topic is left out if its records turn out large, or if an open transaction hides its end for long.
+    """
+    ends = Topics(clients).offsets(layouts)
+    found: dict[str, list[Message]] = {name: [] for name in ends if sum(ends[name].values()) <= _FEW_RECORDS}
+    unread = {(name, number) for name in found for number, end in ends[name].items() if end}
+    if not unread:
+        return found
+    size, progressed = 0, time.monotonic()
+    with closing(clients.consumer(10)) as consumer:
+        consumer.assign([TopicPartition(name, number, 0) for name, number in unread])
+        while unread and size < _SMALL_TOPICS_BYTES and time.monotonic() - progressed < _SMALL_TOPICS_SECONDS:
+            for message in consumer.consume(100, 0.01):
+                name, number, error = message.topic() or "", message.partition() or 0, message.error()
+                progressed = time.monotonic()
+                if error is None:
+                    found[name].append(message)
+                    size += len(message)
+                elif error.code() == KafkaError._PARTITION_EOF:
+                    if (message.offset() or 0) >= ends[name][number]:
+                        unread.discard((name, number))
+                elif error.code() not in _NEEDLESS:
+                    raise clients.explain(error, f"read topic {name}")
+            clients.check()
+    unfinished = {name for name, _ in unread}
+    return {name: messages for name, messages in found.items() if name not in unfinished}

@@ -1,16 +1,20 @@
 """`verify`: a comparison with values, and what can be concluded from it."""
 
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from psycopg import sql
 
-from walferry.compare.comparison import Comparison, Progress, why_incomparable
+from walferry.compare.comparison import Comparison, OverBudget, Progress, why_incomparable
 from walferry.errors import SetupError
+from walferry.kafka.reading import read_small_topics
+from walferry.kafka.topics import Layout
 from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.servers import Servers
 from walferry.postgres.catalog import SourceTable
-from walferry.postgres.scanning import TableUnavailable
+from walferry.postgres.scanning import Scanner, TableUnavailable
 from walferry.postgres.table_checks import unsent_columns
 from walferry.records import Plan
 from walferry.replication.copying import select_rows
@@ -20,6 +24,8 @@ from walferry.state.reader import CheckpointReader
 from walferry.state.table_definition import Shape
 from walferry.state.transitions import is_new
 
+_TABLES_AT_ONCE = 200
+_SMALL_TABLE_BYTES = 2 << 20
 _KEYS_LOOKED_INTO = 100
 _SECOND_LOOKS = 3
 _WRITERS_SECONDS = 10  # an idle transaction has published nothing, so it need not be waited for
@@ -87,28 +93,90 @@ def _differing_settings(stored: Shape | None, ours: Shape | None) -> list[str]:
     ]
 
 
-def verify_table(
+def verify_tables(
+    servers: Servers,
+    tables: Sequence[tuple[SourceTable, Plan]],
+    checkpoint: Checkpoint | None,
+    progress: Progress,
+) -> Iterator[Report]:
+    """Small tables that turn out equal share their requests. Each of the others gets a full comparison."""
+    for start in range(0, len(tables), _TABLES_AT_ONCE):
+        some = tables[start : start + _TABLES_AT_ONCE]
+        progress("comparing small tables", start / len(tables))
+        equal = dict(_small_equal_tables(servers, some))
+        for source, plan in some:
+            labelled = partial(_label, progress, str(plan.table))
+            report = equal.get(plan.table.oid) or _verify_table(servers, source, plan, checkpoint, labelled)
+            for advice in unsent_columns(source.published, servers.sql.info.server_version):
+                report.notes.append(f"{advice.what}; {advice.fix}")
+            yield report
+
+
+def _label(progress: Progress, table: str, phase: str, ratio: float) -> None:
+    progress(f"{table}: {phase}", ratio)
+
+
+def _small_equal_tables(
+    servers: Servers, tables: Sequence[tuple[SourceTable, Plan]]
+) -> Iterator[tuple[int, Report]]:
+    comparable = [(source, plan) for source, plan in tables if not why_incomparable(source, plan)]
+    layouts = servers.topics.layouts(plan.topic for _, plan in comparable if plan.topic)
+    records = read_small_topics(servers.clients, layouts)
+    scanner = Scanner(servers.sql, servers.watchdog)
+    scanner.begin()
+    try:
+        for source, plan in comparable:
+            if plan.topic not in records:
+                continue
+            comparison = _comparison(servers, source, plan, layouts[plan.topic], budget=_SMALL_TABLE_BYTES)
+            try:
+                with comparison:
+                    if comparison.equals(records[plan.topic], scanner):
+                        report = Report(str(plan.table), plan.topic)
+                        _conclude(comparison, plan, report)
+                        yield plan.table.oid, report
+            except (TableUnavailable, OverBudget):  # it is left to the full comparison
+                scanner.end()
+                scanner.begin()
+    finally:
+        scanner.end()
+
+
+def _comparison(
+    servers: Servers,
+    source: SourceTable,
+    plan: Plan,
+    layout: Layout,
+    *,
+    budget: int | None = None,
+    progress: Progress = lambda _phase, _ratio: None,
+) -> Comparison:
+    return Comparison(
+        servers.sql,
+        servers.clients,
+        servers.registry,
+        source,
+        plan,
+        layout,
+        settings=servers.settings,
+        depth="values",
+        budget=budget,
+        progress=progress,
+    )
+
+
+def _verify_table(
     servers: Servers, source: SourceTable, plan: Plan, checkpoint: Checkpoint | None, progress: Progress
 ) -> Report:
     report = Report(str(plan.table), plan.topic)
     if (why := why_incomparable(source, plan)) or plan.topic is None:
         report.notes.append(f"not judged: {why}")
-    elif (topic := servers.topics.describe([plan.topic]).get(plan.topic)) is None:
+    elif (layout := servers.topics.layouts([plan.topic]).get(plan.topic)) is None:
         report.judged, report.missing = True, _count_rows(servers, source)
         report.rows = report.missing
         report.notes.append("the topic does not exist")
     else:
-        with Comparison(
-            servers.sql,
-            servers.clients,
-            servers.registry,
-            source,
-            plan,
-            topic.layout,
-            settings=servers.settings,
-            depth="values",
-            progress=progress,
-        ) as comparison:
+        with _comparison(servers, source, plan, layout, progress=progress) as comparison:
             try:
                 _compare(
                     servers,
@@ -127,8 +195,6 @@ def verify_table(
     state = checkpoint.tables.get(plan.table.oid) if checkpoint else None
     if state and (state.has_work or state.pause) and report.differs:
         report.notes.append("a copy or sweep of it was unfinished" if state.has_work else "it is paused")
-    for advice in unsent_columns(source.published, servers.sql.info.server_version):
-        report.notes.append(f"{advice.what}; {advice.fix}")
     return report
 
 
