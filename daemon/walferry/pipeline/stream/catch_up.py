@@ -55,6 +55,10 @@ class CatchUpRole:
     def withheld(self) -> Container[int]:
         return self
 
+    @property
+    def followed(self) -> Collection[int]:
+        return ()
+
     def __contains__(self, oid: object) -> bool:
         if not isinstance(oid, int) or not self.carries(oid):
             return True

@@ -4,7 +4,7 @@ The main stream carries every table that is not paused, and the records that bel
 one carries the paused tables that are catching up. What a stream does not carry, it withholds.
 """
 
-from collections.abc import Container
+from collections.abc import Collection, Container
 from typing import Generic, Protocol, TypeVar, cast
 
 from walferry.errors import WalferryError
@@ -51,11 +51,15 @@ class Role(Protocol):
     def withheld(self) -> Container[int]:
         """The tables whose present change gives no record."""
 
+    @property
+    def followed(self) -> Collection[int]:
+        """The tables of whose first change in each transaction it wants to hear."""
+
     def carries(self, oid: int) -> bool:
         """Whether this stream publishes the table's changes."""
 
     def note_change(self, oid: int, xid: int) -> None:
-        """Called at a table's first change under a plan, and at an interrupted outbox's in a transaction."""
+        """Called at a table's first change under a plan, and at a followed table's in a transaction."""
 
     def begin(self, xid: int, commit_lsn: int) -> None: ...
 
@@ -89,6 +93,10 @@ class MainRole:
     @property
     def withheld(self) -> Container[int]:
         return self._store.paused
+
+    @property
+    def followed(self) -> Collection[int]:
+        return self._store.interrupted_outboxes
 
     def carries(self, oid: int) -> bool:
         return oid not in self._store.paused
@@ -338,8 +346,8 @@ class ChangeStream(Generic[AnyRole]):
             muted = already_copied(self._store, self.role, commit_lsn, xid) if self._store.overlaps else ()
             self.encoder.begin(xid, commit_lsn, commit_micros, done=done, muted=muted)
             self.role.begin(xid, commit_lsn)
-            for oid in self._store.interrupted_outboxes:
-                self.encoder.forget_plan(oid)  # so that the role hears of each transaction with its events
+            for oid in self.role.followed:
+                self.encoder.forget_plan(oid)
         return True
 
     def _commit(self, end_lsn: int, delay: float) -> None:
