@@ -61,7 +61,9 @@ class StagedDaemon:
         self.history = History()
         self.set_slot(310_000_000, 19_690_000_000)
         self.observations.enter("streaming")
-        self.set_tables(table("customers"), table("orders"), table("payments"))
+        self.set_tables(
+            table("customers", last_equal_at=time.time()), table("orders", last_equal_at=0), table("payments")
+        )
         self._live_through(600)
         self._server = serve(settings, Routes("shop", self._health, self.observations.counters, self.history))
 

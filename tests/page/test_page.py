@@ -76,7 +76,7 @@ def test_a_healthy_pipeline_shows_its_plots_its_slot_and_each_tables_topic_and_r
     assert page.locator("#rate .line").get_attribute("d").count("L") > 250
     expect(page.locator("#slot")).to_contain_text("19.7 GB left of 20 GB")
     orders = page.get_by_role("row").filter(has_text="public.orders").get_by_role("cell")
-    expect(orders).to_have_text(["streaming", "shop.public.orders", re.compile(r"^7\d\d$")])
+    expect(orders).to_have_text(["streaming", "shop.public.orders", "never", re.compile(r"^7\d\d$")])
 
 
 def test_a_fault_appears_by_itself_with_its_cause_and_troubled_tables_come_first(daemon, visit):

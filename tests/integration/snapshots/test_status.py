@@ -1,5 +1,6 @@
 """`walferry status`."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -30,7 +31,7 @@ def test_status_follows_a_pipeline_from_stopped_to_drained_to_a_gap(pipeline, db
         assert f"Slot {pipeline.slot}{kind}, idle: no daemon is streaming" in lines
         assert "held (reserved)" in "\n".join(lines)
         assert "Requests 1 not yet taken by the daemon" in lines
-        assert lines[-1] == f"public.t {pipeline.topic('t')} waiting"
+        assert re.fullmatch(rf"public.t {pipeline.topic('t')} [\d-]+ \d\d:\d\dZ waiting", lines[-1])
         assert not waiting.done()
         daemon = pipeline.launch(snapshot_rows_per_second=1000)
         found = as_json(waiting.result())
