@@ -28,6 +28,7 @@ def test_peek_shows_the_records_that_the_daemon_then_publishes(pipeline):
     shown = peek(pipeline)
 
     assert slot_value(pipeline, "confirmed_flush_lsn") == confirmed
+    succeed(pipeline, "adopt", "--yes", snapshot="never")
     pipeline.start(snapshot="never")
     pipeline.drain()
     assert [each["value"] and each["value"]["op"] for each in shown] == ["c", "d", None, "c", "d", None]
