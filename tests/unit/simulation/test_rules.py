@@ -98,7 +98,7 @@ RULES = {
     "a truncate of several tables is skipped table by table": (
         (ChangeStream, "publish_truncate", _skip_a_truncate_whole),
         {"troubles": ("truncate", "pause"), "tables": ("a", "b")},
-        FOLD,
+        f"{FOLD}|{LANDING}",
     ),
     "one outbox's fault pauses every outbox": (
         (faults_module, "tables_writing_to", lambda *_: []),
