@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks import backfill, faults, functions, growth, mirror, promptness, report, throughput
+from benchmarks import backfill, consumer, faults, functions, growth, mirror, promptness, report, throughput
 from benchmarks.bench import Bench
 from benchmarks.workloads import SHAPES
 from tests.support import debezium, kafka, postgres
@@ -33,6 +33,7 @@ SCENARIOS = {
     "tables": growth.tables,
     "mirror": mirror.sinks,
     "functions": functions.functions,
+    "consumer": consumer.reading,
     "header": throughput.header,
 }
 ONLY_IF_NAMED = {

@@ -20,7 +20,8 @@ from walferry.records import header
 from walferry.watchdog import Watchdog
 
 _POLL_SECONDS = 0.025
-_REFRESH_SECONDS = 1  # the longest that an idle consumer goes without reading the checkpoint
+_EMPTY_STEP_SECONDS = 1
+_IDLE_SECONDS = 4  # the longest that an idle consumer goes without reading the checkpoint
 _STALE_SECONDS = 10  # the same for a busy consumer
 _RUN_LENGTH = 1000
 
@@ -185,10 +186,20 @@ class Consumer(BaseConsumer):
             if goal is not None and sequencer.has_reached(min(goal, horizon.published)):
                 return
             if sequencer.needs_refresh:
-                while not cluster.has_new_checkpoint() and time.time() - horizon.time < _REFRESH_SECONDS:
-                    self._watchdog.sleep(_POLL_SECONDS)
-            if sequencer.needs_refresh or time.time() - horizon.time > _STALE_SECONDS:
+                has_news = self._wait_for_checkpoint(cluster)
+                if has_news or horizon.is_waiting or time.time() - horizon.time >= _IDLE_SECONDS:
+                    horizon = self._refresh(sequencer)
+            elif time.time() - horizon.time > _STALE_SECONDS:
                 horizon = self._refresh(sequencer)
+
+    def _wait_for_checkpoint(self, cluster: KafkaCluster) -> bool:
+        """Returns False if none comes before the next empty step is due."""
+        deadline = time.monotonic() + _EMPTY_STEP_SECONDS
+        while not cluster.has_new_checkpoint():
+            if time.monotonic() >= deadline:
+                return False
+            self._watchdog.sleep(_POLL_SECONDS)
+        return True
 
     def _refresh(self, sequencer: Sequencer) -> Horizon:
         self._is_spent = True  # a refresh that fails half way leaves the subscription half changed

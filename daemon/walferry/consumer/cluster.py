@@ -19,7 +19,7 @@ from walferry.settings import ConsumerSettings
 from walferry.state.reader import CheckpointReader
 from walferry.watchdog import Watchdog
 
-_SCHEMA_WAIT_MS = 50
+_FETCH_WAIT_MS = 1000  # a fetch still returns as soon as there is a record
 
 
 class _StateTopic:
@@ -27,7 +27,7 @@ class _StateTopic:
 
     def __init__(self, clients: Clients, name: str) -> None:
         self.name, self._clients = name, clients
-        self._reader = CheckpointReader(clients, name)
+        self._reader = CheckpointReader(clients, name, _FETCH_WAIT_MS)
         self._layout: Layout | None = None
         self._last: CheckpointSummary | None = None
 
@@ -43,7 +43,7 @@ class _StateTopic:
         """`layout` is the topic's, if it exists. Returns None if no checkpoint has ever been read."""
         if layout != self._layout:
             self.close()
-            self._reader, self._layout = CheckpointReader(self._clients, self.name), layout
+            self._reader, self._layout = CheckpointReader(self._clients, self.name, _FETCH_WAIT_MS), layout
         stored = self._reader.read() if layout else None
         if layout is None or stored is None:
             return replace(self._last, is_dropped=True) if self._last else None
@@ -100,7 +100,7 @@ class KafkaCluster:
                 reason="topic",
             )
         if topic not in self._schema_readers or self._schema_readers[topic][0] != layout:
-            reader = TopicReader(self._clients, topic, layout, wait_ms=_SCHEMA_WAIT_MS)
+            reader = TopicReader(self._clients, topic, layout, wait_ms=_FETCH_WAIT_MS)
             self._schema_readers[topic] = layout, self._cleanup.enter_context(reader)
         for messages in self._schema_readers[topic][1].to_end():
             yield from (value for message in messages if (value := message.value()))

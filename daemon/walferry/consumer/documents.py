@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime
+from decimal import Decimal
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from uuid import UUID
 
 import msgspec
 from msgspec.structs import astuple
@@ -10,7 +13,7 @@ from msgspec.structs import astuple
 from walferry.errors import SetupError
 from walferry.records.formats.framing import Format
 from walferry.records.reading.converters import json_kind
-from walferry.records.schema_records import ColumnRecord
+from walferry.records.schema_records import ColumnRecord, TableRecord
 
 Fields = dict[str, Any]
 Row = tuple[Any, ...]
@@ -19,6 +22,13 @@ Row = tuple[Any, ...]
 T = TypeVar("T")
 
 _ESCAPED_IN_JSON = re.compile(r'[\x00-\x1f"\\]')
+_PARSED_BY_MSGSPEC = {
+    "numeric": Decimal,
+    "uuid": UUID,
+    "date": date,
+    "timestamp": datetime,
+    "timestamptz": datetime,
+}
 _NULL = msgspec.Raw(b"null")
 
 
@@ -85,9 +95,7 @@ class _JsonReader:
         if any(map(_ESCAPED_IN_JSON.search, self._kinds)):  # a struct's fields cannot have such names
             kind, self._as_row = dict[str, msgspec.Raw], self._decode_each
         else:
-            names = {f"column_{index}": name for index, name in enumerate(self._kinds)}
-            fields = [(field, self._kinds[name], None) for field, name in names.items()]
-            kind, self._as_row = msgspec.defstruct("Row", fields, rename=names, gc=False), astuple
+            kind, self._as_row = _row_struct(self._kinds), astuple
         self._fields, self._row = self._decoder(Fields), self._decoder(kind)
         self._envelope = self._decoder(_Envelope[kind])
 
@@ -118,6 +126,40 @@ class _JsonReader:
             return msgspec.json.Decoder(kind).decode
         decode = msgspec.json.Decoder(_WithSchema[kind]).decode
         return lambda data: decode(data).payload
+
+
+def _row_struct(kinds: Mapping[str, Any]) -> Any:
+    names = {f"column_{index}": name for index, name in enumerate(kinds)}
+    fields = [(field, kinds[name], None) for field, name in names.items()]
+    return msgspec.defstruct("Row", fields, rename=names, gc=False)
+
+
+class _NewRow(msgspec.Struct, Generic[T], gc=False):
+    """An envelope whose old row is of no interest."""
+
+    after: T
+
+
+class TypedReader(NamedTuple):
+    """Reads an envelope's new row with some fields as their values already, which is much faster."""
+
+    decode: Callable[[bytes], Any]
+    """Gives a struct whose `after` is a struct. It raises ValueError for a value such as `infinity`."""
+    typed_columns: set[str]
+
+
+def typed_reader(table: TableRecord) -> TypedReader | None:
+    """None unless the records are envelopes in plain JSON."""
+    kinds = {column.name: json_kind(column.type) for column in table.columns}
+    if table.value_format != "json" or table.flat or any(map(_ESCAPED_IN_JSON.search, kinds)):
+        return None
+    typed = {
+        each.name: _PARSED_BY_MSGSPEC[each.type.name] | None
+        for each in table.columns
+        if each.type.known and each.type.encoding == "string" and each.type.name in _PARSED_BY_MSGSPEC
+    }
+    row = _row_struct(kinds | typed)
+    return TypedReader(msgspec.json.Decoder(_NewRow[row]).decode, set(typed))  # type: ignore[valid-type]
 
 
 class _RegistryReader:

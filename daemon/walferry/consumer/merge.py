@@ -11,10 +11,10 @@ the merge never waits for a quiet partition to get another record.
 import time
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from operator import itemgetter
+from operator import countOf, itemgetter
 from typing import Any, NamedTuple, Protocol
 
 from walferry.consumer.definitions import Truncate
@@ -31,6 +31,7 @@ TRUNCATIONS = ""
 BUFFER_BYTES = 32 << 20
 _ITEM_BYTES = 450  # what Python needs for an item, beside the bytes of its value
 _PATIENCE_SECONDS = 120  # a dead producer's open transaction must time out within it
+_REST_AFTER_SECONDS = 5
 _FIRST_DISTANCE = 64
 _ORDER, _VALUE = itemgetter(0), itemgetter(5)
 
@@ -100,7 +101,7 @@ class Merge:
         self.offsets: list[int] = []
         self.topics: list[str] = []
         self.partitions: list[Partition] = []
-        self._fetcher = fetcher
+        self._fetcher, self._fetched_at = fetcher, 0.0
         self._active: dict[tuple[str, int], Partition] = {}
 
     def add(self, topic: str, offsets: Sequence[int], after: bytes) -> None:
@@ -158,12 +159,19 @@ class Merge:
             if self._release(limit, min((each.last for each in awaited), default=limit)):
                 return True
             if not awaited:
+                self._rest_when_idle()
                 return False
             self._share_memory(awaited)
             if self._fetch():
-                progressed = time.monotonic()
+                progressed = self._fetched_at = time.monotonic()
             elif time.monotonic() - progressed > _PATIENCE_SECONDS:
                 raise OutageError(f"topic {awaited[0].topic} could not be read to its end", reason="kafka")
+
+    def _rest_when_idle(self) -> None:
+        """A partition that is being fetched costs a request every few milliseconds, even with no record."""
+        if time.monotonic() - self._fetched_at > _REST_AFTER_SECONDS:
+            for partition in self._active.values():
+                self._stop(partition)
 
     def _release(self, limit: bytes, bound: bytes) -> bool:
         items: list[MergedRecord] = []
@@ -209,7 +217,7 @@ class Merge:
 
     def _fetch(self) -> bool:
         messages, ends = self._fetcher.poll()
-        for name, run in groupby(messages, _partition_of_message):
+        for name, run in _runs(messages):
             if partition := self._active.get(name):
                 _take(partition, run, self.epochs)
         for topic, number, offset in ends:
@@ -276,8 +284,15 @@ def _take(partition: Partition, messages: Iterable[Any], epochs: Mapping[int, in
     partition.size += _size(queue[count:])
 
 
-def _partition_of_message(message: Any) -> tuple[str, int]:
-    return message.topic(), message.partition()
+def _runs(messages: Sequence[Any]) -> Iterator[tuple[tuple[str, int], Sequence[Any]]]:
+    """Each stretch of messages from one partition, found without a Python call for each message."""
+    if not messages:
+        return
+    kind, start = type(messages[0]), 0
+    for name, run in groupby(zip(map(kind.topic, messages), map(kind.partition, messages), strict=True)):
+        stop = start + countOf(run, name)
+        yield name, messages[start:stop]
+        start = stop
 
 
 def _find_header(headers: Sequence[tuple[str, bytes]] | None, epochs: Mapping[int, int]) -> bytes:

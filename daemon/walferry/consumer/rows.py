@@ -3,12 +3,14 @@
 import base64
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from copy import copy
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import astuple
 
-from walferry.consumer.documents import RegistryAccess, Row, document_reader
+from walferry.consumer.documents import RegistryAccess, Row, document_reader, typed_reader
 from walferry.consumer.events import Change, Values
 from walferry.consumer.key_types import is_spelt_as_today
 from walferry.consumer.tables import TableSchema
@@ -47,6 +49,12 @@ class _Columns:
             if (field := row[index]) is not None:
                 values[index] = convert(field)
         return tuple(values)
+
+    def without(self, indexes: Container[int]) -> "_Columns | None":
+        """For rows in which those columns are values already. None if no other needs converting."""
+        others = copy(self)
+        others._converters = [(index, convert) for index, convert in self._converters if index not in indexes]
+        return others if others._converters else None
 
     def partial_values(self, row: Row) -> Values:
         missing = {index for index, marker in self._placeholders if _is_marker(row[index], marker)}
@@ -98,11 +106,25 @@ class RowDecoder:
         self.is_keyless = not record.key
         self._has_old_rows = record.has_old_rows or not record.key
         self._images = self._flat_images if record.flat else self._row.reader.images
+        typed = None if text or self._has_old_rows else typed_reader(record)
+        names = typed.typed_columns if typed else ()
+        self._decode_typed = typed.decode if typed else None
+        self._untyped = self._row.without(
+            {at for at, each in enumerate(record.columns) if each.name in names}
+        )
 
     def change(self, kind: int, key: bytes | None, value: bytes | None) -> Change:
         op = _OPS.get(kind)
         if op is None or value is None:
             return self._delete_or_partial(kind, key, value)
+        if self._decode_typed:
+            try:
+                row = astuple(self._decode_typed(value).after)
+            except ValueError:
+                self._decode_typed = None  # a table with one such value tends to have many
+            else:
+                values = self._untyped.values(row) if self._untyped else row
+                return Change(self.table, op, values, None, None, False, len(value))
         before, after = self._images(value)
         if after is None:
             raise ValueError("the record holds no row")

@@ -85,6 +85,11 @@ class Horizon:
     """The pipelines that stand still behind the others."""
 
     @property
+    def is_waiting(self) -> bool:
+        """Whether the next refresh may differ even if no checkpoint does, since some waits end in time."""
+        return self.limit < self.published or bool(self.paused or self.unusable or self.is_working)
+
+    @property
     def awaits_paused_table(self) -> bool:
         """Nothing can be delivered, since a newly subscribed table or pipeline is behind the others."""
         return self.limit == START

@@ -46,7 +46,7 @@ class TopicReader:
         """Everything written by now. Unless `settled`, that means waiting for open transactions."""
         ends = self.ends(settled=settled)
         progressed = time.monotonic()
-        while any(self._reached[partition] < end for partition, end in ends.items()):
+        while self._is_before(ends):
             if messages := self.poll(0.01):
                 progressed = time.monotonic()
                 yield messages
@@ -66,6 +66,17 @@ class TopicReader:
             self._note(last, 1)
         self._clients.check()
         return records
+
+    def _is_before(self, ends: Mapping[int, int]) -> bool:
+        """The position passes a transaction's marker at once. The end of a partition takes a further fetch."""
+        short = [
+            TopicPartition(self._topic, number) for number, end in ends.items() if self._reached[number] < end
+        ]
+        return (
+            any(each.offset < ends[each.partition] for each in self._consumer.position(short))
+            if short
+            else False
+        )
 
     def _note(self, message: Message, past: int) -> None:
         partition = message.partition() or 0

@@ -18,8 +18,9 @@ class UnreadableState(SetupError):
 class CheckpointReader:
     """Follows the state topic. Each `read` takes in what has been committed since the last."""
 
-    def __init__(self, clients: Clients, topic: str | None = None) -> None:
+    def __init__(self, clients: Clients, topic: str | None = None, wait_ms: int = 10) -> None:
         self._clients, self._topic = clients, topic or clients.settings.state_topic
+        self._wait_ms = wait_ms
         self._reader: TopicReader | None = None
         self._stored: dict[str, bytes] = {}
         self._parsed: dict[int, TableState] = {}
@@ -36,7 +37,7 @@ class CheckpointReader:
         if self._reader is None:
             if not (layout := Topics(self._clients).layouts([self._topic]).get(self._topic)):
                 return None
-            self._reader = TopicReader(self._clients, self._topic, layout)
+            self._reader = TopicReader(self._clients, self._topic, layout, wait_ms=self._wait_ms)
         for messages in self._reader.to_end(settled=settled):
             for message in messages:
                 self._take((message.key() or b"").decode(errors="replace"), message.value())

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.memory_cluster import MemoryCluster, table
 from tests.support.wire import UNCHANGED, delete, insert, numeric, pg_type, update
-from walferry.consumer import UNAVAILABLE, BoundedList, ColumnSchema, Interval, PgText
+from walferry.consumer import UNAVAILABLE, BoundedList, Change, ColumnSchema, Interval, PgText
 from walferry.records import PgType
 
 ID = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
@@ -194,3 +194,13 @@ def test_no_bounds_are_published_for_plain_consumers_or_of_a_hidden_column(setti
     cluster = publish({"hash_key": "k" * 32} | settings, a="int4[]")
     [(_, _, _, headers)] = cluster.encode(insert(1, "[0:0]={1}"))
     assert "__walferry.bounds" not in dict(headers or ())
+
+
+def test_a_value_alone_in_its_table_is_the_same_as_beside_one_that_python_cannot_hold(follow):
+    """A table's first such value ends the use of its faster decoder."""
+    cluster = MemoryCluster()
+    for oid, (kind, _, text, _) in enumerate(CASES, 1):
+        cluster.carry(table(f"public.t{oid}", oid=oid, id="int4", v=kind))
+        cluster.transact(insert(1, text, oid=oid))
+    found = [event.values[1] for event in follow(cluster) if isinstance(event, Change)]
+    assert list(map(comparable, found)) == [comparable(case[3]) for case in CASES]
