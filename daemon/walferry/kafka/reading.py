@@ -68,7 +68,7 @@ class TopicReader:
         return records
 
     def _is_before(self, ends: Mapping[int, int]) -> bool:
-        """The position passes a transaction's marker at once. The end of a partition takes a further fetch."""
+        """The position passes a transaction's marker at once, a whole fetch before the end is reported."""
         short = [
             TopicPartition(self._topic, number) for number, end in ends.items() if self._reached[number] < end
         ]
