@@ -25,12 +25,12 @@ STEPS = """
     rename id=number, net=price in public.orders, public.lines
     where shop_steps:is_wanted in public.orders, public.lines
     compute gross=shop_steps:gross in public.orders, public.lines
-    drop state, secret; mask day; cast n=string; add origin={table}; add-null seen=int32
+    drop state, secret; mask pin; cast n=string; add origin={table}; add-null seen=int32
 """
-COLUMNS = "net numeric(8,2), state text, body text, secret text DEFAULT 'hush', day date DEFAULT now(), n int"
+COLUMNS = "net numeric(8,2), state text, body text, secret text DEFAULT 'hush', pin text DEFAULT '1', n int"
 SOURCE = """SELECT id, net::float8, (net * {factor} + length(coalesce(body, '')))::float8, md5(body), '',
     n::text, '{table}', NULL FROM {table} WHERE state IN {states} ORDER BY 1, 2"""
-MIRRORED = """SELECT number, price::float8, gross::float8, md5(body), day, n, origin, seen
+MIRRORED = """SELECT number, price::float8, gross::float8, md5(body), pin, n, origin, seen
     FROM public.{table} ORDER BY 1, 2"""
 CHANGES = [
     "UPDATE {table} SET state = 'open' WHERE id = 2",  # it enters, with a large value that was not sent
