@@ -15,11 +15,11 @@ from tests.support.waiting import wait_until
 class MirrorProcess(Daemon):
     """A mirror of the pipeline that is not told where the source is. `with` kills it at the end."""
 
-    def __init__(self, pipeline: Pipeline, to: str, *arguments: str) -> None:
+    def __init__(self, pipeline: Pipeline, to: str, *arguments: str, **settings: str) -> None:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         command = [*pipeline.program, "mirror", "--to", to, f"--port={port}", *arguments]
-        environment = pipeline.environment(postgres_url=None)
+        environment = pipeline.environment(postgres_url=None, **settings)
         Process.__init__(self, command, pipeline.folder / f"mirror-{port}.log", env=environment)
 
     def __enter__(self) -> "MirrorProcess":

@@ -4,9 +4,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import structlog
 import typer
@@ -18,7 +18,9 @@ from walferry.errors import SetupError
 from walferry.service.http import serve
 
 if TYPE_CHECKING:
+    from walferry.consumer import ConsumerProgress
     from walferry.mirror.health import MirrorHealth
+    from walferry.mirror.options import MirrorOptions
 
 log = structlog.get_logger()
 
@@ -44,6 +46,27 @@ def mirror(
             metavar="NAME", help="In place of WALFERRY_NAME. Repeat it for several of one database."
         ),
     ] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN=TEMPLATE", help="Names in the target, as in 'public.*=eu.{table}'."),
+    ] = None,
+    history: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="Also keep every version of these tables' rows, in TABLE_history."
+        ),
+    ] = None,
+    on_table_fault: Annotated[
+        Literal["block", "pause"],
+        typer.Option(case_sensitive=False, help="Whether one table's trouble stops all, or only that table."),
+    ] = "block",
+    verify: Annotated[
+        bool,
+        typer.Option("--verify", help="Compare the target with the topics, and exit with 1 if it differs."),
+    ] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="With --verify, reload the tables that differ.")
+    ] = False,
 ) -> None:
     """Keep tables in PostgreSQL or DuckDB equal to the topics, in whole transactions.
 
@@ -51,31 +74,88 @@ def mirror(
     Kafka settings, and never connects to its source.
     """
     # The daemon has no use for these, and should not pay for importing them.
-    from walferry.mirror.databases import database_at
+    from walferry.consumer import Consumer
     from walferry.mirror.health import MirrorHealth
-    from walferry.mirror.service import Mirror
+    from walferry.mirror.options import FaultPolicy, MirrorOptions
 
-    own = {name: value for name, value in os.environ.items() if name.upper().startswith(_OWN_SETTINGS)}
-    loaded = settings.load(own, settings.ServiceSettings)
-    health = MirrorHealth(table_label=loaded.metrics_table_label)
-    running = Mirror(
-        database_at(to),
-        os.environ,
-        tables or (),
-        health,
-        until_caught_up=until_caught_up,
-        pipelines=pipeline or (),
+    if repair and not verify:
+        raise SetupError("--repair mends what --verify finds", fix="write --verify --repair")
+    options = MirrorOptions(
+        tuple(tables or ()), tuple(rename or ()), tuple(history or ()), FaultPolicy(on_table_fault)
     )
-    with _stopping_on_signals(is_failure=until_caught_up), _showing_progress(health):
-        logs.configure(loaded, is_daemon=not until_caught_up)
+    loaded = settings.load(_variables(_OWN_SETTINGS), settings.ServiceSettings)
+    pipelines = Consumer.from_environment(pipelines=pipeline or ()).pipelines
+    health, is_daemon = MirrorHealth(table_label=loaded.metrics_table_label), not (until_caught_up or verify)
+    with _stopping_on_signals(is_failure=not is_daemon):
+        logs.configure(loaded, is_daemon=is_daemon)
         if port is not None:
             _serve(loaded.model_copy(update={"http_port": port}), health)
-        progress = running.run()
+        if until_caught_up or not verify:
+            _report(_run(to, pipelines, options, health, until_caught_up=until_caught_up), health)
+        status = _verify(to, pipelines, options, health, repair=repair) if verify else 0
+    raise typer.Exit(status)
+
+
+def _variables(prefixes: tuple[str, ...]) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.upper().startswith(prefixes)}
+
+
+def _run(
+    to: str,
+    pipelines: Sequence[str],
+    options: "MirrorOptions",
+    health: "MirrorHealth",
+    *,
+    until_caught_up: bool,
+) -> "ConsumerProgress":
+    from walferry.mirror.checking.routine import RoutineChecks
+    from walferry.mirror.databases import database_at
+    from walferry.mirror.service import Mirror
+
+    database = database_at(to)
+    schedule = settings.load(_variables(("WALFERRY_VERIFY_",)), settings.VerifySettings)
+    checks = RoutineChecks(database.another(), os.environ, pipelines, schedule, health)
+    running = Mirror(
+        database, os.environ, options, health, until_caught_up=until_caught_up, pipelines=pipelines
+    )
+    with _showing_progress(health), nullcontext() if until_caught_up else checks.running():
+        return running.run()
+
+
+def _verify(
+    to: str, pipelines: Sequence[str], options: "MirrorOptions", health: "MirrorHealth", *, repair: bool
+) -> int:
+    """Returns the exit code. After a repair it is that of a second look."""
+    from walferry.mirror.checking.verification import Verification
+    from walferry.mirror.databases import database_at
+
+    verification, outcomes = Verification(database_at(to).another(), os.environ, pipelines), {}
+    with verification.connected():
+        for table, outcome in verification.compare(verification.tables(options)):
+            say(f"{table}: {outcome}")
+            outcomes[table] = outcome
+        differing = {table: outcome for table, outcome in outcomes.items() if outcome.differences}
+        if differing and repair:
+            say(f"Loading {', '.join(map(str, differing))} again.")
+            last_options = verification.request_repairs(differing)
+            if not verification.wait_for_repairs(list(differing)):
+                _run(to, pipelines, last_options, health, until_caught_up=True)
+            for table, outcome in verification.compare(list(differing)):
+                say(f"{table}: {outcome}")
+                outcomes[table] = outcome
+        elif differing:
+            say("Add --repair to load the tables that differ again.")
+    if any(outcome.differences for outcome in outcomes.values()):
+        return 1
+    return SetupError.exit_code if any(outcome.obstacle for outcome in outcomes.values()) else 0
+
+
+def _report(progress: "ConsumerProgress", health: "MirrorHealth") -> None:
     if progress.paused:
         raise SetupError(
             f"the mirror cannot catch up while the pipeline has paused {', '.join(progress.paused)}",
             why="It has applied the transactions before the pause. Later ones may not be whole.",
-            fix="see `walferry status` for the cause, or name only the other tables as arguments",
+            fix="see `walferry status` for the cause, or go on without that table: --on-table-fault pause",
         )
     if progress.stalled:
         raise SetupError(
@@ -140,7 +220,7 @@ def _showing_progress(health: "MirrorHealth") -> Iterator[None]:
 
 def _progress_of(health: "MirrorHealth") -> tuple[str, float]:
     progress, label = health.progress, f"{health.rows:,} rows written"
-    if health.state != "mirroring" or progress is None:
+    if health.state not in ("mirroring", "waiting") or progress is None:
         return f"{label}; {health.state}", 0
     if progress.paused:
         label += f"; waiting for {', '.join(progress.paused)}, which the daemon has paused"

@@ -1,7 +1,10 @@
 """`walferry mirror`: keeps tables in another database, the *target*, equal to the topics.
 
-It reads Kafka only through the public API of `walferry.consumer`. `service` runs the loop, `applying` and
-`batch` reduce changes to the rows to write, and `target` applies them. `target_tables` creates and alters the
-tables, `migrations` says when one must be reloaded instead, and `spool` holds its rows during a reload.
-`targets/` has the SQL for each kind of database.
+It reads Kafka only through `walferry.consumer`. `service` runs the loop under the user's `options`,
+`applying` hands each batch to the target, and `health` reports on them. Below those:
+
+- `model/` decides, without I/O: the rows to write, the versions of a history, and when to reload a table.
+- `target/` carries that out in transactions: tables, their histories, reloads and the bookkeeping.
+- `databases/` has the SQL of each kind of database.
+- `checking/` compares the target with the topics, by a way of its own.
 """

@@ -12,14 +12,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-import structlog
-
 from walferry.consumer import Change, ConsumerProgress, Event, Rebuild, SchemaChange, TableSchema, Truncation
 from walferry.mirror.health import MirrorHealth
 from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Fold, Writes, fold_for
 from walferry.mirror.target.transactions import Target
-
-log = structlog.get_logger()
 
 _INTERRUPT_SECONDS = 0.1
 
@@ -58,7 +54,9 @@ class Applier:
                 if event.table is not table:
                     table = event.table
                     if table.id not in self._folds:
-                        self._folds[table.id] = fold_for(table)
+                        self._folds[table.id] = fold_for(
+                            table, keeps_changes=self._target.keeps_history(table)
+                        )
                     add, overhead = self._folds[table.id].add, len(table.columns) * VALUE_BYTES
                 add(event)
                 held += event.size + overhead
@@ -98,21 +96,21 @@ class Applier:
         afterwards()
 
     def _commit(self, place: str, followed: Mapping[int, TableSchema], progress: ConsumerProgress) -> None:
-        self._target.commit(place, followed, progress.reasons)
-        self._requests.extend(self._target.request_reloads(progress.reasons).items())
+        self._target.commit(place, followed, progress)
+        self._requests.extend(self._target.request_reloads(progress).items())
         inconsistent = {**progress.inconsistent, **self._target.inconsistent()}
         caught_up = progress.caught_up and not self._target.awaits_reloads
         self._health.committed(
             self._written, replace(progress, inconsistent=inconsistent, caught_up=caught_up)
         )
+        self._health.wait_for(progress.paused, self._target.left_behind())
         self._written.clear()
 
     def _apply_to_table(self, event: SchemaChange | Truncation) -> None:
         if isinstance(event, Rebuild):
-            log.warning("loading a table again", table=str(event.table), why=event.reason)
-            self._target.start_reload(event.table)
+            self._target.start_reload(event)
         elif isinstance(event, Truncation):
-            self._target.empty(event.table)
+            self._target.empty(event)
         elif event.old and event.new:
             self._target.follow(event.new)
         elif event.new:

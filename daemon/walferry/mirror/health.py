@@ -3,10 +3,11 @@
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Literal, get_args
 
+import structlog
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
@@ -18,8 +19,11 @@ from prometheus_client import (
 )
 
 from walferry.consumer import Consumer, ConsumerProgress, WalferryError
+from walferry.mirror.model.shapes import TableFault
 
-MirrorState = Literal["starting", "standby", "mirroring", "retrying"]
+log = structlog.get_logger()
+
+MirrorState = Literal["starting", "standby", "mirroring", "waiting", "retrying"]
 
 
 class MirrorHealth:
@@ -30,6 +34,8 @@ class MirrorHealth:
         self.error: WalferryError | None = None
         self.rows = 0
         """How many rows the mirror has written or deleted, including those of the open transaction."""
+        self.waiting: dict[str, TableFault] = {}
+        """The tables that hold the others up, or that the others have gone on without."""
         self._consumer: Consumer | None = None
         self._committed: ConsumerProgress | None = None
         self._last: ConsumerProgress | None = None
@@ -52,6 +58,16 @@ class MirrorHealth:
             "Rows written or deleted in committed transactions of the target.",
             ["table"] if table_label else [],
             registry=registry,
+        )
+        self._waiting = Gauge(
+            "walferry_mirror_table_waiting",
+            "A table that the daemon has paused, or of which the target rejects a row.",
+            ["table", "cause"],
+            registry=registry,
+        )
+        self._checks = Counter("walferry_mirror_checks", "Comparisons with a topic.", registry=registry)
+        self._differences = Counter(
+            "walferry_mirror_differences", "Rows that differed from their topics.", registry=registry
         )
         self._gauge("lag_seconds", "How far the target is behind the topics.", self.lag_seconds)
         self._gauge(
@@ -98,10 +114,35 @@ class MirrorHealth:
 
     def committed(self, written: Mapping[str, int], progress: ConsumerProgress) -> None:
         self._committed = progress
-        self.enter("mirroring")
+        self.enter("waiting" if progress.paused else "mirroring")
         for table, rows in written.items():
             counter = self._rows.labels(table) if self._table_label else self._rows
             counter.inc(rows)
+
+    def wait_for(self, holding_up: Collection[str], left_behind: Mapping[str, TableFault]) -> None:
+        waiting = {**left_behind, **dict.fromkeys(holding_up, TableFault.PAUSED)}
+        for table, fault in self.waiting.items() - waiting.items():
+            self._waiting.remove(table, fault)
+            if table not in waiting:
+                log.info("a table goes on again", table=table)
+        for table, fault in waiting.items() - self.waiting.items():
+            self._waiting.labels(table, fault).set(1)
+            if table in holding_up:
+                log.warning("every table waits for one that the daemon has paused", table=table)
+            else:
+                log.warning("the other tables go on without one", table=table, cause=str(fault))
+        self.waiting = waiting
+
+    def settled_tables(self) -> set[int]:
+        """The ids of the tables that may be checked now. There are none while the mirror has work to do."""
+        consumer, committed = self._consumer, self._committed
+        if self.state != "mirroring" or not consumer or not committed or not committed.caught_up:
+            return set()
+        return {oid for oid, table in consumer.tables.items() if str(table) not in committed.inconsistent}
+
+    def checked(self, differences: int) -> None:
+        self._checks.inc()
+        self._differences.inc(differences)
 
     def get(self, path: str) -> tuple[int, str, bytes]:
         """The status, content type and body for an HTTP request. It contacts no server."""
@@ -116,6 +157,8 @@ class MirrorHealth:
             case "/readyz":
                 status = 200 if state in ("mirroring", "standby") else 503
                 text = f"{state}: {error}" if error else state
+                if state == "waiting":
+                    text = f"waiting for {', '.join(self.waiting)}, which the daemon has paused"
             case _:
                 status, text = 404, "there are /metrics, /healthz, /readyz and /status"
         return status, "text/plain; charset=utf-8", f"{text}\n".encode()
@@ -130,6 +173,7 @@ class MirrorHealth:
             "lag_records": progress and progress.records_behind,
             "inconsistent": dict(progress.inconsistent) if progress else {},
             "paused": list(progress.paused) if progress else [],
+            "waiting": self.waiting,
         }
 
     def _of(self, figure: Callable[[ConsumerProgress], float]) -> Callable[[], float]:

@@ -16,7 +16,9 @@ from walferry.consumer import Consumer, ConsumerProgress, OutageError, SetupErro
 from walferry.mirror.applying import Applier
 from walferry.mirror.databases.database import TargetDatabase
 from walferry.mirror.health import MirrorHealth
-from walferry.mirror.target.transactions import Target
+from walferry.mirror.options import FaultPolicy, MirrorOptions
+from walferry.mirror.target.bookkeeping import Bookkeeping
+from walferry.mirror.target.transactions import RejectedRowError, Target
 
 log = structlog.get_logger()
 
@@ -32,16 +34,18 @@ class Mirror:
         self,
         database: TargetDatabase,
         environ: Mapping[str, str],
-        tables: Sequence[str],
+        options: MirrorOptions,
         health: MirrorHealth,
         *,
         until_caught_up: bool,
         pipelines: Sequence[str] = (),
     ) -> None:
         self._pipelines = pipelines
-        self._database, self._environ, self._tables, self._health = database, environ, tables, health
+        self._database, self._environ, self._options, self._health = database, environ, options, health
         self._until_caught_up = until_caught_up
         self._failures = 0
+        self._retry_times: dict[int, float] = {}
+        self._has_checked_patterns = False
 
     def run(self) -> ConsumerProgress:
         """Mirrors until a lasting error. It returns only with `until_caught_up`, once it has caught up."""
@@ -50,20 +54,27 @@ class Mirror:
         while True:
             try:
                 with closing(self._database):
-                    return self._attempt(pipeline)
+                    progress = self._attempt(pipeline)
+                if progress:
+                    return progress
+                continue
             except self._database.error as failure:
                 error = self._database.explain(failure)
             except WalferryError as failure:
                 error = failure
             self._wait_after(error)
 
-    def _attempt(self, pipeline: str) -> ConsumerProgress:
+    def _attempt(self, pipeline: str) -> ConsumerProgress | None:
+        """None if a table was left behind, so that the next attempt can go on with the others."""
         self._database.connect()
         pipeline = self._followed_pipeline() or pipeline
         self._take_lock(pipeline)
-        target = Target(self._database, pipeline)
+        target = Target(self._database, pipeline, self._options)
+        target.retry_times = self._retry_times
         target.load()
         with closing(target), self._consumer(target.place) as consumer:
+            if self._options.on_table_fault is FaultPolicy.PAUSE:
+                consumer.pass_pauses()
             consumer.connect()
             if consumer.source and self._database.is_source(consumer.source):
                 raise SetupError(
@@ -76,12 +87,17 @@ class Mirror:
             self._health.watch(consumer)
             try:
                 self._follow(consumer, target)
+            except RejectedRowError as error:
+                if not target.note_rejection(error):
+                    raise
+                log.warning("a table is left behind until the target takes its rows", what=error.what)
+                return None
             finally:
                 self._health.watch(None)
             return self._health.progress or consumer.progress
 
     def _follow(self, consumer: Consumer, target: Target) -> None:
-        if self._health.state != "retrying":  # otherwise it may meet the same outage again
+        if self._health.state in ("starting", "standby"):  # a retrying one may meet the same outage again
             self._health.enter("mirroring")
         with Applier(target, self._health) as applier:
             has_more = True
@@ -91,6 +107,7 @@ class Mirror:
                 ):
                     applier.apply(batch)
                     applier.commit(consumer.place, consumer.tables, consumer.progress)
+                    self._check_patterns(consumer)
                     for table_id, reason in applier.take_reloads():
                         consumer.rebuild(table_id, reason)
                 applier.wait()
@@ -99,26 +116,32 @@ class Mirror:
                     consumer.rebuild(table_id, reason)
                 has_more = bool(reloads)
 
+    def _check_patterns(self, consumer: Consumer) -> None:
+        if not self._has_checked_patterns and consumer.progress.caught_up:
+            self._has_checked_patterns = True
+            sources = [(each.schema, each.name) for each in consumer.tables.values()]
+            for pattern in self._options.unmatched(sources):
+                log.warning("a pattern of --history or --rename matches no mirrored table", pattern=pattern)
+
     def _consumer(self, place: str | None) -> Consumer:
         return Consumer.from_environment(
             self._environ,
             pipelines=self._pipelines,
-            tables=self._tables,
+            tables=self._options.tables,
             place=place,
             text=self._database.reads_text,
             keep_unchanged=True,
         )
 
     def _followed_pipeline(self) -> str | None:
-        """Of several pipelines, the one under whose name the target keeps this mirror's place, if any."""
+        """Of several pipelines, the one under whose name the target keeps this mirror's place."""
         if len(self._pipelines) < 2:
             return None
-        for name in self._pipelines:
-            with closing(Target(self._database, name)) as target:
-                target.load()
-                if target.place is not None:
-                    return name
-        return None
+        books = Bookkeeping(self._database, self._pipelines[0])
+        self._database.begin()
+        books.choose(self._pipelines)
+        self._database.rollback()
+        return books.pipeline
 
     def _take_lock(self, pipeline: str) -> None:
         began = time.monotonic()

@@ -17,6 +17,7 @@ from walferry.consumer import (
 from walferry.mirror.applying import Applier
 from walferry.mirror.databases import database_at
 from walferry.mirror.health import MirrorHealth
+from walferry.mirror.options import MirrorOptions
 from walferry.mirror.target.transactions import Target
 
 _PLACES = itertools.count()
@@ -71,17 +72,22 @@ def reload(of, *changes):
     return events if current == of else [*events, SchemaChange(current, of)]
 
 
-def apply(url, *batches, pipeline="shop", followed=range(10), inconsistent=()):
+def apply(url, *batches, pipeline="shop", followed=range(10), inconsistent=(), **options):
     """Commits each batch, in a session of its own as after a restart. Errors are those that a user sees.
 
     It returns the ids of the tables for which the mirror asks for a Rebuild.
     """
     tables = {oid: table("unknown", {}, key=(), oid=oid) for oid in followed}
     progress = ConsumerProgress(reasons=dict.fromkeys(inconsistent, "it is being copied"))
-    with closing(database_at(url)) as database, closing(Target(database, pipeline)) as target:
+    with (
+        closing(database_at(url)) as database,
+        closing(Target(database, pipeline, MirrorOptions(**options))) as target,
+    ):
         try:
             database.connect()
             target.load()
+            if options:
+                target.resume(dict.fromkeys(followed))
             with Applier(target, MirrorHealth(table_label=False)) as applier:
                 for events in batches:
                     applier.apply(events)

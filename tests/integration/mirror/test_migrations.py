@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.integration.mirror.events import apply, delete, insert, new, reasons, reload, table, update
-from walferry.consumer import OutageError, Rebuild, SchemaChange, SetupError
+from walferry.consumer import ConsumerProgress, OutageError, Rebuild, SchemaChange, SetupError, Truncation
 from walferry.mirror.databases import database_at
 from walferry.mirror.target.transactions import Target
 
@@ -152,9 +152,9 @@ def test_a_mirror_whose_place_another_has_moved_commits_nothing(replica):
         late = Target(database, "shop")
         late.load()
         apply(replica.url, [insert(log, 1)])
-        late.empty(log)
+        late.empty(Truncation(log))
         with pytest.raises(OutageError, match="changed the mirror's place"):
-            late.commit("late", {1: log}, {})
+            late.commit("late", {1: log}, ConsumerProgress())
     assert replica.rows("SELECT * FROM log") == [(1,)]
 
 

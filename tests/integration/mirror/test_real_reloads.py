@@ -10,6 +10,7 @@ from tests.support.oracle import Source
 from walferry.mirror.databases import database_at
 from walferry.mirror.databases.postgres import PostgresDatabase
 from walferry.mirror.health import MirrorHealth
+from walferry.mirror.options import MirrorOptions
 from walferry.mirror.service import Mirror
 
 BEFORE = """
@@ -180,7 +181,9 @@ def test_each_commit_shows_one_moment_through_large_values_and_a_truncate(db, pi
     def catch_up():
         assert pipeline.command("status", "--wait-drained").returncode == 0
         health = MirrorHealth(table_label=False)
-        Mirror(database_at(replica.url), pipeline.environment(), (), health, until_caught_up=True).run()
+        Mirror(
+            database_at(replica.url), pipeline.environment(), MirrorOptions(), health, until_caught_up=True
+        ).run()
 
     assert pipeline.daemon.stop() == 0
     db.execute("UPDATE t SET n = 1")

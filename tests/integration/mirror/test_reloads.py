@@ -7,7 +7,15 @@ from decimal import Decimal
 import pytest
 
 from tests.integration.mirror.events import apply, delete, insert, new, reasons, reload, table, update
-from walferry.consumer import UNAVAILABLE, ColumnType, SchemaChange, SetupError, Truncation, WalferryError
+from walferry.consumer import (
+    UNAVAILABLE,
+    ColumnType,
+    ConsumerProgress,
+    SchemaChange,
+    SetupError,
+    Truncation,
+    WalferryError,
+)
 from walferry.mirror.databases import database_at
 from walferry.mirror.databases.postgres import PostgresDatabase
 from walferry.mirror.target.transactions import Target
@@ -132,8 +140,8 @@ def test_a_table_whose_columns_an_earlier_release_guessed_otherwise_is_reloaded(
         target = Target(database, "shop")
         target.load()
         target.resume(followed)
-        target.commit("later", followed, {})
-        assert list(target.request_reloads(())) == [ITEMS.id]
+        target.commit("later", followed, ConsumerProgress())
+        assert list(target.request_reloads(ConsumerProgress())) == [ITEMS.id]
 
 
 def user_type(name, kind, schema, *labels):

@@ -7,6 +7,7 @@ few statements then apply all of them to the mirrored table.
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import itemgetter
 from typing import Any, ClassVar, Literal
 
@@ -14,7 +15,7 @@ import structlog
 
 from walferry.consumer import UNAVAILABLE, ColumnSchema, SourceDatabase, TableSchema, WalferryError
 from walferry.mirror.model.folding import Row, Writes, compares_exactly, key_positions
-from walferry.mirror.model.shapes import TargetColumn, TargetMigration, TargetTable, quoted
+from walferry.mirror.model.shapes import IS_PRESENT, Name, TargetColumn, TargetMigration, TargetTable, quoted
 
 log = structlog.get_logger()
 
@@ -82,11 +83,34 @@ class TargetDatabase(ABC):
     def begin(self) -> None:
         self.execute("BEGIN")
 
+    @abstractmethod
+    def begin_reading(self, tables: Sequence[Name]) -> None:
+        """Begins a transaction that sees the target at one moment, and writes only to temporary tables.
+
+        The tables cannot be altered until it ends. `rollback` may drop its temporary tables.
+        """
+
     def commit(self) -> None:
         self.execute("COMMIT")
 
     def rollback(self) -> None:
         self.execute("ROLLBACK")
+
+    @abstractmethod
+    def another(self) -> "TargetDatabase":
+        """A session that can run beside a mirror's, even in its process. It is not connected yet."""
+
+    def may_have_changed(self) -> bool:
+        """False if no other session can have written to the target since this was last asked."""
+        return True
+
+    def lock_creation(self) -> None:
+        """Keeps other mirrors from creating what all of them share, until this transaction ends."""
+        return
+
+    def hash_joins(self) -> AbstractContextManager[None]:
+        """Within the block, a statement may read a whole table. It needs an open transaction."""
+        return nullcontext()
 
     def is_short_of_locks(self) -> bool:
         """Whether the open transaction holds so many locks that other sessions could run out of them."""
@@ -100,6 +124,24 @@ class TargetDatabase(ABC):
     def rejection(self, error: Exception) -> str | None:
         """If a row caused this error, its message without any of the row's values. Otherwise None."""
 
+    def rejecting_table(self, error: Exception) -> Name | None:
+        """The table whose constraint caused this error, if the error says so."""
+        return None
+
+    # Expressions
+
+    @abstractmethod
+    def image(self, values: Sequence[str]) -> str:
+        """SQL for a text that is equal for two rows only if all their values are written alike."""
+
+    @abstractmethod
+    def digest(self, text: str) -> str:
+        """SQL for a hash of 64 bits."""
+
+    @abstractmethod
+    def timestamp(self, microseconds: str) -> str:
+        """SQL for the time that lies so long after 1970."""
+
     # Tables
 
     def normalise(self, name: str) -> str:
@@ -108,6 +150,14 @@ class TargetDatabase(ABC):
 
     def sql_name(self, schema: str, name: str) -> str:
         return quoted(schema, name)
+
+    @abstractmethod
+    def temporary_name(self, name: str) -> str:
+        """A name that can only mean a temporary table."""
+
+    @abstractmethod
+    def lossless_type(self, table: TargetTable, column: TargetColumn, wanted: str) -> str | None:
+        """`wanted` or a form of it, if each of the column's values can become that by way of its text."""
 
     @abstractmethod
     def type_of(self, column: ColumnSchema, *, is_key: bool) -> tuple[str, bool]:
@@ -175,11 +225,11 @@ class TargetDatabase(ABC):
             return True
         count = len(writes.rows) + len(writes.partial)
         rows = self.stage("rows", fields, writes.rows) if count else ""
-        is_complete = self._stage_partial(table, writes, rows)
+        is_complete = self.stage_partial(table, writes, rows)
         deleted = self.stage("deleted", key or fields, writes.deleted) if writes.deleted else ""
         name = self.sql_name(table.schema, table.name)
         if key and deleted:
-            same = self._has_exact_key(table, key, range(len(key)))
+            same = self.has_exact_key(table, key, range(len(key)))
             self.modify(f"DELETE FROM {name} AS t USING {deleted} s WHERE {same}")
         if key and rows:
             self.upsert(table, self._one_for_each_key(rows, writes), count)
@@ -212,7 +262,7 @@ class TargetDatabase(ABC):
         key = ", ".join(f"c{at}" for at in positions)
         return f"(SELECT DISTINCT ON ({key}) * FROM {staged} ORDER BY {key}, {self.row_id} DESC)"
 
-    def _stage_partial(self, table: TargetTable, writes: Writes, into: str) -> bool:
+    def stage_partial(self, table: TargetTable, writes: Writes, into: str) -> bool:
         """Completes the partial rows from the table, and stages them too. False if it lacked one of them."""
         positions = key_positions(writes.table)
         groups: defaultdict[tuple[tuple[int, ...], _Holder], list[Row]] = defaultdict(list)
@@ -232,10 +282,10 @@ class TargetDatabase(ABC):
         for (given, kind), rows in groups.items():
             staged_fields, same = [fields[at] for at in given], "false"
             if kind == "same key":  # it is not staged twice, since a wide table has no column to spare
-                same = self._has_exact_key(table, key, [given.index(at) for at in positions])
+                same = self.has_exact_key(table, key, [given.index(at) for at in positions])
             elif kind == "other key":
                 staged_fields += key
-                same = self._has_exact_key(table, key, range(len(given), len(staged_fields)))
+                same = self.has_exact_key(table, key, range(len(given), len(staged_fields)))
             staged = self.stage("partial", staged_fields, rows)
             selected = [f"t.{quoted(column.name)}" for column in table.columns]
             for place, at in enumerate(given):
@@ -282,12 +332,12 @@ class TargetDatabase(ABC):
         """The SQL condition that compares a key's column in a table that has no primary key."""
         return f"{held} IS NOT DISTINCT FROM {staged}"
 
-    def _has_exact_key(self, table: TargetTable, key: Sequence[Field], places: Sequence[int]) -> str:
+    def has_exact_key(self, table: TargetTable, key: Sequence[Field], places: Sequence[int]) -> str:
         """The SQL condition that joins the table `t` to staged rows `s`, which have a key in these places.
 
-        The match is exact, so the key 1.0 does not find 1.00.
+        The match is exact, so the key 1.0 does not find 1.00. In a history it finds the present version.
         """
-        conditions = []
+        conditions = [IS_PRESENT] if table.is_history else []
         for at, (target, column) in zip(places, key, strict=True):
             conditions.append(self._equals(table, target, at))
             if not compares_exactly(column):

@@ -7,7 +7,9 @@ for each transaction, and leaves it free for a moment before the next.
 import fcntl
 import json
 import re
+import secrets
 import string
+import threading
 import time
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing
@@ -20,13 +22,14 @@ from walferry.consumer import ColumnSchema, OutageError, SetupError, SourceDatab
 from walferry.mirror.databases import duckdb_types
 from walferry.mirror.databases.database import Field, TargetDatabase, UnfitValueError
 from walferry.mirror.model.folding import Row, Writes
-from walferry.mirror.model.shapes import TargetMigration, TargetTable, quoted
+from walferry.mirror.model.shapes import Name, TargetColumn, TargetMigration, TargetTable, quoted
 
 _MARK = "Mirrored by walferry."
 _NO_COLUMNS = "walferry_no_columns"  # DuckDB allows no table without a column
 _STORAGE_VERSION = "v1.2.0"  # so that the readers of a new file need not run the mirror's own DuckDB
 _FREE_SECONDS = 0.5
 _PATIENCE_SECONDS, _RETRY_SECONDS = 3, 0.02
+_READING_PATIENCE_SECONDS = 120  # for a running mirror's transaction to end
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 # In an index's SQL: a string, which stays as it is, or a quoted or bare name that is not a function's.
 _NAME = re.compile(r"""'[^']*'|"((?:[^"]|"")*)"|(\w+)(?![\w(])""")
@@ -42,7 +45,12 @@ class DuckDatabase(TargetDatabase):
     reads_text = False
     batch_size = 200_000
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, turn: "threading.Lock | None" = None) -> None:
+        # The system's lock on the file keeps only processes apart, so two sessions in one take turns.
+        self._turn = turn or threading.Lock()
+        self._scratch_suffix = f".{secrets.token_hex(4)}.tmp" if turn else ".tmp"
+        self._attached = ExitStack()
+        self._seen_files: list[int] = []
         self._path = path.expanduser().resolve()
         self._open = ExitStack()
         self._connection: duckdb.DuckDBPyConnection | None = None
@@ -51,13 +59,25 @@ class DuckDatabase(TargetDatabase):
     def connect(self) -> None:
         config: dict[str, Any] = {
             "autoinstall_known_extensions": False,
-            "temp_directory": f"{self._path}.tmp",
+            "temp_directory": f"{self._path}{self._scratch_suffix}",
         }
         self._connection = self._open.enter_context(closing(duckdb.connect(config=config)))
         self.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 
     def close(self) -> None:
         self._open.close()
+        self._attached.close()
+
+    def another(self) -> "DuckDatabase":
+        return DuckDatabase(self._path, self._turn)
+
+    def may_have_changed(self) -> bool:
+        files = [self._path, Path(f"{self._path}.wal")]
+        seen, self._seen_files = (
+            self._seen_files,
+            [each.stat().st_mtime_ns for each in files if each.exists()],
+        )
+        return seen != self._seen_files
 
     def interrupt(self) -> None:
         assert self._connection
@@ -90,11 +110,22 @@ class DuckDatabase(TargetDatabase):
 
     def begin(self) -> None:
         time.sleep(max(0, self._free_until - time.monotonic()))
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        path = str(self._path).replace("'", "''")
         options = "TYPE duckdb"
         if not self._path.exists():
             options += f", STORAGE_VERSION '{_STORAGE_VERSION}'"
+        self._attach(options, _PATIENCE_SECONDS)
+
+    def begin_reading(self, tables: Sequence[Name]) -> None:
+        if not self._path.exists():
+            raise SetupError(
+                f"there is no file {self._path}", fix="give --to the file that the mirror writes"
+            )
+        self._attach("TYPE duckdb, READ_ONLY", _READING_PATIENCE_SECONDS)
+
+    def _attach(self, options: str, patience: float) -> None:
+        self._attached.enter_context(self._turn)
+        deadline = time.monotonic() + patience
+        path = str(self._path).replace("'", "''")
         while True:
             try:
                 self.execute(f"ATTACH '{path}' AS target ({options})")
@@ -107,12 +138,16 @@ class DuckDatabase(TargetDatabase):
 
     def commit(self) -> None:
         super().commit()
-        self.execute("DETACH target")
+        self._detach()
         self._free_until = time.monotonic() + _FREE_SECONDS
 
     def rollback(self) -> None:
         super().rollback()
+        self._detach()
+
+    def _detach(self) -> None:
         self.execute("DETACH target")
+        self._attached.close()
 
     def explain(self, error: Exception) -> WalferryError:
         said = f"DuckDB says: {self.rejection(error) or str(error).splitlines()[0]}"
@@ -136,6 +171,34 @@ class DuckDatabase(TargetDatabase):
     def sql_name(self, schema: str, name: str) -> str:
         return quoted("target", schema, name)
 
+    def temporary_name(self, name: str) -> str:
+        return f"temp.main.{name}"
+
+    def image(self, values: Sequence[str]) -> str:
+        texts = ", ".join(["''", *(f"{value}::VARCHAR" for value in values)])
+        return f"to_json([{texts}])::VARCHAR"
+
+    def digest(self, text: str) -> str:
+        return f"hash({text})"
+
+    def timestamp(self, microseconds: str) -> str:
+        return f"make_timestamptz({microseconds}::BIGINT)"
+
+    def lossless_type(self, table: TargetTable, column: TargetColumn, wanted: str) -> str | None:
+        if (
+            wanted == duckdb_types.WHOLE_DECIMAL
+            and column.type.startswith("DECIMAL")
+            and column.type[-1] == ")"
+        ):
+            wanted = duckdb_types.decimal_for([], column.type)
+        name = quoted(column.name)
+        converted = duckdb_types.cast(duckdb_types.as_text(name, column.type), wanted)
+        back = f"TRY_CAST({converted} AS {column.type})"
+        altered = (
+            f"FROM {self.sql_name(*table.location)} WHERE {back}::VARCHAR IS DISTINCT FROM {name}::VARCHAR"
+        )
+        return None if self.execute(f"SELECT 1 {altered} LIMIT 1") else wanted
+
     def type_of(self, column: ColumnSchema, *, is_key: bool) -> tuple[str, bool]:
         # In a key it stays text, as 1.0 and 1.00 are two keys to the topic.
         if duckdb_types.has_free_scale(column.type) and not is_key:
@@ -153,7 +216,7 @@ class DuckDatabase(TargetDatabase):
     def create(self, table: TargetTable) -> None:
         parts = [f"{quoted(column.name)} {column.type}" for column in table.columns]
         can_index = all(duckdb_types.can_index(column.type) for column in table.key_columns)
-        if table.key and table.has_primary_key and can_index:
+        if table.key and table.has_primary_key and can_index and not table.is_history:
             parts.append(f"PRIMARY KEY ({', '.join(quoted(column.name) for column in table.key_columns)})")
         if not parts:
             parts.append(f"{_NO_COLUMNS} BOOLEAN")
@@ -180,8 +243,9 @@ class DuckDatabase(TargetDatabase):
         values = {column.number: f"NULL::{column.type}" for column in after.columns}
         copied = [] if migration.is_empty else migration.kept
         for old, new in copied:
-            if new.type == duckdb_types.TEXT:
-                values[new.number] = duckdb_types.as_text(quoted(old.name), old.type)
+            if new.type == duckdb_types.TEXT or (new.is_widened and new.type != old.type):
+                text = duckdb_types.as_text(quoted(old.name), old.type)
+                values[new.number] = duckdb_types.cast(text, new.type)
             else:
                 values[new.number] = f"{quoted(old.name)}::{new.type}"
         selected = ", ".join(f"{values[column.number]} AS c{at}" for at, column in enumerate(after.columns))

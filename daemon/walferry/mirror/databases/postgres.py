@@ -6,8 +6,8 @@ import os
 import re
 import socket
 import ssl
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +26,7 @@ from walferry.consumer import (
 from walferry.mirror.databases import postgres_tables, postgres_types
 from walferry.mirror.databases.database import Field, TargetDatabase, UnfitKeyError, UnfitValueError
 from walferry.mirror.model.folding import Row, Writes, key_positions
-from walferry.mirror.model.shapes import TargetColumn, TargetMigration, TargetTable, quoted
+from walferry.mirror.model.shapes import Name, TargetColumn, TargetMigration, TargetTable, quoted
 
 _CONNECTION = {
     "fallback_application_name": "walferry-mirror",
@@ -81,6 +81,7 @@ _REFUSED = re.compile(
 # Lost connections, deadlocks, a full disk, lock timeouts, shutdowns, and a standby after a failover.
 _OUTAGES = ("08", "40", "53", "55P03", "57", "58", "25006")
 _NOT_A_ROWS_FAULT = (*_OUTAGES, "42", "3F")
+_UNFIT = (psycopg.DataError, psycopg.errors.CheckViolation, psycopg.errors.SyntaxError)
 
 
 class _FormattedRows(list[Row]):
@@ -99,7 +100,7 @@ class PostgresDatabase(TargetDatabase):
     batch_size = 50_000
 
     def __init__(self, url: str) -> None:
-        self._parameters = connection_parameters(url)
+        self._url, self._parameters = url, connection_parameters(url)
         self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
         self._had_conflicts: set[int] = set()
         self._enums = postgres_types.Enums(self, self._open)
@@ -150,9 +151,25 @@ class PostgresDatabase(TargetDatabase):
             handle.shutdown(socket.SHUT_RDWR)
 
     def try_lock(self, pipeline: str) -> bool:
-        digest = hashlib.sha256(f"walferry mirror {pipeline}".encode()).digest()
-        key = int.from_bytes(digest[:8], signed=True)
+        key = _lock_key(f"walferry mirror {pipeline}")
         return bool(self.execute("SELECT pg_try_advisory_lock($1::bigint)", [key])[0][0])
+
+    def lock_creation(self) -> None:
+        self.execute("SELECT pg_advisory_xact_lock($1::bigint)", [_lock_key("walferry mirrors")])
+
+    def another(self) -> "PostgresDatabase":
+        return PostgresDatabase(self._url)
+
+    def begin_reading(self, tables: Sequence[Name]) -> None:
+        self.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
+        for table in tables:  # before the snapshot is taken, in which a rewritten table would look empty
+            self.execute(f"LOCK {quoted(*table)} IN ACCESS SHARE MODE")
+
+    @contextmanager
+    def hash_joins(self) -> Iterator[None]:
+        self.execute("SET LOCAL enable_hashjoin = on")
+        yield
+        self.execute("SET LOCAL enable_hashjoin = off")
 
     def is_source(self, source: SourceDatabase) -> bool:
         """Checks the slot too, since a server that was made from a backup has the source's system id."""
@@ -202,6 +219,36 @@ class PostgresDatabase(TargetDatabase):
             return _message(error)
         return None
 
+    def rejecting_table(self, error: Exception) -> Name | None:
+        assert isinstance(error, psycopg.Error)
+        schema, name = error.diag.schema_name, error.diag.table_name
+        return (schema, name) if schema and name else None
+
+    def image(self, values: Sequence[str]) -> str:
+        return f"""(ROW({", ".join(values)})::text COLLATE "C")"""
+
+    def digest(self, text: str) -> str:
+        return f"hashtextextended({text}, 0)"
+
+    def timestamp(self, microseconds: str) -> str:
+        return f"(timestamptz 'epoch' + {microseconds} * interval '1 microsecond')"
+
+    def temporary_name(self, name: str) -> str:
+        return f"pg_temp.{name}"
+
+    def lossless_type(self, table: TargetTable, column: TargetColumn, wanted: str) -> str | None:
+        name = quoted(column.name)
+        back = f"concat({name})::{wanted}::{column.type}"
+        altered = f"""SELECT FROM {quoted(*table.location)}
+            WHERE CASE WHEN num_nulls({name}) = 0 THEN concat({back}) <> concat({name}) END LIMIT 1"""
+        self.execute("SAVEPOINT trial")
+        try:
+            is_lossless = not self.modify(altered)
+        except (psycopg.errors.CannotCoerce, *_UNFIT):
+            is_lossless = False
+        self.execute("ROLLBACK TO trial; RELEASE trial")
+        return wanted if is_lossless else None
+
     def type_of(self, column: ColumnSchema, *, is_key: bool) -> tuple[str, bool]:
         return postgres_types.type_of(self, column.type)
 
@@ -213,7 +260,11 @@ class PostgresDatabase(TargetDatabase):
 
     def create_schema(self, schema: str) -> None:
         # IF NOT EXISTS would need the right to create it even where it exists.
-        if not self.modify("SELECT FROM pg_namespace WHERE nspname = $1", [schema]):
+        exists = "SELECT FROM pg_namespace WHERE nspname = $1"
+        if self.modify(exists, [schema]):
+            return
+        self.lock_creation()
+        if not self.modify(exists, [schema]):
             self.execute(f"CREATE SCHEMA {quoted(schema)}")
 
     def create(self, table: TargetTable) -> None:
@@ -246,7 +297,7 @@ class PostgresDatabase(TargetDatabase):
         self.execute("SAVEPOINT trial")
         try:
             self.stage("trial", [(target, column)], [(value,) for value in values])
-        except (psycopg.DataError, psycopg.errors.CheckViolation, psycopg.errors.SyntaxError):
+        except _UNFIT:
             self.execute("ROLLBACK TO trial; RELEASE trial")
             raise UnfitValueError(target, self.text_type, calls_for_reload=True) from None
         self.execute("RELEASE trial")
@@ -297,10 +348,8 @@ class PostgresDatabase(TargetDatabase):
             self.insert(table, rows, f"WHERE NOT EXISTS (SELECT FROM {name} t WHERE {same})")
 
     def delete_equal_rows(self, table: TargetTable, staged: str) -> int:
-        self.execute("SET LOCAL enable_hashjoin = on")  # here there is no index
-        deleted = super().delete_equal_rows(table, staged)
-        self.execute("SET LOCAL enable_hashjoin = off")
-        return deleted
+        with self.hash_joins():  # here there is no index
+            return super().delete_equal_rows(table, staged)
 
     def prepared(self, writes: Writes) -> Writes:
         rows = _FormattedRows(writes.rows)
@@ -355,6 +404,10 @@ def connection_parameters(url: str) -> dict[str, Any]:
     if (authorities, mode) == ("system", "verify-full") and system_file:
         parameters.update(sslrootcert=system_file, sslmode=mode)
     return parameters
+
+
+def _lock_key(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], signed=True)
 
 
 def _longest_key(writes: Writes) -> int:

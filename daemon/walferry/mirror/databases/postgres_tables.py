@@ -70,7 +70,7 @@ def _retype(database: TargetDatabase, table: str, migration: TargetMigration) ->
         if migration.is_empty:
             value = "NULL"
         elif new.is_widened:  # unlike a cast to text, `concat` writes a value as its record did
-            value = f"CASE WHEN num_nulls({name}) = 0 THEN concat({name}) END"
+            value = f"CASE WHEN num_nulls({name}) = 0 THEN concat({name})::{new.type} END"
         actions.append(f"ALTER {name} TYPE {new.type} USING {value}")
     with views_remade(database, [(table, new.name) for _, new in migration.retyped]):
         database.execute(f"ALTER TABLE {table} {', '.join(actions)}")
@@ -98,10 +98,12 @@ def _declare_key(database: TargetDatabase, table: TargetTable) -> None:
     """Every table gets a replica identity, or its updates would fail in a target that is itself published."""
     name, index = quoted(table.schema, table.name), f"{_KEY_PREFIX}{secrets.token_hex(6)}"
     columns = [quoted(column.name) for column in table.key_columns]
-    if columns and table.has_primary_key:
+    if columns and table.has_primary_key and not table.is_history:
         key = f"ADD CONSTRAINT {index} PRIMARY KEY ({', '.join(columns)})"
         database.execute(f"ALTER TABLE {name} {key}, REPLICA IDENTITY DEFAULT")
         return
     database.execute(f"ALTER TABLE {name} REPLICA IDENTITY FULL")
     if columns:
-        database.execute(f"CREATE INDEX {index} ON {name} ({', '.join(map(key_hash, columns))})")
+        indexed = columns if table.has_primary_key else map(key_hash, columns)
+        present = "WHERE _valid_to IS NULL" if table.is_history else ""
+        database.execute(f"CREATE INDEX {index} ON {name} ({', '.join(indexed)}) {present}")

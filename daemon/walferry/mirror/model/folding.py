@@ -3,7 +3,7 @@
 This is called *folding*. For example, an insert and two updates of one key fold into one row.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
@@ -52,6 +52,8 @@ class Writes:
     """The source inserted or copied each row, so the target is unlikely to have its key yet."""
     is_incomplete: bool = False
     """A change to a table without a key did not say which row it replaces."""
+    changes: Sequence[Change] = ()
+    """The changes themselves, for a table that may have a history."""
 
     def __len__(self) -> int:
         return len(self.deleted) + len(self.rows) + len(self.partial)
@@ -145,9 +147,7 @@ class KeylessFold:
     def add(self, change: Change) -> None:
         row, old = change.values, change.old_values
         if change.partial:
-            nulls = (None,) * len(self._table.columns)
-            old = old and completed(old, nulls)
-            row = row and completed(row, old or nulls)
+            row, old = keyless_rows(self._table, change)
         if change.op in ("update", "delete"):
             if old is None:
                 self._is_incomplete = True
@@ -160,11 +160,36 @@ class KeylessFold:
         return Writes(self._table, self._deleted, self._rows, [], True, self._is_incomplete)
 
 
-Fold = KeyedFold | KeylessFold
+class RecordingFold:
+    """Folds changes, and keeps each of them too."""
+
+    def __init__(self, fold: KeyedFold | KeylessFold) -> None:
+        self._fold = fold
+        self._changes: list[Change] = []
+        self.add = self._changes.append
+
+    def writes(self) -> Writes:
+        for change in self._changes:
+            self._fold.add(change)
+        return replace(self._fold.writes(), changes=self._changes)
 
 
-def fold_for(table: TableSchema) -> Fold:
-    return KeyedFold(table) if table.key else KeylessFold(table)
+Fold = KeyedFold | KeylessFold | RecordingFold
+
+
+def fold_for(table: TableSchema, *, keeps_changes: bool = False) -> Fold:
+    fold = KeyedFold(table) if table.key else KeylessFold(table)
+    return RecordingFold(fold) if keeps_changes else fold
+
+
+def keyless_rows(table: TableSchema, change: Change) -> tuple[Row | None, Row | None]:
+    """The new row and the old one, with no value UNAVAILABLE."""
+    row, old = change.values, change.old_values
+    if not change.partial:
+        return row, old
+    nulls = (None,) * len(table.columns)
+    old = old and completed(old, nulls)
+    return row and completed(row, old or nulls), old
 
 
 def completed(row: Row, earlier: Row) -> Row:

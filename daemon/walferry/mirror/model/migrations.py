@@ -28,7 +28,7 @@ def reason_to_reload(before: TargetTable, table: TableSchema) -> str | None:
         earlier = old.get(column.number)
         if earlier is None and column.number <= last_number:
             return f"column {column.name} is published again"
-        if earlier and not has_same_type(earlier, column) and not _is_wider(earlier, column):
+        if earlier and not has_same_type(earlier, column) and not is_wider(earlier, column):
             return f"column {column.name} has another type"
     return None
 
@@ -50,7 +50,7 @@ def type_schema(column: ColumnSchema) -> str:
     return (column.type.element or column.type).schema
 
 
-def _is_wider(earlier: TargetColumn, column: ColumnSchema) -> bool:
+def is_wider(earlier: TargetColumn, column: ColumnSchema) -> bool:
     """Whether the new type holds every value of the old one, and writes it alike."""
     old, new = earlier.source_type, column.type.sql
     if old.endswith("[]") and new.endswith("[]"):

@@ -10,6 +10,17 @@ from dataclasses import dataclass, replace
 
 from walferry.consumer import TableSchema
 
+Name = tuple[str, str]
+"""A table's schema, and its name there."""
+LONGEST_NAME_BYTES = 63
+IS_PRESENT = "t._valid_to IS NULL"
+"""The SQL condition for a history's versions that have not ended."""
+
+
+def suffixed(name: str, suffix: str, *, spare_bytes: int = 0) -> str:
+    """The name is cut short where PostgreSQL would otherwise cut the suffix."""
+    return name.encode()[: LONGEST_NAME_BYTES - len(suffix) - spare_bytes].decode(errors="ignore") + suffix
+
 
 def quoted(*names: str) -> str:
     """An identifier, as PostgreSQL and DuckDB both read it."""
@@ -24,6 +35,15 @@ class Reload(enum.StrEnum):
     """The target cannot follow the source by altering the table. Until the reload, it is not written to."""
     WHEN_CONSISTENT = "when_consistent"
     """The table takes changes meanwhile, since the topic has nothing better to offer yet."""
+
+
+class TableFault(enum.StrEnum):
+    """The trouble for which a table holds the others up, or was left behind by them."""
+
+    PAUSED = "paused"
+    """The daemon has paused it."""
+    REJECTED = "rejected"
+    """The target rejects one of its rows."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +68,7 @@ class TargetTable:
     id: int
     schema: str
     name: str
-    source: tuple[str, str]
+    source: Name
     """The schema and the name that the table has in the source."""
     columns: tuple[TargetColumn, ...]
     """The columns, in the source's order."""
@@ -67,9 +87,24 @@ class TargetTable:
     reload_reason: str = ""
     lacks_values: bool = False
     """Its records left out something that it did not have, and no reload has made up for that."""
+    fault: TableFault | None = None
+    """Why the other tables have gone on without it. It is frozen until it rejoins them by a reload."""
+    renamed_to: Name | None = None
+    """The name that --rename asked for, if that differs from the source's."""
+    is_history: bool = False
+    """It is a history table. Its key is unique only among the present versions, and is only indexed."""
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}"
+
+    @property
+    def location(self) -> Name:
+        return self.schema, self.name
+
+    @property
+    def asked(self) -> Name:
+        """The name that was asked for. It may have another, if the target cannot tell that one apart."""
+        return self.renamed_to or self.source
 
     @property
     def key_columns(self) -> list[TargetColumn]:
@@ -83,6 +118,13 @@ class TargetTable:
 
     def frozen(self, reason: str) -> "TargetTable":
         return self if self.is_frozen else replace(self, reload=Reload.AFTER_REMEDY, reload_reason=reason)
+
+    def left_behind(self, fault: TableFault, reason: str) -> "TargetTable":
+        return replace(self, reload=Reload.AFTER_REMEDY, reload_reason=reason, fault=fault)
+
+    def widened(self, column: TargetColumn, kind: str, text_type: str) -> "TargetTable":
+        wider = replace(column, type=kind, is_widened=kind == text_type)
+        return replace(self, columns=tuple(wider if each == column else each for each in self.columns))
 
     def doubted(self, reason: str) -> "TargetTable":
         return self if self.is_frozen else replace(self, reload=Reload.WHEN_CONSISTENT, reload_reason=reason)
@@ -134,7 +176,7 @@ class TargetMigration:
 
     @property
     def moves(self) -> bool:
-        return (self.before.schema, self.before.name) != (self.after.schema, self.after.name)
+        return self.before.location != self.after.location
 
     @property
     def changes_key(self) -> bool:

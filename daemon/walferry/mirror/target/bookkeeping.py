@@ -1,19 +1,33 @@
-"""The mirror's own two tables in the target: the consumer's place, and the list of mirrored tables.
+"""The mirror's own tables in the target: its place, the mirrored tables, and what it knows of them.
 
-They are written in the same transaction as the rows, which is what makes a mirror exactly-once. Both have a
+They are written in the same transaction as the rows, which is what makes a mirror exactly-once. Each has a
 primary key, so they can be updated in a target that is itself published.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from walferry.check_schedule import LastCheck
 from walferry.consumer import OutageError
 from walferry.mirror.databases.database import TargetDatabase
 from walferry.mirror.model.shapes import TargetTable
+from walferry.mirror.options import MirrorOptions
 
 SCHEMA, PLACES, TABLES = "walferry", "mirror_places", "mirror_tables"
-_SHAPE = TypeAdapter(TargetTable)
+NOTES, GAPS, CHECKS = "mirror_notes", "mirror_history_gaps", "mirror_checks"
+OWN_TABLES = {
+    PLACES: "pipeline text PRIMARY KEY, place text NOT NULL",
+    TABLES: """pipeline text, id bigint, schema_name text NOT NULL, table_name text NOT NULL,
+        inconsistent text, shape text NOT NULL, PRIMARY KEY (pipeline, id)""",
+    NOTES: "pipeline text, name text, note text NOT NULL, PRIMARY KEY (pipeline, name)",
+    GAPS: """schema_name text, table_name text, gap_from timestamptz, gap_to timestamptz,
+        reason text NOT NULL, PRIMARY KEY (schema_name, table_name, gap_from)""",
+    CHECKS: """pipeline text, id bigint, checked_at timestamptz NOT NULL, differences bigint,
+        bytes bigint NOT NULL, awaits_repair boolean NOT NULL, PRIMARY KEY (pipeline, id)""",
+}
+_SHAPE, _OPTIONS = TypeAdapter(TargetTable), TypeAdapter(MirrorOptions)
 
 
 class Bookkeeping:
@@ -22,21 +36,35 @@ class Bookkeeping:
     def __init__(self, database: TargetDatabase, pipeline: str) -> None:
         self._database, self.pipeline = database, pipeline
         self._places, self._tables = (database.sql_name(SCHEMA, name) for name in (PLACES, TABLES))
-        self._exists = False
+        self._notes, self._gaps, self._checks = (
+            database.sql_name(SCHEMA, name) for name in (NOTES, GAPS, CHECKS)
+        )
+        self._existing: set[str] = set()
         self.place: str | None = None
         self.tables: dict[int, TargetTable] = {}
         self._reasons: dict[int, str | None] = {}
 
-    def load(self) -> None:
-        """Reads the place and the tables. It writes nothing, as the target may turn out to be the source."""
+    def load(self, only: int | None = None) -> None:
+        """Reads the place, and all tables or only one. It writes nothing, as the target may be the source."""
         self.place, self.tables, self._reasons = None, {}, {}
-        self._exists = self._database.exists(SCHEMA, PLACES)
-        if not self._exists:
+        self._existing = {name for name in OWN_TABLES if self._database.exists(SCHEMA, name)}
+        if PLACES not in self._existing:
             return
         for (place,) in self._select(f"place FROM {self._places}"):
             self.place = place
-        for table_id, shape, reason in self._select(f"id, shape, inconsistent FROM {self._tables}"):
+        condition = "true" if only is None else f"id = {only}"
+        for table_id, shape, reason in self._select(
+            f"id, shape, inconsistent FROM {self._tables}", condition
+        ):
             self.tables[table_id], self._reasons[table_id] = _SHAPE.validate_json(shape), reason
+
+    def choose(self, pipelines: Sequence[str]) -> None:
+        """Of several pipelines, takes the one under whose name the place is stored, or the first."""
+        for name in (*pipelines, pipelines[0]):
+            self.pipeline = name
+            self.load(only=0)
+            if self.place is not None:
+                return
 
     def store(self, table: TargetTable) -> None:
         self._create()
@@ -85,19 +113,94 @@ class Bookkeeping:
             raise OutageError("something else changed the mirror's place in the target", reason="target")
         self.place = place
 
-    def _select(self, what: str) -> list[tuple[Any, ...]]:
-        return self._database.execute(f"SELECT {what} WHERE pipeline = $1", [self.pipeline])
+    # Notes, which only walferry reads
+
+    def notes(self, prefix: str) -> list[str]:
+        if NOTES not in self._existing:
+            return []
+        return [
+            note for (note,) in self._select(f"note FROM {self._notes}", f"starts_with(name, '{prefix}')")
+        ]
+
+    def store_note(self, name: str, note: str) -> None:
+        self._create()
+        self._database.modify(
+            f"INSERT INTO {self._notes} VALUES ($1, $2, $3)"
+            " ON CONFLICT (pipeline, name) DO UPDATE SET note = $3",
+            [self.pipeline, name, note],
+        )
+
+    def forget_note(self, name: str) -> None:
+        statement = f"DELETE FROM {self._notes} WHERE pipeline = $1 AND name = $2"
+        self._database.modify(statement, [self.pipeline, name])
+
+    def options(self) -> MirrorOptions | None:
+        """The arguments of the last mirror. Release 0.2.0 did not store them."""
+        return next(map(_OPTIONS.validate_json, self.notes("options")), None)
+
+    def store_options(self, options: MirrorOptions) -> None:
+        self.store_note("options", _OPTIONS.dump_json(options).decode())
+
+    # The gaps of histories
+
+    def store_gap(self, history: TargetTable, begun: int, ended: int | None, reason: str) -> None:
+        """The times are in microseconds. A gap that has begun already keeps its reason."""
+        times = ", ".join(map(self._database.timestamp, (str(begun), "$4::bigint")))
+        self._database.modify(
+            f"INSERT INTO {self._gaps} VALUES ($1, $2, {times}, $3)"
+            " ON CONFLICT (schema_name, table_name, gap_from) DO UPDATE SET gap_to = excluded.gap_to",
+            [*history.location, reason, ended],
+        )
+
+    def move_gaps(self, before: TargetTable, after: TargetTable) -> None:
+        self.forget_gaps(after)
+        statement = f"UPDATE {self._gaps} SET schema_name = $3, table_name = $4"
+        self._database.modify(
+            f"{statement} WHERE schema_name = $1 AND table_name = $2", [*before.location, *after.location]
+        )
+
+    def forget_gaps(self, history: TargetTable) -> None:
+        statement = f"DELETE FROM {self._gaps} WHERE schema_name = $1 AND table_name = $2"
+        self._database.modify(statement, history.location)
+
+    # Checks
+
+    def last_checks(self) -> dict[int, LastCheck]:
+        if CHECKS not in self._existing:
+            return {}
+        rows = self._select(f"id, date_part('epoch', checked_at), bytes FROM {self._checks}")
+        return {table_id: LastCheck(at, size) for table_id, at, size in rows}
+
+    def store_check(self, table_id: int, check: LastCheck, differences: int | None) -> None:
+        """A table that differs awaits a repair. `differences` is None if it could not be compared."""
+        self._create()
+        time = self._database.timestamp(str(int(check.at * 1e6)))
+        self._database.modify(
+            f"""INSERT INTO {self._checks} AS c VALUES ($1, $2, {time}, $3, $4, $5)
+                ON CONFLICT (pipeline, id) DO UPDATE SET checked_at = excluded.checked_at, differences = $3,
+                    bytes = $4, awaits_repair = c.awaits_repair OR $5""",
+            [self.pipeline, table_id, differences, check.size, bool(differences)],
+        )
+
+    def awaiting_repair(self) -> list[int]:
+        if CHECKS not in self._existing:
+            return []
+        return [table_id for (table_id,) in self._select(f"id FROM {self._checks}", "awaits_repair")]
+
+    def store_repair_begun(self, table_id: int) -> None:
+        statement = f"UPDATE {self._checks} SET awaits_repair = false WHERE pipeline = $1 AND id = $2"
+        self._database.modify(statement, [self.pipeline, table_id])
+
+    def _select(self, what: str, condition: str = "true") -> list[tuple[Any, ...]]:
+        return self._database.execute(f"SELECT {what} WHERE pipeline = $1 AND {condition}", [self.pipeline])
 
     def _create(self) -> None:
-        if self._exists:
+        if len(self._existing) == len(OWN_TABLES):
             return
+        self._database.lock_creation()
         self._database.create_schema(SCHEMA)
-        self._database.execute(
-            f"CREATE TABLE IF NOT EXISTS {self._places} (pipeline text PRIMARY KEY, place text NOT NULL)"
-        )
-        self._database.execute(f"""
-            CREATE TABLE IF NOT EXISTS {self._tables} (
-                pipeline text, id bigint, schema_name text NOT NULL, table_name text NOT NULL,
-                inconsistent text, shape text NOT NULL, PRIMARY KEY (pipeline, id)
-            )""")
-        self._exists = True
+        for name, columns in OWN_TABLES.items():
+            if name not in self._existing:
+                table = self._database.sql_name(SCHEMA, name)
+                self._database.execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})")
+        self._existing = set(OWN_TABLES)

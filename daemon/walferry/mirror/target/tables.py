@@ -3,6 +3,7 @@
 To *follow* a table is to keep its columns, key and name in the target equal to the source's.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import structlog
@@ -11,6 +12,7 @@ from walferry.consumer import ColumnSchema, SetupError, TableSchema
 from walferry.mirror.databases.database import TargetDatabase
 from walferry.mirror.model.migrations import has_same_type, reason_to_reload, type_schema
 from walferry.mirror.model.shapes import (
+    Name,
     Reload,
     TargetColumn,
     TargetMigration,
@@ -19,6 +21,7 @@ from walferry.mirror.model.shapes import (
     free_name,
     key_numbers,
 )
+from walferry.mirror.options import MirrorOptions
 from walferry.mirror.target import bookkeeping
 
 log = structlog.get_logger()
@@ -27,12 +30,32 @@ log = structlog.get_logger()
 class TargetTables:
     """The mirrored tables. It stores each change to one in the bookkeeping too."""
 
-    def __init__(self, database: TargetDatabase, books: bookkeeping.Bookkeeping) -> None:
+    def __init__(
+        self, database: TargetDatabase, books: bookkeeping.Bookkeeping, options: MirrorOptions
+    ) -> None:
         self.touched: set[int] = set()
         """The tables that the open transaction has created, altered or written to."""
         self.has_dropped = False
         """Whether the open transaction has dropped a table."""
-        self._database, self._books = database, books
+        self.successions: list[tuple[int, TargetTable]] = []
+        """The dropped tables, by id, that new ones of their names have replaced. The caller empties it."""
+        self._database, self._books, self._options = database, books, options
+
+    def misnamed(self, followed: Collection[int]) -> dict[int, Name]:
+        """The tables that were named under another --rename, each with the name that it is to have now."""
+        tables = [each for each in self._books.tables.values() if each.id in followed and each.is_followed]
+        wanted = {each.id: self._options.target_name(each.source) for each in tables if not each.is_set_aside}
+        return {each.id: wanted[each.id] for each in tables if wanted.get(each.id, each.asked) != each.asked}
+
+    def rename(self, names: dict[int, Name]) -> None:
+        """Each name is freed first, since two tables may swap theirs."""
+        tables = self._books.tables
+        for table_id, name in names.items():
+            table = tables[table_id]
+            parked = f"walferry_renaming_{table_id}" if len(names) > 1 else table.name
+            self.migrate(table, replace(table, name=parked, renamed_to=name))
+        for table_id in names:
+            self.migrate(tables[table_id], self._named(tables[table_id], tables[table_id].source))
 
     def start_following(self, table: TableSchema) -> None:
         """Prepares a table of which every row is about to arrive. One that has rows already is reloaded."""
@@ -73,7 +96,9 @@ class TargetTables:
         ):
             # The daemon describes today's tables before it sends the last changes of those that are gone.
             self._drop(known)
-            self.migrate(displaced, replace(displaced, name=known.name, is_set_aside=False))
+            self.migrate(
+                displaced, replace(displaced, schema=known.schema, name=known.name, is_set_aside=False)
+            )
             return
         if not known.is_set_aside:
             self._books.store(replace(known, is_followed=False))
@@ -89,8 +114,9 @@ class TargetTables:
                 successor.id, {each.source_name: each.number for each in successor.columns}
             )
             self._books.store(heir)
+            self.successions.append((known.id, heir))
             named = replace(heir, schema=successor.schema, name=successor.name, source=successor.source)
-            self.migrate(heir, replace(named, is_set_aside=False))
+            self.migrate(heir, replace(named, renamed_to=successor.renamed_to, is_set_aside=False))
         else:
             self._drop(known)
 
@@ -104,7 +130,7 @@ class TargetTables:
             replace(each, source_type="") if each.is_widened or each.number in moved else each
             for each in before.columns
         )
-        fresh = replace(before, columns=usual, has_primary_key=True, lacks_values=False)
+        fresh = replace(before, columns=usual, has_primary_key=True, lacks_values=False, fault=None)
         after = self._described(table, replace(fresh, reload=Reload.NONE, reload_reason=""))
         self.migrate(before, replace(after, last_number=0), is_empty=True)
 
@@ -156,6 +182,7 @@ class TargetTables:
         self._books.forget(namesake)
         heir = namesake.succeeded_by(table.id, {column.name: column.number for column in table.columns})
         self._books.store(heir)
+        self.successions.append((namesake.id, heir))
         return heir
 
     def _namesake(self, table: TableSchema) -> TargetTable | None:
@@ -177,10 +204,12 @@ class TargetTables:
         return None
 
     def _renamed(self, before: TargetTable, table: TableSchema) -> TargetTable:
-        name, source = self._claim_name(table, before), (table.schema, table.name)
-        return replace(
-            before, schema=table.schema, name=name, source=source, is_followed=True, is_set_aside=False
-        )
+        source = (table.schema, table.name)
+        is_named = before.source == source and before.asked == self._options.target_name(source)
+        if not is_named or before.is_set_aside:
+            self._displace_namesake(table)
+            before = self._named(before, source)
+        return replace(before, is_followed=True, is_set_aside=False)
 
     def _described(self, table: TableSchema, before: TargetTable | None) -> TargetTable:
         """What the table is to look like in the target."""
@@ -191,8 +220,9 @@ class TargetTables:
             self._column(table, each, names[each.number], old.get(each.number)) for each in table.columns
         )
         if before is None:
-            name, source = self._claim_name(table, None), (table.schema, table.name)
-            return TargetTable(table.id, table.schema, name, source, columns, key_numbers(table))
+            self._displace_namesake(table)
+            source = (table.schema, table.name)
+            return self._named(TargetTable(table.id, "", "", source, columns, key_numbers(table)), source)
         last_number = max([before.last_number, *old])
         return replace(
             self._renamed(before, table), columns=columns, key=key_numbers(table), last_number=last_number
@@ -221,36 +251,41 @@ class TargetTables:
             )
         return TargetColumn(column.number, name, kind, column.name, column.type.sql, type_schema(column))
 
-    def _claim_name(self, table: TableSchema, before: TargetTable | None) -> str:
-        normalise = self._database.normalise
-        if before and before.source == (table.schema, table.name) and not before.is_set_aside:
-            return before.name
+    def _displace_namesake(self, table: TableSchema) -> None:
         if other := self._namesake(table):
             if other.is_followed:  # it was renamed or dropped, which a later definition will tell
                 self.migrate(other, replace(other, name=f"walferry_replaced_{other.id}", is_set_aside=True))
             else:
                 self._drop(other)
-        schema = normalise(table.schema)
-        others = (each for each in self._books.tables.values() if each.id != table.id)
-        name = free_name(
-            table.name,
-            {normalise(each.name) for each in others if normalise(each.schema) == schema},
-            normalise,
-        )
-        has_it = before and (normalise(before.schema), normalise(before.name)) == (schema, normalise(name))
-        if not has_it and self._database.exists(table.schema, name):
+
+    def _named(self, table: TargetTable, source: Name) -> TargetTable:
+        """The table under the name that belongs to this source, which must be free in the target."""
+        normalise = self._database.normalise
+        schema, wanted = asked = self._options.target_name(source)
+        others = [each for each in self._books.tables.values() if each.id != table.id]
+        for other in others:
+            if other.asked == asked and not other.is_set_aside:
+                raise SetupError(
+                    f"{'.'.join(other.source)} and {'.'.join(source)} would both be called {schema}.{wanted}",
+                    fix="give each a name of its own with --rename, as by using {schema} and {table}",
+                )
+        taken = {normalise(each.name) for each in others if normalise(each.schema) == normalise(schema)}
+        name = free_name(wanted, taken, normalise)
+        has_it = (normalise(table.schema), normalise(table.name)) == (normalise(schema), normalise(name))
+        if not has_it and self._database.exists(schema, name):
             raise SetupError(
-                f"the target already has {table.schema}.{name}, which this mirror did not create",
+                f"the target already has {schema}.{name}, which this mirror did not create for that table",
                 why="A mirror never overwrites such a table.",
-                fix="rename or drop it, use another database, or name only the other tables as arguments",
+                fix="rename or drop it, use --rename, or name only the other tables as arguments",
             )
-        if name != table.name:
+        if name != wanted:
             log.warning(
                 "a table gets another name, since the target cannot tell its own from another",
-                table=str(table),
+                table=".".join(source),
                 becomes=name,
             )
-        return name
+        renamed_to = None if asked == source else asked
+        return replace(table, schema=schema, name=name, source=source, renamed_to=renamed_to)
 
     def _drop(self, table: TargetTable) -> None:
         if self._database.is_ours(table):

@@ -3,19 +3,26 @@
 A table is *reloaded* where the target cannot follow it otherwise. It is then frozen, and the mirror asks the
 consumer for a Rebuild, which comes once the daemon's remedy has ended. From a Rebuild to the end of its
 batch, the table's changes go to the spool. The commit then replaces the table's rows with the spool's.
+
+Under `--on-table-fault pause`, a table in trouble is frozen too, and the others go on. It rejoins them by a
+reload, which brings it to their position in one transaction.
 """
 
 import bisect
-from collections.abc import Collection, Iterable, Mapping
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import structlog
 
-from walferry.consumer import TableSchema, WalferryError
+from walferry.consumer import ConsumerProgress, Rebuild, TableSchema, Truncation, WalferryError
 from walferry.mirror.databases.database import TargetDatabase, UnfitKeyError, UnfitValueError
 from walferry.mirror.model.folding import Writes
-from walferry.mirror.model.shapes import Reload, TargetTable
+from walferry.mirror.model.shapes import Reload, TableFault, TargetTable
+from walferry.mirror.options import FaultPolicy, MirrorOptions
 from walferry.mirror.target import bookkeeping
+from walferry.mirror.target.histories import Histories
 from walferry.mirror.target.spool import Spool
 from walferry.mirror.target.tables import TargetTables
 
@@ -23,6 +30,10 @@ log = structlog.get_logger()
 
 _LONGEST_KEY_SHOWN = 500
 _TABLES_BETWEEN_LOCK_COUNTS = 100
+_REPAIRS_POLL_SECONDS = 2
+# Each try to rejoin holds the other tables up, so it gets only a small share of the time.
+_LEAST_RETRY_SECONDS, _RETRY_FACTOR = 5, 10
+_ALL_WAIT = "the daemon has paused it, and every table waits for it"
 _NOT_FOLLOWED = "it is no longer followed"
 _LACKS_VALUES = "its records left out values that the target did not have; `walferry snapshot` brings them"
 _IN_PARTS = "it is written in several transactions, since the target has too few locks for one"
@@ -33,6 +44,8 @@ class RejectedRowError(WalferryError):
 
     exit_code = 4
     default_reason = "rejected"
+    table_id: int | None = None
+    definition: TableSchema | None = None
 
 
 class Target:
@@ -41,10 +54,16 @@ class Target:
     The first write begins a transaction, and `commit` ends it. After an error, make a new Target.
     """
 
-    def __init__(self, database: TargetDatabase, pipeline: str) -> None:
-        self._database = database
+    def __init__(self, database: TargetDatabase, pipeline: str, options: MirrorOptions | None = None) -> None:
+        self.retry_times: dict[int, float] = {}
+        """When each table with a rejected row is next reloaded. One that is not in it is reloaded at once."""
+        self._database, self._options = database, options or MirrorOptions()
         self._books = bookkeeping.Bookkeeping(database, pipeline)
-        self._tables = TargetTables(database, self._books)
+        self._tables = TargetTables(database, self._books, self._options)
+        self._histories = Histories(database, self._books, self._options, self._begin)
+        self._stored_options: MirrorOptions | None = None
+        self._reload_began: float | None = None
+        self._repairs_polled_at = time.monotonic() - _REPAIRS_POLL_SECONDS
         self._has_begun = False
         self._spool = Spool()
         self._reloading: dict[int, TableSchema] = {}  # each with its latest definition
@@ -57,6 +76,8 @@ class Target:
         """Reads what the target remembers of this pipeline."""
         self._begin()
         self._books.load()
+        self._histories.load()
+        self._stored_options = self._books.options()
         self._rollback()
 
     def close(self) -> None:
@@ -71,10 +92,15 @@ class Target:
         return bool(self._requested)
 
     def resume(self, followed: Mapping[int, TableSchema]) -> None:
-        """Freezes each table whose columns are not those that the consumer says it has delivered.
+        """Renames tables as --rename now asks, and freezes each whose columns are not the consumer's.
 
         Another release of the consumer may have made a different guess about them.
         """
+        if self._stored_options != self._options:
+            self._begin()
+            self._books.store_options(self._options)
+            self._tables.rename(self._tables.misnamed(followed))
+            self._commit()
         for table in list(self._books.tables.values()):
             definition = followed.get(table.id)
             if definition and table.is_followed and not table.is_frozen:
@@ -86,7 +112,10 @@ class Target:
     def start_following(self, table: TableSchema) -> None:
         if not _is_bookkeeping(table):
             self._begin()
+            is_known = table.id in self._books.tables
             self._tables.start_following(table)
+            self._pass_histories_on()
+            self._histories.start(table, has_missed_changes=is_known)
 
     def follow(self, table: TableSchema) -> None:
         if table.id in self._reloading:
@@ -94,29 +123,42 @@ class Target:
         elif not _is_bookkeeping(table):
             self._begin()
             self._tables.follow(table)
+            self._pass_histories_on()
 
     def stop_following(self, table_id: int) -> None:
         self._begin()
         if table_id in self._reloading:
-            self._finish_reload(self._reloading.pop(table_id), is_consistent=False)
+            gone = ConsumerProgress(reasons={table_id: _NOT_FOLLOWED})
+            self._finish_reload(self._reloading.pop(table_id), gone)
         self._requested.discard(table_id)
+        self._histories.stop(table_id, _NOT_FOLLOWED)
         self._tables.stop_following(table_id)
+        self._pass_histories_on()
 
-    def start_reload(self, table: TableSchema) -> None:
+    def start_reload(self, rebuild: Rebuild) -> None:
         """Every row of the table follows before the commit."""
-        if not _is_bookkeeping(table):
-            self._spool.empty(table.id)
-            self._reloading[table.id] = table
+        table, known = rebuild.table, self._books.tables.get(rebuild.table.id)
+        is_requested = table.id in self._requested
+        if _is_bookkeeping(table) or (known and known.fault and not is_requested):
+            return
+        log.warning("loading a table again", table=str(table), why=rebuild.reason)
+        self._spool.empty(table.id)
+        self._reloading[table.id] = table
+        self._reload_began = self._reload_began or time.monotonic()
+        self._histories.start_reload(table, cause=None if is_requested else rebuild.reason)
 
-    def empty(self, table: TableSchema) -> None:
-        if table.id in self._reloading:
-            self._spool.empty(table.id)
-        elif self._takes_rows(table):
-            self._begin()
-            known = self._tables.owned(table)
-            self._tables.empty(known)
-            if known.lacks_values:
-                self._books.store(replace(known, lacks_values=False))
+    def empty(self, truncation: Truncation) -> None:
+        table = truncation.table
+        with self._rejecting(table):
+            self._histories.empty(truncation)
+            if table.id in self._reloading:
+                self._spool.empty(table.id)
+            elif self._takes_rows(table):
+                self._begin()
+                known = self._tables.owned(table)
+                self._tables.empty(known)
+                if known.lacks_values:
+                    self._books.store(replace(known, lacks_values=False))
 
     def write(self, writes: Writes) -> None:
         if writes.table.id in self._reloading:
@@ -127,57 +169,82 @@ class Target:
             known = self._books.tables[writes.table.id]
             if not is_complete and not known.lacks_values:
                 self._books.store(replace(known, lacks_values=True).doubted(_LACKS_VALUES))
+        if writes.changes:
+            with self._rejecting(writes.table):
+                self._histories.write(writes.table, writes.changes)
 
-    def commit(
-        self, place: str, followed: Mapping[int, TableSchema], inconsistent: Mapping[int, str]
-    ) -> None:
-        """Ends the reloads, stores the place and commits.
-
-        `followed` has the consumer's tables, and `inconsistent` its reason for each that may differ from its
-        source. Both go by the tables' ids.
-        """
+    def commit(self, place: str, followed: Mapping[int, TableSchema], progress: ConsumerProgress) -> None:
+        """Ends the reloads, stores the place and commits. `followed` has the consumer's tables, by id."""
         while self._reloading:
-            _, definition = self._reloading.popitem()
-            self._finish_reload(definition, is_consistent=definition.id not in inconsistent)
+            self._finish_reload(self._reloading.popitem()[1], progress)
         for table in list(self._books.tables.values()):
             if table.is_followed and table.id not in followed:  # no event says so if the arguments changed
                 self.stop_following(table.id)
         self._requested.intersection_update(followed)
-        for table in list(self._books.tables.values()):
-            if table.lacks_values and table.reload is Reload.NONE and table.id in inconsistent:
-                self._begin()
-                self._books.store(table.doubted(_LACKS_VALUES))  # the daemon may be publishing them now
-            elif table.id in self._committed_in_part:
-                self._begin()
-                self._books.store(table)
-            reason = _inconsistency(self._books.tables[table.id], inconsistent.get(table.id))
-            if reason != self._books.reason(table):
-                self._begin()
-                self._books.store_reason(table, reason)
+        for table_id in progress.passed_ids & self._books.tables.keys():
+            if self._books.tables[table_id].fault is not TableFault.PAUSED:
+                self._leave_behind(table_id, TableFault.PAUSED, "the daemon has paused it")
+        self._histories.settle(followed, progress)
+        self._begin_repairs()
+        for table_id in list(self._books.tables):
+            self._store_state(self._books.tables[table_id], progress)
         self._align_types(followed)
         if self._has_begun or place != self.place:
             self._begin()
             self._books.store_place(place)
             self._commit()
         self._committed_in_part.clear()
-        self._tables.has_dropped = False
+        self._tables.has_dropped, self._reload_began = False, None
+
+    def note_rejection(self, error: RejectedRowError) -> bool:
+        """Rolls back, and tells the target's readers. True if the other tables are to go on without that one.
+
+        Make a new Target afterwards.
+        """
+        if error.table_id is None:
+            return False
+        if self._has_begun:
+            self._rollback()
+        self._begin()
+        self._books.load()
+        goes_on = self._options.on_table_fault is FaultPolicy.PAUSE
+        if goes_on and error.definition and error.table_id not in self._books.tables:
+            self._tables.follow(error.definition)
+        table = self._books.tables.get(error.table_id)
+        if table and goes_on:
+            table = table.left_behind(TableFault.REJECTED, error.what)
+            self._books.store(table)
+            self._books.store_reason(table, _inconsistency(table, None))
+            spent = time.monotonic() - (self._reload_began or time.monotonic())
+            self.retry_times[table.id] = time.monotonic() + max(_LEAST_RETRY_SECONDS, _RETRY_FACTOR * spent)
+        elif table:
+            self._books.store_reason(table, f"every table waits for it, since {error.what}")
+        self._commit()
+        return goes_on and table is not None
 
     def inconsistent(self) -> dict[str, str]:
         """Why each followed table may differ from its source, by its name there."""
         reasons = ((table, self._books.reason(table)) for table in self._books.tables.values())
         return {".".join(table.source): reason for table, reason in reasons if reason and table.is_followed}
 
-    def request_reloads(self, inconsistent: Collection[int]) -> dict[int, str]:
+    def left_behind(self) -> dict[str, TableFault]:
+        """The tables that the others have gone on without, by their names in the source."""
+        tables = self._books.tables.values()
+        return {".".join(table.source): table.fault for table in tables if table.fault and table.is_followed}
+
+    def request_reloads(self, progress: ConsumerProgress) -> dict[int, str]:
         """The tables for which to ask the consumer for a Rebuild now, each with the reason, and only once."""
-        requests = {}
-        for table in self._books.tables.values():
-            is_due = table.is_frozen or (
-                table.reload is Reload.WHEN_CONSISTENT and table.id not in inconsistent
-            )
-            if is_due and table.is_followed and table.id not in self._requested:
-                requests[table.id] = table.reload_reason
+        requests = {
+            table.id: table.reload_reason
+            for table in self._books.tables.values()
+            if table.is_followed and table.id not in self._requested and self._is_reload_due(table, progress)
+        }
         self._requested.update(requests)
         return requests
+
+    def keeps_history(self, table: TableSchema) -> bool:
+        """Whether writes to the table must carry their changes. Another thread may call it."""
+        return self._histories.is_wanted(table)
 
     def prepared(self, writes: Writes) -> Writes:
         """Does the part of a write that needs no server. Another thread may call it."""
@@ -186,6 +253,60 @@ class Target:
     def interrupt(self) -> None:
         """From another thread, makes the statement that is running fail."""
         self._database.interrupt()
+
+    # The state of each table
+
+    def _store_state(self, table: TargetTable, progress: ConsumerProgress) -> None:
+        after = table
+        if table.reload is Reload.NONE and table.is_followed:
+            if table.lacks_values and table.id in progress.reasons:
+                after = table.doubted(_LACKS_VALUES)  # the daemon may be publishing them now
+            elif self._histories.awaits_reload(table.id):
+                after = table.frozen("its history is to be read from its topic")
+        if after is not table or table.id in self._committed_in_part:
+            self._begin()
+            self._books.store(after)
+        waits = table.id in progress.paused_ids
+        reason = _ALL_WAIT if waits else _inconsistency(after, progress.reasons.get(table.id))
+        if reason != self._books.reason(table):
+            self._begin()
+            self._books.store_reason(table, reason)
+
+    def _is_reload_due(self, table: TargetTable, progress: ConsumerProgress) -> bool:
+        if table.fault is TableFault.PAUSED:  # what it missed is behind the others' position, and comes late
+            return table.id not in progress.passed_ids and progress.caught_up
+        if table.fault is TableFault.REJECTED:
+            return time.monotonic() >= self.retry_times.get(table.id, 0)
+        return table.is_frozen or (
+            table.reload is Reload.WHEN_CONSISTENT and table.id not in progress.reasons
+        )
+
+    def _leave_behind(self, table_id: int, fault: TableFault, reason: str) -> None:
+        self._begin()
+        self._books.store(self._books.tables[table_id].left_behind(fault, reason))
+        self._histories.suspend(table_id)
+        self._requested.discard(table_id)
+
+    def _begin_repairs(self) -> None:
+        """Asks for a reload of each table in which a check, by any process, has found a difference."""
+        if time.monotonic() - self._repairs_polled_at < _REPAIRS_POLL_SECONDS:
+            return
+        self._repairs_polled_at, was_idle = time.monotonic(), not self._has_begun
+        if not self._database.may_have_changed():
+            return
+        self._begin()
+        differing = self._books.awaiting_repair()
+        for table_id in differing:
+            self._books.store_repair_begun(table_id)
+            if table := self._books.tables.get(table_id):
+                self._books.store(table.doubted("it differs from its topic"))
+        if was_idle and not differing:
+            self._rollback()
+
+    def _pass_histories_on(self) -> None:
+        for earlier, heir in self._tables.successions:
+            self._histories.inherit(earlier, heir)
+        self._tables.successions.clear()
 
     # Transactions
 
@@ -209,6 +330,7 @@ class Target:
         for table_id in self._tables.touched & self._books.tables.keys():
             self._books.store_for_restart(self._books.tables[table_id], _IN_PARTS)
             self._committed_in_part.add(table_id)
+        self._histories.store(to_reload=self._books.tables)
         if self.place:
             self._books.store_place(self.place)
         self._commit()
@@ -220,7 +342,12 @@ class Target:
             cause = self._database.rejection(error)
             if cause is None:
                 raise
-            raise _rejected("a row in a check that was deferred to the commit", cause) from None
+            name = self._database.rejecting_table(error)
+            table = next((each for each in self._books.tables.values() if each.location == name), None)
+            row = f"a row of {table}" if table else "a row"
+            rejected = _rejected(f"{row} in a check that was deferred to the commit", cause, None)
+            rejected.table_id = table.id if table else None
+            raise rejected from None
         self._end()
 
     def _rollback(self) -> None:
@@ -248,9 +375,12 @@ class Target:
         known = self._books.tables.get(table.id)
         return not _is_bookkeeping(table) and not (known and known.is_frozen)
 
-    def _finish_reload(self, table: TableSchema, *, is_consistent: bool) -> None:
+    def _finish_reload(self, table: TableSchema, progress: ConsumerProgress) -> None:
         self._begin()
-        self._tables.reset(table)
+        is_consistent = table.id not in progress.reasons
+        with self._rejecting(table):
+            self._tables.reset(table)
+            self._histories.finish_reload(table, lambda: self._spool.parts(table), progress)
         retyped = self._spool.retyped(table)
         while True:
             try:
@@ -280,9 +410,18 @@ class Target:
             cause = self._database.rejection(error)
             if cause is None:
                 raise
-            raise _rejected(
-                self._find_rejected(writes, cause, is_reload=retyped is not None), cause
-            ) from None
+            row = self._find_rejected(writes, cause, is_reload=retyped is not None)
+            raise _rejected(row, cause, writes.table) from None
+
+    @contextmanager
+    def _rejecting(self, table: TableSchema) -> Iterator[None]:
+        try:
+            yield
+        except self._database.error as error:
+            cause = self._database.rejection(error)
+            if cause is None:
+                raise
+            raise _rejected(f"a change to {table} or to its history", cause, table) from None
 
     def _write(self, writes: Writes, retyped: Collection[int] | None = None) -> bool:
         while True:
@@ -309,10 +448,7 @@ class Target:
                 column=unfit.column.name,
                 was=unfit.column.type,
             )
-        wider = replace(unfit.column, type=unfit.wider, is_widened=is_text)
-        after = replace(
-            table, columns=tuple(wider if each == unfit.column else each for each in table.columns)
-        )
+        after = table.widened(unfit.column, unfit.wider, self._database.text_type)
         if unfit.calls_for_reload and not is_empty:
             after = after.doubted(f"column {unfit.column.source_name} became text")
         self._tables.migrate(table, after, is_empty=is_empty)
@@ -349,6 +485,8 @@ def _inconsistency(table: TargetTable, consumers_reason: str | None) -> str | No
     """Why the table may differ from its source, or None if it is known not to."""
     if not table.is_followed:
         return _NOT_FOLLOWED
+    if table.fault:
+        return f"the other tables go on without it, since {table.reload_reason}"
     if table.is_frozen:
         return f"it stays as it is until it is loaded again, since {table.reload_reason}"
     if consumers_reason:
@@ -362,14 +500,16 @@ def _has_enum(table: TableSchema) -> bool:
     return any((column.type.element or column.type).kind == "enum" for column in table.columns)
 
 
-def _rejected(row: str, cause: str) -> RejectedRowError:
-    return RejectedRowError(
+def _rejected(row: str, cause: str, table: TableSchema | None) -> RejectedRowError:
+    error = RejectedRowError(
         f"the target rejects {row}: {cause}",
         why="Nothing is lost: the mirror goes on from the same place when it is started again.",
         fix="change or drop what rejects it in the target, such as a constraint or a trigger",
     )
+    error.table_id, error.definition = table.id if table else None, table
+    return error
 
 
 def _is_bookkeeping(table: TableSchema) -> bool:
     """Whether this is one of a mirror's own tables, which a source has if it is itself a target."""
-    return table.schema == bookkeeping.SCHEMA and table.name in (bookkeeping.PLACES, bookkeeping.TABLES)
+    return table.schema == bookkeeping.SCHEMA and table.name in bookkeeping.OWN_TABLES

@@ -1,0 +1,304 @@
+"""Reads what one table's topic holds at a place, without the merge, so that its result can be checked.
+
+Nothing here knows of commit order or of migrations. A keyed table's rows are the last record of each key
+before the place's offsets. A keyless table's are the sum of its records since the last truncate record. The
+records wait in an unlinked file, so memory stays flat.
+"""
+
+import enum
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+from walferry.consumer.cluster import KafkaCluster
+from walferry.consumer.definitions import DefinitionHistory
+from walferry.consumer.events import Stopped, Values
+from walferry.consumer.place import Place, load_place
+from walferry.consumer.progress import CheckpointSummary
+from walferry.consumer.rows import RowDecoder
+from walferry.consumer.tables import TableSchema, table_schema
+from walferry.errors import OutageError
+from walferry.kafka.partitions import Compaction
+from walferry.records import header
+from walferry.records.reading.converters import MISFITS
+from walferry.records.reading.values import UNAVAILABLE
+from walferry.settings import ConsumerSettings, load
+from walferry.watchdog import Watchdog
+
+_SETTINGS = ("WALFERRY_NAME", "WALFERRY_KAFKA_", "WALFERRY_SCHEMA_REGISTRY_")
+_PATIENCE_SECONDS = 120
+_BEYOND = -1  # in place of the offset of a record that follows the place
+_WITHOUT_ROW = frozenset((header.DELETE, header.MOVED_FROM, header.SWEPT, header.SWEPT_OLD_KEY))
+_RECORDS = """
+    PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;
+    CREATE TABLE records (number INTEGER, key BLOB, at INTEGER, header BLOB, reread BLOB, value BLOB)"""
+
+
+class Count(enum.IntEnum):
+    """How often a row counts."""
+
+    REMOVED = -1
+    """A keyless table has one such row less."""
+    UNKNOWN = 0
+    """The topic no longer shows what this row's key had at the place. Only the key's values are given."""
+    PRESENT = 1
+
+
+class NotComparableError(Exception):
+    """The topic cannot tell what the table should hold. The text says why."""
+
+
+class OverBudgetError(Exception):
+    """The topic has more bytes than may be read."""
+
+
+class TopicScan:
+    """Reads the topics of some pipelines, one table at a time. It connects at its first read."""
+
+    def __init__(self, environ: Mapping[str, str], pipelines: Sequence[str], *, text: bool) -> None:
+        self.bytes_read = 0
+        """By the latest call of `rows`."""
+        ours = {name: value for name, value in environ.items() if name.upper().startswith(_SETTINGS)}
+        self._settings = load({**ours, "WALFERRY_NAME": pipelines[0]}, ConsumerSettings)
+        self._pipelines, self._text = pipelines, text
+        self._watchdog = Watchdog(self._settings.stall_seconds)
+        self._history = DefinitionHistory(*pipelines)
+
+    @cached_property
+    def _cluster(self) -> KafkaCluster:
+        return KafkaCluster(self._settings, self._watchdog)
+
+    def close(self) -> None:
+        if "_cluster" in vars(self):
+            self._cluster.close()
+
+    def stop(self) -> None:
+        """From another thread, makes the read that is under way raise Stopped."""
+        self._watchdog.failure = Stopped()
+
+    def place(self, text: str) -> Place:
+        return load_place(text, *self._pipelines)
+
+    def definition(self, place: Place, table_id: int) -> TableSchema:
+        """The table as it had been described at the place."""
+        version = place.tables[table_id].version.encode() if table_id in place.tables else b""
+        if version not in self._history.versions:
+            self._read_definitions()
+        if version not in self._history.versions:
+            raise NotComparableError("the schema topic does not describe it")
+        return self._decoder(version).table
+
+    def rows(self, place: Place, table_id: int, most_bytes: float) -> Iterator[tuple[Count, Values, int]]:
+        """Each row under that definition, with its count and the size of its record."""
+        table = self.definition(place, table_id)
+        is_heir = any(table_id in each.heirs(table.topic) for each in self._read_definitions())
+        reader = _RowReader(self._decoder, self._history, place, table_id, is_heir=is_heir)
+        self.bytes_read = 0
+        try:
+            with closing(sqlite3.connect("")) as file:
+                file.executescript(_RECORDS)
+                has_expired = self._fetch(place, table, file, most_bytes)
+                for row in reader.keyed(file) if table.key else reader.keyless(file, has_expired=has_expired):
+                    self._watchdog.check()
+                    yield row
+        except sqlite3.OperationalError as error:
+            raise OutageError(
+                f"the scratch file in which a topic is compared cannot be used: {error}",
+                fix="set TMPDIR to a writable folder with room for twice that topic's records",
+                reason="target",
+            ) from None
+        except MISFITS:
+            raise NotComparableError("its topic has a record that fits none of its definitions") from None
+
+    def _read_definitions(self) -> list[CheckpointSummary]:
+        checkpoints = [self._cluster.checkpoint(name) for name in self._pipelines]
+        for topic in {each.schema_topic for each in checkpoints if each.schema_topic}:
+            self._history.add(topic, self._cluster.definitions(topic))
+        return checkpoints
+
+    def _decoder(self, version: bytes) -> RowDecoder:
+        definition = self._history.versions[version]
+        record = self._history.numbered(definition)
+        table = table_schema(definition.oid, record, is_guess=False)
+        return RowDecoder(table, record, definition.version, self._cluster.registry, text=self._text)
+
+    def _fetch(self, place: Place, table: TableSchema, file: sqlite3.Connection, most_bytes: float) -> bool:
+        """Stores the records before the place, and says whether earlier ones have expired."""
+        cluster, topic = self._cluster, table.topic
+        layouts, known = cluster.layouts([topic]), place.topics.get(topic)
+        layout = layouts.get(topic)
+        if not known or not layout or (known.id, len(known.offsets)) != (layout.id, layout.partitions):
+            raise NotComparableError(f"topic {topic} has been deleted or changed since it was read")
+        first, stops = cluster.beginnings(layouts)[topic], dict(enumerate(known.offsets))
+        policy = cluster.compaction([topic]).get(topic, Compaction(expires=True))
+        has_expired = any(first.values()) and (policy is None or policy.expires)
+        if (has_expired and table.key) or any(first[number] > stop for number, stop in stops.items()):
+            raise NotComparableError("some of its records have expired")
+        if table.key and policy and time.time() - place.time > policy.lag_seconds:
+            stops = cluster.ends(layouts)[topic]  # compaction may have removed what these records replace
+        for messages in self._messages(topic, first, stops):
+            records = []
+            for message in messages:
+                number, at, value = message.partition(), message.offset(), message.value()
+                if at < stops[number]:
+                    key, headers = message.key(), dict(message.headers() or ())
+                    content, reread = headers.get(header.NAME, b""), headers.get(header.REREAD)
+                    at = at if at < known.offsets[number] else _BEYOND
+                    records.append((number, key, at, content, reread, value))
+                    self.bytes_read += len(key or b"") + len(value or b"")
+            file.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", records)
+            if self.bytes_read > most_bytes:
+                raise OverBudgetError
+        return has_expired
+
+    def _messages(
+        self, topic: str, first: Mapping[int, int], stops: Mapping[int, int]
+    ) -> Iterator[Sequence[Any]]:
+        unread = {number for number, stop in stops.items() if first[number] < stop}
+        if not unread:
+            return
+        with closing(self._cluster.fetcher()) as fetcher:
+            for number in unread:
+                fetcher.start(topic, number, first[number])
+            progressed = time.monotonic()
+            while unread:
+                self._watchdog.check()
+                messages, ends = fetcher.poll()
+                reached = {message.partition(): message.offset() + 1 for message in messages}
+                reached.update((number, offset) for _, number, offset in ends)
+                yield messages
+                for number in unread & reached.keys():
+                    progressed = time.monotonic()
+                    if reached[number] >= stops[number]:
+                        unread.remove(number)
+                        fetcher.stop(topic, number)
+                if time.monotonic() - progressed > _PATIENCE_SECONDS:
+                    raise OutageError(f"topic {topic} could not be read to its end", reason="kafka")
+
+
+class _RowReader:
+    """Decodes stored records into rows of one definition. Columns are matched by name alone."""
+
+    def __init__(
+        self,
+        decoder_of: Callable[[bytes], RowDecoder],
+        history: DefinitionHistory,
+        place: Place,
+        table_id: int,
+        *,
+        is_heir: bool,
+    ) -> None:
+        self._decoder_of, self._history, self._is_heir = decoder_of, history, is_heir
+        self._present = decoder_of(place.tables[table_id].version.encode())
+        self._decoders: dict[bytes, RowDecoder | None] = {}
+        self._lsn = header.lsn_of(place.position)
+
+    def keyed(self, file: sqlite3.Connection) -> Iterator[tuple[Count, Values, int]]:
+        last = "SELECT max(at), number, key, header, reread, value FROM records WHERE key IS NOT NULL"
+        for at, number, key, content, reread, value in file.execute(f"{last} GROUP BY number, key"):
+            if at == _BEYOND:
+                yield from self._unknown(key, content)
+                continue
+            row, _ = self._images(content, key, value)
+            if row is None:
+                continue
+            if not content[header.KIND : header.KIND + 1].islower() and UNAVAILABLE in row:
+                row = self._completed(row, file, number, key, at)
+            # A value that was read after the place may be newer than the one that belongs there.
+            if row is None or (reread and header.parse_reread(reread)[0] >= self._lsn):
+                yield from self._unknown(key, content)
+            else:
+                yield Count.PRESENT, row, len(value)
+
+    def keyless(self, file: sqlite3.Connection, *, has_expired: bool) -> Iterator[tuple[Count, Values, int]]:
+        candidates = "SELECT rowid, header, value FROM records WHERE header = x'' OR substr(header, ?, 1) = ?"
+        start = 0
+        for row_id, content, value in file.execute(candidates, [header.KIND + 1, bytes([header.TRUNCATE])]):
+            if self._kind(content, None, value) == header.TRUNCATE:
+                start = row_id
+        if has_expired and not start:
+            raise NotComparableError("some of its records have expired")
+        last_order = b""
+        later = "SELECT header, value FROM records WHERE rowid > ? ORDER BY rowid"
+        for content, value in file.execute(later, [start]):
+            order = content[header.ORDER]
+            if order and not order.endswith(header.LANDED):
+                if order <= last_order:  # it was published twice
+                    continue
+                last_order = order
+            new, old = self._images(content, None, value)
+            if UNAVAILABLE in (*(new or ()), *(old or ())):
+                raise NotComparableError("it has no key, and its records leave values out")
+            if new is not None:
+                yield Count.PRESENT, new, len(value)
+            if old is not None:
+                yield Count.REMOVED, old, len(value)
+
+    def _completed(
+        self, row: Values, file: sqlite3.Connection, number: int, key: bytes, at: int
+    ) -> Values | None:
+        """The row with the values that it leaves out, if the key's earlier records have them."""
+        file.execute("CREATE INDEX IF NOT EXISTS by_key ON records (number, key, at)")
+        query = "SELECT header, value FROM records WHERE number = ? AND key = ? AND at BETWEEN 0 AND ?"
+        for content, value in file.execute(f"{query} ORDER BY at DESC", [number, key, at - 1]):
+            earlier, _ = self._images(content, key, value)
+            if earlier is None:
+                return None
+            row = tuple(old if new is UNAVAILABLE else new for new, old in zip(row, earlier, strict=True))
+            if UNAVAILABLE not in row:
+                return row
+        return None
+
+    def _unknown(self, key: bytes, content: bytes) -> Iterator[tuple[Count, Values, int]]:
+        decoder, table = self._decoder(content), self._present.table
+        if decoder and decoder.record.key_form == self._present.record.key_form:
+            values = dict(zip(table.key, decoder.change(header.SWEPT, key, None).old_key or (), strict=True))
+            yield Count.UNKNOWN, tuple(values.get(column.name) for column in table.columns), len(key)
+
+    def _decoder(self, content: bytes) -> RowDecoder | None:
+        """None for another table's record."""
+        version = content[header.VERSION]
+        if version not in self._decoders:
+            definition = self._history.versions.get(version)
+            if definition is None:
+                self._decoders[version] = self._present
+            elif definition.oid == self._present.table.id or self._is_heir:
+                self._decoders[version] = self._decoder_of(version)
+            else:
+                self._decoders[version] = None
+        return self._decoders[version]
+
+    def _kind(self, content: bytes, key: bytes | None, value: bytes | None) -> int | None:
+        decoder = self._decoder(content)
+        if decoder is None:
+            return None
+        return decoder.guess_kind(key, value) if decoder is self._present else content[header.KIND]
+
+    def _images(
+        self, content: bytes, key: bytes | None, value: bytes | None
+    ) -> tuple[Values | None, Values | None]:
+        """The row after the record, and the one before it if the table has no key."""
+        kind = None if value is None else self._kind(content, key, value)
+        decoder = self._decoder(content)
+        if kind is None or decoder is None or (key is not None and header.plain(kind) in _WITHOUT_ROW):
+            return None, None
+        change = decoder.change(kind, key, value)
+        new, old = change.values, change.old_values if key is None else None
+        if decoder.version == self._present.version:
+            return new, old
+        return self._by_name(decoder.table, new), self._by_name(decoder.table, old)
+
+    def _by_name(self, written: TableSchema, row: Values | None) -> Values | None:
+        """A value that was written under another type is given as text."""
+        if row is None:
+            return None
+        cells = {column.name: (column, value) for column, value in zip(written.columns, row, strict=True)}
+        values = []
+        for wanted in self._present.table.columns:
+            column, value = cells.get(wanted.name, (wanted, None))
+            is_alike = value is None or value is UNAVAILABLE or column.type.name == wanted.type.name
+            values.append(value if is_alike else column.text(value))
+        return tuple(values)

@@ -1,0 +1,157 @@
+"""Histories and names, from events that need no pipeline."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from decimal import Decimal
+
+import pytest
+
+from tests.integration.mirror.events import apply, delete, insert, new, reload, table, update
+from walferry.consumer import UNAVAILABLE, SchemaChange, SetupError, Truncation
+from walferry.mirror import applying
+from walferry.mirror.options import MirrorOptions
+from walferry.records import header
+
+ITEMS = table("items", {"id": "int4", "v": "text", "body": "text"})
+KEPT = {"history": ("*",)}
+
+
+def at(second, *events, is_copied=False):
+    """The events of one transaction, whose position is its time."""
+    stamped = []
+    for ordinal, event in enumerate(events, 1):
+        order = header.order_at(1, second, 0 if is_copied else ordinal)
+        content = header.written(order, header.UPDATE, "", second * 10**6)
+        if isinstance(event, Truncation):
+            stamped.append(replace(event, header=content))
+        else:
+            event.header = content
+            stamped.append(event)
+    return stamped
+
+
+def versions(target, columns, name="items"):
+    times = "date_part('epoch', _valid_from)::int, date_part('epoch', _valid_to)::int"
+    return target.rows(f"SELECT {columns}, {times} FROM public.{name}_history ORDER BY _lsn, 1")
+
+
+@pytest.mark.parametrize("key", [("id",), ()], ids=["keyed", "keyless"])
+@pytest.mark.parametrize("part_bytes", [500, 10**6])
+def test_random_transactions_give_each_state_wherever_they_are_cut(target, monkeypatch, key, part_bytes):
+    monkeypatch.setattr(applying, "PART_BYTES", part_bytes)
+    items, chance = replace(ITEMS, key=key), random.Random(3)
+    rows, states, batches = {}, {}, [[new(items)]]
+    for second in range(1, 26):
+        events = []
+        for _ in range(chance.randint(1, 4)):
+            one, other = chance.randrange(5), chance.randrange(5)
+            old, value = rows.pop(one, None), chance.choice(["a", "b", None])
+            if old is None:
+                rows[one] = (one, value, f"body {second}")
+                events.append(insert(items, *rows[one]))
+            elif chance.random() < 0.08:
+                rows.clear()
+                events.append(Truncation(items))
+            elif chance.random() < 0.3:
+                events.append(delete(items, *(old[:1] if key else old)))
+            else:
+                other = one if other in rows else other
+                rows[other] = (other, value, old[2])
+                moved = (one,) if key and other != one else None
+                events.append(
+                    update(items, other, value, UNAVAILABLE, old_key=moved, old=None if key else old)
+                )
+        if chance.random() < 0.2:
+            batches.append([])
+        batches[-1] += at(second, *events)
+        states[second] = Counter(rows.values())
+    apply(target.url, *batches, **KEPT)
+    held = versions(target, "id, v, body")
+    assert [each for each in held if each[3] == each[4]] == []
+    for second, state in states.items():
+        assert Counter(each[:3] for each in held if each[3] <= second < (each[4] or 99)) == state, second
+
+
+def test_what_a_topic_lost_ends_its_versions_erases_nothing_and_is_recorded_as_a_gap(target):
+    first = at(10, insert(ITEMS, 1, "a", None), insert(ITEMS, 2, "b", None), insert(ITEMS, 3, "c", None))
+    apply(target.url, [new(ITEMS), *first], **KEPT)
+    apply(target.url, reload(ITEMS, first[0], *at(30, update(ITEMS, 3, "d", None))), **KEPT)
+    *_, lost, _, _ = held = versions(target, "id, v")
+    assert held == [(1, "a", 10, None), (2, "b", 10, lost[3]), (3, "c", 10, 30), (3, "d", 30, None)]
+    [(begun, ended)] = target.rows(
+        "SELECT date_part('epoch', gap_from), date_part('epoch', gap_to) FROM walferry.mirror_history_gaps"
+    )
+    assert begun <= 10 < 30 < lost[3] <= ended + 1
+
+
+@pytest.mark.parametrize(
+    ("old", "later", "value", "kept"),
+    [
+        ("numeric(4,1)", "numeric(8,2)", Decimal("1.5"), Decimal("1.50")),
+        ("numeric(4,2)", "numeric", Decimal("1.25"), Decimal("1.25")),
+        ("numeric(4,2)", "numeric(4,1)", Decimal("1.25"), "1.25"),
+        ("text", "int4", "7", 7),
+        ("text", "int4", "seven", "seven"),
+        ("int4", "uuid", 7, "7"),
+    ],
+)
+def test_a_retyped_column_is_converted_only_if_no_version_changes(target, old, later, value, kept):
+    before, after = (table("items", {"id": "int4", "v": kind}) for kind in (old, later))
+    events = [new(before), *at(1, insert(before, 1, value)), *at(2, delete(before, 1))]
+    apply(target.url, [*events, SchemaChange(before, after)], **KEPT)
+    assert versions(target, "v") == [(kept, 1, 2)]
+
+
+def test_a_table_that_is_dropped_and_made_again_continues_its_history(target):
+    again = table("items", {"v": "text", "id": "int4", "_lsn": "text"}, oid=2)
+    apply(target.url, [new(ITEMS), *at(1, insert(ITEMS, 1, "a", "old"))], **KEPT)
+    copied = at(5, insert(again, "b", 1, "own"), is_copied=True)
+    apply(target.url, [new(again), *copied, SchemaChange(ITEMS, None)], reload(again, *copied), **KEPT)
+    assert versions(target, "v, body, _lsn_2") == [("a", "old", None, 1, 5), ("b", None, "own", 5, None)]
+
+
+def test_a_history_never_takes_a_mirrored_tables_name(target):
+    with pytest.raises(SetupError, match=r"history would be called public\.items_history"):
+        apply(
+            target.url, [new(table("items_history", {"id": "int4"}, oid=2)), new(ITEMS)], history=("items",)
+        )
+
+
+def test_sources_share_a_target_and_a_changed_option_renames_without_a_reload(target):
+    other = table("other", {"id": "int4"}, oid=2)
+    for region in ("eu", "us"):
+        events = [new(ITEMS), insert(ITEMS, 1, region, None), new(other)]
+        apply(target.url, events, pipeline=region, renames=(f"public.*={region}.{{table}}",))
+    swapped = ("items=eu.other", "other=eu.items")
+    assert apply(target.url, [insert(ITEMS, 2, "more", None)], pipeline="eu", renames=swapped) == []
+    assert target.rows("SELECT v FROM eu.other ORDER BY id") == [("eu",), ("more",)]
+    assert apply(target.url, [], pipeline="us", renames=()) == []
+    assert target.rows("SELECT v FROM public.items") == [("us",)]
+
+    with pytest.raises(SetupError, match=r"public.\w+ and public.\w+ would both be called eu.one"):
+        apply(target.url, [], pipeline="eu", renames=("*=eu.one",))
+    with pytest.raises(SetupError, match=r"already has public\.items"):
+        apply(target.url, [], pipeline="eu", renames=())
+    assert target.value("SELECT count(*) FROM eu.other") == 2
+
+
+@pytest.mark.parametrize(
+    ("rule", "name"),
+    [
+        ("sales.*=eu.{table}", ("eu", "a.b")),
+        (' Sales.* = "Eu 1" . {Schema}_{TABLE} ', ("Eu 1", "sales_a.b")),
+        ("re:sales.(?=a).*=old_{table}", ("sales", "old_a.b")),
+        ("public.*=eu.{table}", ("sales", "a.b")),
+    ],
+)
+def test_a_template_is_read_as_people_type_it(rule, name):
+    assert MirrorOptions(renames=(rule,)).target_name(("sales", "a.b")) == name
+
+
+@pytest.mark.parametrize(
+    "rule", ["eu.{table}", "*=", "=eu.t", "*=eu.{name}", "*=a.b.c", "*=eu.", "*=" + "x" * 64]
+)
+def test_a_mistake_in_a_template_is_refused(rule):
+    with pytest.raises(SetupError, match="--rename"):
+        MirrorOptions(renames=(rule,)).target_name(("public", "t"))
