@@ -7,6 +7,7 @@ from uuid import UUID
 import pytest
 
 from tests.integration.mirror.events import apply, delete, insert, new, reasons, reload, table, update
+from tests.support.waiting import wait_until
 from walferry.consumer import (
     UNAVAILABLE,
     ColumnType,
@@ -284,3 +285,17 @@ def test_a_target_that_is_itself_published_takes_every_kind_of_change(replica):
     assert replica.rows("SELECT id, n, pipeline FROM keyed, keyless, walferry.mirror_places") == [
         (2, 2, "shop")
     ]
+
+
+def test_one_update_of_a_keyless_table_does_not_read_all_of_it_even_after_a_migration(replica):
+    log = table("log", {"n": "int4", "note": "text", "data": "json"}, key=())
+    later = table("log", {"note": (2, "text"), "data": (3, "json")}, key=())
+    rows = [insert(log, n, f"note {n}", "{}") for n in range(5000)]
+    updates = [[update(log, n, "new", "{}", old=(n, f"note {n}", "{}"))] for n in range(10)]
+    deletes = [[delete(later, f"note {n}", "{}")] for n in range(10, 20)]
+    apply(replica.url, [new(log), *rows], *updates, [SchemaChange(log, later)], *deletes)
+    statistics = """SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables
+        WHERE relname = 'log' AND n_tup_del = 20"""
+    rows_read = wait_until(lambda: replica.value(statistics), "the statistics")
+    assert rows_read < 3 * len(rows)  # the index is built twice
+    assert replica.rows("SELECT count(*), count(*) FILTER (WHERE note = 'new') FROM log") == [(4990, 10)]

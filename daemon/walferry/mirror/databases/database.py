@@ -307,10 +307,10 @@ class TargetDatabase(ABC):
             )
         return not lost
 
-    def delete_equal_rows(self, table: TargetTable, staged: str) -> int:
+    def delete_equal_rows(self, table: TargetTable, staged: str, candidates: str = "true") -> int:
         """Deletes one row for each staged one, and says how many it found.
 
-        Rows are compared as text, since json has no equality.
+        Rows are compared as text, since json has no equality. `candidates` is a condition that they all meet.
         """
         name = self.sql_name(table.schema, table.name)
         old = ", ".join(["''", *(f"c{at}::text" for at in range(len(table.columns)))])
@@ -321,6 +321,7 @@ class TargetDatabase(ABC):
                 FROM {name} t
                 JOIN (SELECT ARRAY[{old}] AS image, count(*) AS copies FROM {staged} GROUP BY 1) s
                     ON s.image = ARRAY[{present}]
+                WHERE {candidates}
             ) equal WHERE nth <= copies)""")
 
     def has_staged_key(self, table: TargetTable) -> str:

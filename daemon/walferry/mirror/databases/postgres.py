@@ -347,9 +347,13 @@ class PostgresDatabase(TargetDatabase):
         if self.modify(f"UPDATE {name} t SET {values} FROM {rows} s WHERE {same}") < count:
             self.insert(table, rows, f"WHERE NOT EXISTS (SELECT FROM {name} t WHERE {same})")
 
-    def delete_equal_rows(self, table: TargetTable, staged: str) -> int:
-        with self.hash_joins():  # here there is no index
-            return super().delete_equal_rows(table, staged)
+    def delete_equal_rows(self, table: TargetTable, staged: str, candidates: str = "true") -> int:
+        candidates = postgres_tables.indexed_candidates(self, table, staged) or candidates
+        self.execute("SET LOCAL enable_seqscan = off")  # the index has no statistics at first
+        with self.hash_joins():
+            deleted = super().delete_equal_rows(table, staged, candidates)
+        self.execute("SET LOCAL enable_seqscan = on")
+        return deleted
 
     def prepared(self, writes: Writes) -> Writes:
         rows = _FormattedRows(writes.rows)

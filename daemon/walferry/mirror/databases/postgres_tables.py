@@ -1,6 +1,10 @@
 """Creating and altering the tables of a PostgreSQL target."""
 
+import re
 import secrets
+from collections.abc import Sequence
+
+import psycopg
 
 from walferry.mirror.databases.database import TargetDatabase
 from walferry.mirror.databases.postgres_views import views_remade
@@ -10,6 +14,12 @@ from walferry.mirror.model.shapes import TargetMigration, TargetTable, quoted
 # unlike a comment nobody has a reason to replace it.
 _MARK = "mirrored_by_walferry"
 _KEY_PREFIX = "walferry_key_"  # the usual name, <table>_pkey, could be that of a table that is mirrored later
+_ROWS_PREFIX = "walferry_rows_"
+_HASHABLE = re.compile(
+    r"(bool|int[248]|oid|uuid|bytea|text|varchar|bpchar|date|time|timestamp|timestamptz|numeric|float[48]"
+    r"|jsonb)(\(.*\))?"
+)
+_MOST_HASHED_COLUMNS = 16
 
 
 def create(database: TargetDatabase, table: TargetTable) -> None:
@@ -32,6 +42,11 @@ def migrate(database: TargetDatabase, migration: TargetMigration) -> None:
     def alter(action: str) -> None:
         database.execute(f"ALTER TABLE {name} {action}")
 
+    if not migration.before.key and (
+        migration.before.columns != migration.after.columns or migration.after.key
+    ):
+        for index in _row_indexes(database, name):
+            database.execute(f"DROP INDEX {index}")
     if migration.changes_key:
         _drop_key(database, name, migration.before)
     for column in migration.dropped:
@@ -79,6 +94,39 @@ def _retype(database: TargetDatabase, table: str, migration: TargetMigration) ->
 def key_hash(value: str) -> str:
     """SQL for what the index of a table without a primary key holds. It takes nulls and any length."""
     return f"hash_array(ARRAY[{value}])"
+
+
+def indexed_candidates(database: TargetDatabase, table: TargetTable, staged: str) -> str | None:
+    """A condition by which an index finds the rows of a keyless table `t` that may equal the staged ones.
+
+    The index is made at the first call, since most such tables only grow.
+    """
+    hashable = [at for at, column in enumerate(table.columns) if _HASHABLE.fullmatch(column.type)]
+    places, name = hashable[:_MOST_HASHED_COLUMNS], quoted(*table.location)
+    if not places:
+        return None
+    columns = [quoted(table.columns[at].name) for at in places]
+    if not _row_indexes(database, name):
+        database.execute("SAVEPOINT indexing")
+        try:
+            index = f"{_ROWS_PREFIX}{secrets.token_hex(6)}"
+            database.execute(f"CREATE INDEX {index} ON {name} ({_row_hash(columns)})")
+        except psycopg.errors.ObjectInUse:  # a deferred constraint of the user's has yet to be checked
+            database.execute("ROLLBACK TO indexing")
+        database.execute("RELEASE indexing")
+    wanted = _row_hash([f"c{at}" for at in places])
+    return f"{_row_hash([f't.{each}' for each in columns])} = ANY (ARRAY(SELECT {wanted} FROM {staged}))"
+
+
+def _row_hash(values: Sequence[str]) -> str:
+    terms = (f"{key_hash(value)}::bigint * {factor}" for factor, value in enumerate(values, 1))
+    return f"({' + '.join(terms)})"
+
+
+def _row_indexes(database: TargetDatabase, table: str) -> list[str]:
+    indexes = """SELECT indexrelid::regclass::text FROM pg_index JOIN pg_class ON oid = indexrelid
+        WHERE indrelid = $1::regclass AND starts_with(relname, $2)"""
+    return [index for (index,) in database.execute(indexes, [table, _ROWS_PREFIX])]
 
 
 def _drop_key(database: TargetDatabase, table: str, before: TargetTable) -> None:
