@@ -70,7 +70,7 @@ NOTE_DOUBTS = """
     CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS
         'BEGIN INSERT INTO public.doubts VALUES (NEW.table_name, NEW.inconsistent); RETURN NULL; END';
     CREATE TRIGGER note AFTER INSERT OR UPDATE ON walferry.mirror_tables
-        FOR EACH ROW WHEN (NEW.inconsistent IS NOT NULL) EXECUTE FUNCTION note()
+        FOR EACH ROW WHEN (NEW.inconsistent NOT LIKE '%every table waits for it') EXECUTE FUNCTION note()
 """
 
 

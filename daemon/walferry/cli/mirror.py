@@ -220,7 +220,7 @@ def _showing_progress(health: "MirrorHealth") -> Iterator[None]:
 
 def _progress_of(health: "MirrorHealth") -> tuple[str, float]:
     progress, label = health.progress, f"{health.rows:,} rows written"
-    if health.state not in ("mirroring", "waiting") or progress is None:
+    if health.state != "mirroring" or progress is None:
         return f"{label}; {health.state}", 0
     if progress.paused:
         label += f"; waiting for {', '.join(progress.paused)}, which the daemon has paused"

@@ -23,7 +23,7 @@ from walferry.mirror.model.shapes import TableFault
 
 log = structlog.get_logger()
 
-MirrorState = Literal["starting", "standby", "mirroring", "waiting", "retrying"]
+MirrorState = Literal["starting", "standby", "mirroring", "retrying"]
 
 
 class MirrorHealth:
@@ -114,7 +114,7 @@ class MirrorHealth:
 
     def committed(self, written: Mapping[str, int], progress: ConsumerProgress) -> None:
         self._committed = progress
-        self.enter("waiting" if progress.paused else "mirroring")
+        self.enter("mirroring")
         for table, rows in written.items():
             counter = self._rows.labels(table) if self._table_label else self._rows
             counter.inc(rows)
@@ -157,8 +157,9 @@ class MirrorHealth:
             case "/readyz":
                 status = 200 if state in ("mirroring", "standby") else 503
                 text = f"{state}: {error}" if error else state
-                if state == "waiting":
-                    text = f"waiting for {', '.join(self.waiting)}, which the daemon has paused"
+                paused = self._committed.paused if self._committed else ()
+                if paused and state == "mirroring":
+                    status, text = 503, f"waiting for {', '.join(paused)}, which the daemon has paused"
             case _:
                 status, text = 404, "there are /metrics, /healthz, /readyz and /status"
         return status, "text/plain; charset=utf-8", f"{text}\n".encode()
