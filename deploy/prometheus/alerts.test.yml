@@ -338,3 +338,26 @@ tests:
             exp_annotations:
               summary: "Mirror reports of shop has tables that may differ from their source: 2"
               runbook: docs/runbook.md#walferrymirrorinconsistent
+
+  - name: a mirror names the table that it waits for, and warns of a difference
+    interval: 1m
+    input_series:
+      - {series: 'walferry_mirror_table_waiting{pipeline="shop", mirror="reports", table="public.orders", cause="paused"}', values: 1x20}
+      - {series: 'walferry_mirror_differences_total{pipeline="shop", mirror="reports"}', values: 0x10 3x10}
+    alert_rule_test:
+      - {alertname: WalferryMirrorTableWaiting, eval_time: 9m, exp_alerts: []}
+      - alertname: WalferryMirrorTableWaiting
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, mirror: reports, table: public.orders, cause: paused, severity: warning}
+            exp_annotations:
+              summary: "Mirror reports of shop waits for public.orders: paused"
+              runbook: docs/runbook.md#walferrymirrortablewaiting
+      - {alertname: WalferryMirrorDiffered, eval_time: 9m, exp_alerts: []}
+      - alertname: WalferryMirrorDiffered
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, mirror: reports, severity: warning}
+            exp_annotations:
+              summary: Mirror reports of shop had rows that differed from their topic
+              runbook: docs/runbook.md#walferrymirrordiffered

@@ -195,3 +195,20 @@ groups:
         annotations:
           summary: "Mirror {{ $labels.mirror }} of {{ $labels.pipeline }} has tables that may differ from their source: {{ $value }}"
           runbook: docs/runbook.md#walferrymirrorinconsistent
+
+      - alert: WalferryMirrorTableWaiting
+        expr: max by (namespace, pipeline, mirror, table, cause) (walferry_mirror_table_waiting) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Mirror {{ $labels.mirror }} of {{ $labels.pipeline }} waits for {{ $labels.table }}: {{ $labels.cause }}"
+          runbook: docs/runbook.md#walferrymirrortablewaiting
+
+      - alert: WalferryMirrorDiffered
+        expr: sum by (namespace, pipeline, mirror) (increase(walferry_mirror_differences_total[1h])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Mirror {{ $labels.mirror }} of {{ $labels.pipeline }} had rows that differed from their topic"
+          runbook: docs/runbook.md#walferrymirrordiffered

@@ -61,6 +61,9 @@ job:
 #       password: {name: reports-postgres, key: password}
 #       tables: [public.orders]   # by default all
 #       pipeline: orders          # by default the only one, or the original
+#       rename: ["public.*=eu.{table}"]
+#       history: [public.orders]
+#       onTableFault: pause       # by default block
 mirrors: {}
 
 standby:

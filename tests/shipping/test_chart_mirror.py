@@ -25,6 +25,17 @@ def test_a_mirror_gets_the_pipelines_kafka_settings_and_nothing_of_its_source(tm
     ]
 
 
+def test_a_mirror_gets_its_names_history_fault_policy_and_schedule_of_checks():
+    options = {"rename": ["public.*=eu.{table}"], "history": ["a", "b"], "onTableFault": "pause"}
+    values = sample("production") | {"mirrors": {"reports": REPORTS | options}}
+    values["settings"]["VERIFY_EVERY_SECONDS"] = "60"
+    (container,) = pod_of(mirrors_of(values)[0])["containers"]
+    assert container["args"][3:8] == [
+        *("--rename=public.*=eu.{table}", "--history=a", "--history=b", "--on-table-fault=pause", "--")
+    ]
+    assert {"name": "WALFERRY_VERIFY_EVERY_SECONDS", "value": "60"} in container["env"]
+
+
 def test_a_mirrors_pod_is_as_restricted_as_a_daemons_and_is_monitored_apart():
     password = {"name": "reports", "key": "password"}
     values = sample("production") | {"mirrors": {"reports": REPORTS | {"password": password}}}

@@ -12,7 +12,7 @@
   {{- fail (printf "mirrors.%s.to holds a password: put it in a Secret, and name that in mirrors.%s.password" $entry $entry) }}
 {{- end }}
 {{- /* A mirror only reads Kafka. It gets neither the source's password nor the key of the hashes. */}}
-{{- $needed := "^(NAME|TOPIC_PREFIX|DELIVERY|HTTP_HOST|STALL_SECONDS|METRICS_TABLE_LABEL|(KAFKA|SCHEMA_REGISTRY|LOG)_.*)$" }}
+{{- $needed := "^(NAME|TOPIC_PREFIX|DELIVERY|HTTP_HOST|STALL_SECONDS|METRICS_TABLE_LABEL|(KAFKA|SCHEMA_REGISTRY|LOG|VERIFY)_.*)$" }}
 {{- $inherited := dict "settings" dict "secrets" dict }}
 {{- range $kind, $chosen := $inherited }}
   {{- range $name, $value := get $pipeline $kind }}
@@ -27,6 +27,16 @@
 {{- $env := $mirror.extraEnv | default list }}
 {{- with $mirror.password }}
   {{- $env = prepend $env (dict "name" "PGPASSWORD" "valueFrom" (dict "secretKeyRef" .)) }}
+{{- end }}
+{{- $args := list "mirror" "--port=8080" (print "--to=" $mirror.to) }}
+{{- range $mirror.rename }}
+  {{- $args = append $args (print "--rename=" .) }}
+{{- end }}
+{{- range $mirror.history }}
+  {{- $args = append $args (print "--history=" .) }}
+{{- end }}
+{{- with $mirror.onTableFault }}
+  {{- $args = append $args (print "--on-table-fault=" .) }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -54,7 +64,7 @@ spec:
       "root" $
       "labels" (merge (dict "app.kubernetes.io/component" $entry) $labels)
       "pipeline" $pipeline.settings.NAME
-      "args" (concat (list "mirror" "--port=8080" (print "--to=" $mirror.to) "--") ($mirror.tables | default list))
+      "args" (concat $args (list "--") ($mirror.tables | default list))
       "settings" $inherited.settings
       "secrets" $inherited.secrets
       "env" $env
