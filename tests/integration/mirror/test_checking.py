@@ -82,6 +82,7 @@ def is_waiting(mirror, cause):
     )
 
 
+@pytest.mark.extended
 def test_a_paused_table_is_named_and_stops_all_tables_or_only_itself(shop, replica, duck, cleanup):
     blocked = cleanup.enter_context(MirrorProcess(shop, replica.url))
     going_on = cleanup.enter_context(

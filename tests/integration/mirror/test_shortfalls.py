@@ -22,6 +22,7 @@ def test_an_unlogged_partition_and_expired_records_are_reported_and_480_enums_fi
         CREATE TABLE wide (id int PRIMARY KEY, {moods});
         INSERT INTO wide VALUES (1)""")
     pipeline.publish()
+    db.execute(f"ALTER PUBLICATION {pipeline.name} SET (publish_via_partition_root = true)")
     pipeline.start(consumer_metadata="true")
     pipeline.drain()
     db.execute(
