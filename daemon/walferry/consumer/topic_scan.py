@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from walferry.consumer.cluster import KafkaCluster
@@ -30,6 +31,7 @@ from walferry.watchdog import Watchdog
 
 _SETTINGS = ("WALFERRY_NAME", "WALFERRY_KAFKA_", "WALFERRY_SCHEMA_REGISTRY_")
 _PATIENCE_SECONDS = 120
+_ROWS_AT_ONCE = 20
 _BEYOND = -1  # in place of the offset of a record that follows the place
 _WITHOUT_ROW = frozenset((header.DELETE, header.MOVED_FROM, header.SWEPT, header.SWEPT_OLD_KEY))
 _RECORDS = """
@@ -101,9 +103,10 @@ class TopicScan:
             with closing(sqlite3.connect("")) as file:
                 file.executescript(_RECORDS)
                 has_expired = self._fetch(place, table, file, most_bytes)
-                for row in reader.keyed(file) if table.key else reader.keyless(file, has_expired=has_expired):
+                rows = reader.keyed(file) if table.key else reader.keyless(file, has_expired=has_expired)
+                while some := list(islice(rows, _ROWS_AT_ONCE)):
                     self._watchdog.check()
-                    yield row
+                    yield from some
         except sqlite3.OperationalError as error:
             raise OutageError(
                 f"the scratch file in which a topic is compared cannot be used: {error}",
@@ -281,9 +284,11 @@ class _RowReader:
         self, content: bytes, key: bytes | None, value: bytes | None
     ) -> tuple[Values | None, Values | None]:
         """The row after the record, and the one before it if the table has no key."""
-        kind = None if value is None else self._kind(content, key, value)
         decoder = self._decoder(content)
-        if kind is None or decoder is None or (key is not None and header.plain(kind) in _WITHOUT_ROW):
+        if value is None or decoder is None:
+            return None, None
+        kind = self._kind(content, key, value) if decoder is self._present else content[header.KIND]
+        if kind is None or (key is not None and header.plain(kind) in _WITHOUT_ROW):
             return None, None
         change = decoder.change(kind, key, value)
         new, old = change.values, change.old_values if key is None else None

@@ -192,7 +192,10 @@ class HistoryTable:
         if ends:
             same = database.has_exact_key(self.shape, key, range(len(key)))
             if continues:
-                unseen = f"s.c{len(key) + 1} = {continues.lsn} AND {self._was_made_at(continues)}"
+                # As plain conditions, the planner would expect one such version, and loop over both tables.
+                unseen = (
+                    f"CASE WHEN s.c{len(key) + 1} = {continues.lsn} THEN {self._was_made_at(continues)} END"
+                )
                 database.modify(f"DELETE FROM {self._name} t USING {ends} s WHERE {same} AND {unseen}")
             changed += self._end(self._time(f"s.c{len(key)}"), ends, same)
         if rows and is_copied:
