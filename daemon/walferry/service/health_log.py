@@ -61,7 +61,7 @@ def _log_finding(finding: Finding) -> None:
         transactions = finding.wait.transactions
         details |= _without_blanks(
             pids=[each.pid for each in transactions if each.pid is not None],
-            gids=[each.gid for each in transactions if each.gid is not None],
+            transactions=[str(each) for each in transactions],
         )
     write = log.error if finding.level == "critical" else log.warning
     write(finding.event or finding.headline, **details)
