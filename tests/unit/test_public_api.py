@@ -7,7 +7,7 @@ from pathlib import Path
 from walferry import consumer, protocol, replication
 
 RECORDED = Path(__file__).with_name("data") / "public-api.txt"
-BUILT_BY_USERS = ("Consumer", "Decoder", "ReplicationConnection", "Snapshot", "SqlSlots")
+BUILT_BY_USERS = ("AsyncConsumer", "Consumer", "Decoder", "ReplicationConnection", "Snapshot", "SqlSlots")
 
 
 def arguments(function):
@@ -21,7 +21,9 @@ def arguments(function):
 
 def members(kind):
     fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    for name in dict.fromkeys([*fields, *inspect.get_annotations(kind), *vars(kind)]):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("walferry")]
+    defined = [name for base in ours for name in (*inspect.get_annotations(base), *vars(base))]
+    for name in dict.fromkeys([*fields, *defined]):
         if not name.startswith("_"):
             member = getattr(kind, name, None)
             yield name + (arguments(member) if inspect.isroutine(member) else "")
