@@ -171,6 +171,17 @@ def test_the_manuals_job_keeps_an_iceberg_table_equal_to_its_source(db, pipeline
     lake.build("rebuilt")
     lake.assert_equals_source()
 
-    db.execute("UPDATE orders SET native_total = 'NaN' WHERE id = 21")
+    lake.job.kill()
+    pipeline.daemon.stop()
+    db.execute("ALTER TABLE orders ALTER id TYPE float8 USING id + 0.5")
+    new_topic = "public.orders={prefix}.orders-2"
+    pipeline.configure(topic_routes=new_topic, envelope="flat", flat_deletes="rewrite", tombstones=False)
+    pipeline.start()
+    assert pipeline.command("status", "--wait-drained").returncode == 0
+    lake.build("rekeyed")
+    db.execute("DELETE FROM orders WHERE id < 0; UPDATE orders SET id = id * 1e20 WHERE id > 100")
+    lake.assert_equals_source()
+
+    db.execute("UPDATE orders SET native_total = 'NaN' WHERE id = 21.5")
     assert lake.job.wait_exit() == 1
     assert re.search('Failed to deserialize JSON .*"native_total":"NaN"', lake.job.output)
