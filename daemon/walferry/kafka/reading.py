@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import cached_property
 from typing import Self
 
-from confluent_kafka import KafkaError, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from walferry.errors import OutageError
 from walferry.kafka.clients import Clients
@@ -29,15 +30,23 @@ class TopicReader:
     ) -> None:
         self._clients, self._topic, self._layout = clients, topic, layout
         self._reached = dict.fromkeys(range(layout.partitions), start)
-        self._consumer = clients.consumer(wait_ms)
-        # An offset that has expired falls back to the first. Asking for the first costs half a second.
-        self._consumer.assign([TopicPartition(topic, partition, start) for partition in self._reached])
+        self._wait_ms = wait_ms
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        self._consumer.close()
+        self._cleanup.close()
+
+    @cached_property
+    def _consumer(self) -> Consumer:
+        """It is opened by the first read."""
+        consumer = self._clients.consumer(self._wait_ms)
+        self._cleanup.callback(consumer.close)
+        # An offset that has expired falls back to the first. Asking for the first costs half a second.
+        consumer.assign([TopicPartition(self._topic, *start) for start in self._reached.items()])
+        return consumer
 
     def ends(self, *, settled: bool = False) -> dict[int, int]:
         return Topics(self._clients).offsets({self._topic: self._layout}, settled=settled)[self._topic]
