@@ -11,7 +11,7 @@ from tests.support.awkward_values import CASES
 from tests.support.fetch import java, maven_libs
 from tests.support.process import Process
 
-pytestmark = pytest.mark.lengthy
+pytestmark = [pytest.mark.lengthy, pytest.mark.timeout(900)]
 
 MANUAL = Path(__file__).parents[2] / "docs" / "flink.md"
 FLINK_PARTS = (
