@@ -42,6 +42,9 @@ def test_running_resumed_and_new_mirrors_hold_each_row_once_after_its_key_is_ret
     with away(pipeline):
         for table, (_, _, retype) in RETYPES.items():
             db.execute(f"UPDATE {table} SET v = 2; ALTER TABLE {table} ALTER id TYPE {retype}")
+            db.execute(
+                f"UPDATE {table} SET v = 3"
+            )  # the row is right in the topic before its old key is swept
     pipeline.drain()
     succeed(pipeline, "status", "--wait-drained")
 
