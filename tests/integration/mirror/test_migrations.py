@@ -88,6 +88,14 @@ def test_a_table_gets_its_name_back_from_an_earlier_one_whose_changes_came_late(
     assert target.rows("SELECT id FROM public.items ORDER BY id") == [(1,), (2,), (3,)]
 
 
+def test_a_table_gets_its_name_back_from_a_shadow_that_was_renamed_to_it_and_dropped(target):
+    shadow, swapped = (table(name, {"id": "int4"}, oid=2) for name in ("shadow", "items"))
+    swap = [SchemaChange(shadow, swapped), insert(swapped, 7)]
+    apply(target.url, LOADED, [new(shadow)], swap, [SchemaChange(swapped, None)])
+    assert tables_in(target) == ["public.items"]
+    assert target.rows("SELECT id FROM public.items ORDER BY id") == [(1,), (2,), (3,)]
+
+
 def test_a_users_indexes_follow_renames_and_go_with_their_columns(target):
     apply(target.url, LOADED)
     target.execute(

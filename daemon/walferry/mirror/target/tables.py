@@ -87,13 +87,10 @@ class TargetTables:
         known = self._books.tables.get(table_id)
         if known is None:
             return
-        displaced = self._books.tables.get(known.replaces) if known.replaces else None
-        if (
-            displaced
-            and displaced.is_set_aside
-            and displaced.source == known.source
-            and not known.is_set_aside
-        ):
+        # It may have taken its name from another table when it was created, or by a rename.
+        waiting = [it for it in self._books.tables.values() if it.is_set_aside and it.source == known.source]
+        displaced = max(waiting, key=lambda each: each.id == known.replaces, default=None)
+        if displaced and not known.is_set_aside:
             # The daemon describes today's tables before it sends the last changes of those that are gone.
             self._drop(known)
             self.migrate(
