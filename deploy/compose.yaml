@@ -50,7 +50,7 @@ services:
       kafka: {condition: service_started}
     ports: ["127.0.0.1:8080:8080"]
     read_only: true
-    tmpfs: [/tmp]
+    volumes: [/tmp] # on disk, since large transactions wait here
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     stop_grace_period: 30s

@@ -82,6 +82,7 @@ resources:
 scratch:
   # Disk for a sweep, which holds the keys of one table's topic. Kubernetes does not stop writes at this
   # size, so it is also the daemon's SCRATCH_BYTES: a sweep that needs more stops with the reason `scratch`.
+  # Large transactions wait here too, and one that does not fit is spilled by PostgreSQL instead.
   # Each mirror gets as much, for the rows of a table that it reloads.
   sizeLimit: 10Gi
 

@@ -5,6 +5,7 @@ import gc
 import sys
 
 from tests.fuzz.cases import Fuzzer
+from tests.fuzz.streams import fuzz_streams
 from walferry.records import _kernel
 
 WARM_UP = 100_000  # until every template that is built on demand has been
@@ -30,6 +31,7 @@ def main(seed, cases):
         print(f"{dict(fuzzer.outcomes)}, memory {growth:+} bytes since the warm-up", flush=True)
     if growth > ALLOWED_GROWTH:
         sys.exit("The kernel leaks.")
+    print(f"Streams of protocol 2: {dict(fuzz_streams(seed, cases // 250))}", flush=True)
     print("No memory error, undefined behaviour, leak or unexpected exception.")
 
 

@@ -33,6 +33,7 @@ SETTINGS = {
     "jit": "off",
     "timezone": "UTC",
     "log_line_prefix": "%m [%p] %a ",
+    **dict(each.split("=", 1) for each in os.environ.get("TEST_POSTGRES_SETTINGS", "").split()),
 }
 STOP_SIGNALS = {"smart": signal.SIGTERM, "fast": signal.SIGINT, "immediate": signal.SIGQUIT}
 

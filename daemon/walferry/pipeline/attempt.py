@@ -37,7 +37,6 @@ from walferry.pipeline.wiring import SourceReads, assemble
 from walferry.postgres import server
 from walferry.postgres.server import TimelineCheck
 from walferry.protocol import LSN
-from walferry.replication import pgoutput_options
 from walferry.settings import Settings
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.reader import CheckpointReader
@@ -175,12 +174,15 @@ class Attempt:
         timeline = TimelineCheck(
             connections.replication() if on_standby else None, pipeline_state.origin.timeline
         )
-        options = pgoutput_options(settings.publications, messages=version >= 140000)
-        slot_connections = SlotConnections(servers, options, timeline, self._wake.set)
-        slots = SlotReader(slot_connections, self._workers("slots"))
+        pool, has_fallen_back = ConnectionPool(connections), self._restart.protocol_version == 1
+        is_plain = has_fallen_back or self._restart.lends_main_slot  # a catch-up uses protocol 1
+        slot_connections = SlotConnections(
+            servers, settings.publications, timeline, pool, self._wake.set, prefers_protocol_2=not is_plain
+        )
+        slots = SlotReader(slot_connections, self._workers("slots"), has_fallen_back=has_fallen_back)
         self._cleanup.callback(slot_connections.close)
         # Look-ups have a worker of their own, or chunks that wait for the stream could hold it up for good.
-        pool, lookup_thread = ConnectionPool(connections), self._workers("lookups")
+        lookup_thread = self._workers("lookups")
         copiers = self._workers("copy", settings.snapshot_workers)
         own = startup.destinations.layouts(own_topics(settings))
         source = SourceReads(
@@ -207,10 +209,11 @@ class Attempt:
         )
         self._cleanup.callback(loop.scheduler.close)
         self._watch(startup.checkpoint, own, loop.requests)
+        self._spawn(partial(watchers.watch_source, servers, source.catalog_thread, pool))
         return loop, slot_connections
 
     def _watch(self, checkpoint: Checkpoint, own: Mapping[str, Layout], requests: RequestQueue) -> None:
-        """Queues the requests that are waiting, and starts the watchers. `own` are the pipeline's topics."""
+        """Queues the waiting requests, and starts Kafka's watcher. `own` are the pipeline's topics."""
         servers, topic = self._servers, self._settings.requests_topic
         start = checkpoint.pipeline_state.next_request(own[topic].id)
 
@@ -225,9 +228,6 @@ class Attempt:
                     offset = message.offset() or 0
                     deliver(offset, message.value() or b"")
                     start = offset + 1
-        self._spawn(
-            partial(watchers.watch_source, servers.connections, self._settings.check_seconds, self.watchdog)
-        )
         self._spawn(partial(watchers.watch_kafka, servers, own, lambda: checkpoint.topics, start, deliver))
 
     def _await_confirmation(self, lsn: int) -> None:

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import wait
+from functools import partial
 
 import structlog
 
@@ -11,26 +13,39 @@ from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout, Topics
 from walferry.pipeline.servers import Restart, Servers
 from walferry.pipeline.servers.continuity import changed_topics
-from walferry.postgres.connections import Connections
+from walferry.pipeline.servers.workers import ConnectionPool, Workers
+from walferry.postgres.connections import Connection
 from walferry.postgres.server_checks import check_not_synchronous
 from walferry.settings import Settings
-from walferry.watchdog import Watchdog
 
 log = structlog.get_logger()
 
 _REST_FOR_EACH_SECOND = 30  # with thousands of topics a look takes long, so looks grow rarer
 _LONGEST_REST_SECONDS = 30
 _MANY_TOPICS = 100
+_BUSY_SECONDS = 1
 _PING_SECONDS = 2  # between rarer looks, one small request shows that Kafka still answers
 
 
-def watch_source(connections: Connections, seconds: float, watchdog: Watchdog) -> None:
-    """Its connection also dies first when the server shuts down, which ends the attempt in time."""
-    connection = connections.sql()
+def watch_source(servers: Servers, catalog_thread: Workers, pool: ConnectionPool) -> None:
+    """An ordinary connection also dies first when the server shuts down, which ends the attempt in time.
+
+    It asks on the catalog worker's connection, or on one of the pool's while that worker is kept busy.
+    """
     while True:
-        for problem in check_not_synchronous(connection):
-            raise problem
-        watchdog.sleep(seconds)
+        asked = catalog_thread.submit("checking PostgreSQL's settings", partial(_check_source, servers.sql))
+        while not wait([asked], _BUSY_SECONDS).done:
+            servers.watchdog.check()
+            with pool.connection() as connection:
+                _check_source(connection)
+        asked.result()
+        pool.close_unused()
+        servers.watchdog.sleep(servers.settings.check_seconds)
+
+
+def _check_source(connection: Connection) -> None:
+    for problem in check_not_synchronous(connection):
+        raise problem
 
 
 def watch_kafka(

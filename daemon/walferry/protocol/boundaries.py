@@ -1,7 +1,7 @@
-"""Parses Begin and Commit frames into plain numbers, for the daemon. Not part of the public library.
+"""The frames that begin and end a transaction, for the daemon. Not part of the public library.
 
-When each transaction has only one row, building `Decoder`'s objects for these two messages would take most of
-the time.
+Begin and Commit are parsed into plain numbers. When each transaction has only one row, building `Decoder`'s
+objects for these two messages would take most of the time.
 """
 
 import struct
@@ -13,6 +13,7 @@ PAYLOAD = 25
 
 _BEGIN = struct.Struct("!26xQqI")
 _COMMIT = struct.Struct("!17xq10xQq")
+_STREAM_COMMIT = struct.Struct(f"!{PAYLOAD}sxIxQQq")
 _MICROS_BEFORE_2000 = 946_684_800 * 10**6
 
 
@@ -30,3 +31,13 @@ def parse_commit(frame: Buffer) -> tuple[int, float]:
         raise ProtocolError(f"a Commit frame has {len(frame)} bytes")
     sent, end_lsn, committed = _COMMIT.unpack(frame)
     return end_lsn, (sent - committed) / 1e6
+
+
+def begin_and_commit(stream_commit: Buffer) -> tuple[memoryview, memoryview]:
+    """The frames that protocol 1 puts around the transaction which this StreamCommit frame ends."""
+    if len(stream_commit) != _STREAM_COMMIT.size:
+        raise ProtocolError(f"a StreamCommit frame has {len(stream_commit)} bytes")
+    header, xid, commit_lsn, end_lsn, micros = _STREAM_COMMIT.unpack(stream_commit)
+    begin = header + struct.pack("!cQqI", b"B", commit_lsn, micros, xid)
+    commit = header + struct.pack("!cxQQq", b"C", commit_lsn, end_lsn, micros)
+    return memoryview(begin), memoryview(commit)

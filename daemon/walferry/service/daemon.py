@@ -139,7 +139,7 @@ class Daemon:
 
     def _try_once(self) -> WalferryError | None:
         attempt = Attempt(self._settings, self._observations, self._patience, self._retries, self._restart)
-        next_restart = Restart(self._restart.batch_bytes)
+        next_restart = Restart(self._restart.batch_bytes, protocol_version=self._restart.protocol_version)
         self._attempt, error = attempt, None
         try:
             attempt.run(self._stop, advise=not self._has_started and not self._observations.blocker)
@@ -147,7 +147,11 @@ class Daemon:
             pass
         except Restart as restart:
             log.info("starting a new attempt")
-            next_restart = replace(restart, batch_bytes=min(restart.batch_bytes, next_restart.batch_bytes))
+            next_restart = replace(
+                restart,
+                batch_bytes=min(restart.batch_bytes, next_restart.batch_bytes),
+                protocol_version=restart.protocol_version or next_restart.protocol_version,
+            )
         except error_policy.EXPECTED as failure:
             error = error_policy.explain(located(failure, self._settings))
         self._attempt, self._restart = None, next_restart

@@ -93,8 +93,8 @@ class RunningSettings(SettingsGroup):
     )
     scratch_bytes: Size | None = Field(
         None,
-        description="The disk space that one sweep or `verify` may use for its keys, such as `10Gi`; by "
-        "default unlimited.",
+        description="The disk space that one sweep or `verify` may use for its keys, such as `10Gi`. Large "
+        "transactions that are open may together use as much. By default it is unlimited.",
     )
 
     @property

@@ -81,5 +81,7 @@ class Restart(Exception):
     """A topic takes less than the producer puts in a batch, and only a new producer can put in less."""
     lends_main_slot: bool = False
     """The server has no room for a second stream, so paused tables catch up through the slot itself."""
+    protocol_version: int | None = None
+    """It is 1 while a transaction needs that version of pgoutput's protocol. None leaves it as it was."""
     rejection: tuple[str, WalferryError] | None = None
     """Kafka failed the whole transaction for a record of this topic, whose tables are now to pause."""

@@ -1,5 +1,7 @@
 """Threads that read for the loop. A job's arguments and its result are immutable."""
 
+import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +13,8 @@ from walferry.postgres.connections import Connection, Connections
 from walferry.watchdog import Watchdog
 
 Result = TypeVar("Result")
+
+_UNUSED_SECONDS = 5
 
 
 class Workers:
@@ -49,23 +53,31 @@ class Workers:
 
 
 class ConnectionPool:
-    """The workers' connections, which are opened when first needed, and kept until the attempt ends."""
+    """The workers' connections, which are opened when needed, and kept while they are in frequent use."""
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
-        self._idle: list[Connection] = []
+        self._idle: list[tuple[Connection, float]] = []
+        """Each with the time at which it was given back, the latest last."""
+        self._lock = threading.Lock()
 
     def take(self) -> Connection:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return self._connections.sql()
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()[0]
+        return self._connections.sql()
 
     def give_back(self, connection: Connection) -> None:
         if connection.info.transaction_status == TransactionStatus.IDLE:
-            self._idle.append(connection)
+            with self._lock:
+                self._idle.append((connection, time.monotonic()))
         else:
             self._connections.close(connection)
+
+    def close_unused(self) -> None:
+        with self._lock:
+            while self._idle and time.monotonic() - self._idle[0][1] > _UNUSED_SECONDS:
+                self._connections.close(self._idle.pop(0)[0])
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:

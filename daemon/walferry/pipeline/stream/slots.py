@@ -3,30 +3,37 @@
 A receiver thread owns each replication connection. It goes on while Kafka keeps the loop waiting, so the
 server neither times us out nor waits for us at its shutdown. When its inbox is full it stops reading, and the
 server waits.
+
+The main stream uses pgoutput's protocol 2 where it can. Its receiver puts large transactions together again,
+so that the inbox has only the frames of protocol 1.
 """
 
 import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psycopg
+import structlog
 from psycopg import sql
 
 from walferry.errors import OutageError
 from walferry.pipeline.servers import Restart, Servers
 from walferry.pipeline.servers.continuity import slot_position
-from walferry.pipeline.servers.workers import Workers
+from walferry.pipeline.servers.workers import ConnectionPool, Workers
+from walferry.pipeline.stream.large_transactions import LargeTransactions, NeedsProtocol1, SourceChecks
 from walferry.pipeline.stream.position import StreamPosition
-from walferry.postgres import server
+from walferry.postgres import server, streaming
 from walferry.postgres.server import TimelineCheck
 from walferry.protocol import PrimaryKeepalive, StandbyStatusUpdate, parse_frame
-from walferry.replication import ReplicationConnection, ReplicationStream
+from walferry.replication import ReplicationConnection, ReplicationStream, pgoutput_options
 from walferry.state.table_state import Position
 from walferry.watchdog import Watchdog
+
+log = structlog.get_logger()
 
 _LAST_COMMIT_SECONDS = 1  # for the loop to store what came before an error, and what blocks it
 _NO_ROOM = (
@@ -51,12 +58,23 @@ _KEEPALIVE = ord("k")
 class WalReceiver:
     """Owns a replication connection: it fills an inbox with frames, and sends status updates on a timer."""
 
-    def __init__(self, watchdog: Watchdog, wake: Callable[[], None], timeline: TimelineCheck) -> None:
-        """`wake` is called when frames arrive."""
+    def __init__(
+        self,
+        watchdog: Watchdog,
+        wake: Callable[[], None],
+        timeline: TimelineCheck,
+        large: LargeTransactions | None = None,
+    ) -> None:
+        """`wake` is called when frames arrive. A stream under protocol 1 has no `large`."""
+        self.needs_protocol_1 = threading.Event()
+        """The loop has asked for a frame after the last that protocol 2 can give."""
         self.confirmable = 0
         """The loop sets it, and this thread reports it to the server. Zero confirms nothing."""
         self._watchdog, self._wake, self._timeline = watchdog, wake, timeline
         self._silence_seconds = watchdog.patience
+        self._large = large
+        self._reassembled: Iterator[list[memoryview]] | None = None  # what comes before the next read
+        self._has_given_up = False
         self._inbox: deque[tuple[list[memoryview], int]] = deque()
         self._inbox_bytes = 0
         self._changed = threading.Condition()
@@ -72,6 +90,8 @@ class WalReceiver:
         """Joins small reads, since each step of the stream may cost a look-up in the source."""
         taken: list[memoryview] = []
         with self._changed:
+            if self._has_given_up and not self._inbox:
+                self.needs_protocol_1.set()
             until = max(0, self._inbox_bytes - _STEP_BYTES)
             while self._inbox_bytes > until:
                 frames, size = self._inbox.popleft()
@@ -86,9 +106,23 @@ class WalReceiver:
 
     def run(self, stream: ReplicationStream) -> None:
         self._stream = stream
-        with self._watchdog.listening("PostgreSQL's WAL sender does not answer") as note_answer:
-            self._receive(note_answer)
+        try:
+            with self._watchdog.listening("PostgreSQL's WAL sender does not answer") as note_answer:
+                self._receive(note_answer)
+        finally:
+            if self._large:
+                self._large.close()
         self._report(ask=False)
+
+    def give_up_protocol_2(self, why: str) -> None:
+        """Nothing more is read. The loop ends the attempt once it has taken what is in the inbox."""
+        log.info("a large transaction will be read again under protocol 1", why=why)
+        self._has_given_up = True
+        self._wake()
+
+    @property
+    def is_in_streamed_block(self) -> bool:
+        return self._large is not None and self._large.is_in_block
 
     def _receive(self, note_answer: Callable[[], None]) -> None:
         heard_at = time.monotonic()
@@ -101,31 +135,57 @@ class WalReceiver:
                 raise OutageError(f"PostgreSQL has sent nothing for {silence:.0f} s", reason="stall")
             interval = _STATUS_SECONDS if self.confirmable == self._confirmed else _WAKE_SECONDS / 2
             if time.monotonic() - self._reported_at >= interval:
-                self._report(ask=time.monotonic() - heard_at > _STATUS_SECONDS / 2)
+                # While it streams an open transaction, only a keepalive can move the position.
+                is_silent = time.monotonic() - heard_at > _STATUS_SECONDS / 2
+                self._report(ask=is_silent or self.is_in_streamed_block)
 
     def _await_room(self) -> bool:
+        if self._has_given_up:
+            self._watchdog.sleep(_WAKE_SECONDS)
+            return False
         with self._changed:
             if self._inbox_bytes >= _INBOX_BYTES:
                 self._changed.wait(_WAKE_SECONDS)
             return self._inbox_bytes < _INBOX_BYTES
 
     def _read(self) -> bool:
+        if self._reassembled:
+            self._deliver_reassembled(self._reassembled)
+            return True
         timeout = _WAKE_SECONDS if self._announced > self._confirmed else _IDLE_SECONDS
         frames = self._stream.read_frames(timeout, _CHUNK_BYTES)
         if not frames:
             return False
-        payload = sum(map(len, frames))
-        size = payload + _FRAME_OVERHEAD * len(frames)
+        sizes = list(map(len, frames))
+        payload = sum(sizes)
         if frames[-1][0] == _KEEPALIVE and isinstance(keepalive := parse_frame(frames[-1]), PrimaryKeepalive):
             self._answer(keepalive)
         self._timeline.check()
+        if self._large and self._large.may_change(sizes):
+            self._reassembled = self._large.reassemble(frames)
+            self._deliver_reassembled(self._reassembled)
+        else:
+            self._deliver(frames, payload)
+        if len(frames) >= _BUSY_FRAMES and payload < _CHUNK_BYTES // 4:
+            time.sleep(_GATHER_SECONDS)
+        return True
+
+    def _deliver_reassembled(self, reassembled: Iterator[list[memoryview]]) -> None:
+        try:
+            frames = next(reassembled)
+        except StopIteration:
+            self._reassembled = None
+        except NeedsProtocol1 as why:
+            self.give_up_protocol_2(str(why))
+        else:
+            self._deliver(frames, sum(map(len, frames)))
+
+    def _deliver(self, frames: list[memoryview], payload: int) -> None:
+        size = payload + _FRAME_OVERHEAD * len(frames)
         with self._changed:
             self._inbox.append((frames, size))
             self._inbox_bytes += size
         self._wake()
-        if len(frames) >= _BUSY_FRAMES and payload < _CHUNK_BYTES // 4:
-            time.sleep(_GATHER_SECONDS)
-        return True
 
     def _answer(self, keepalive: PrimaryKeepalive) -> None:
         self._announced = max(self._announced, keepalive.wal_end)
@@ -153,6 +213,7 @@ class OpenSlot:
 
     receiver: WalReceiver
     position: StreamPosition
+    needs_protocol_1: threading.Event = field(default_factory=threading.Event)
 
 
 class SlotConnections:
@@ -162,18 +223,31 @@ class SlotConnections:
     """
 
     def __init__(
-        self, servers: Servers, options: Mapping[str, str], timeline: TimelineCheck, wake: Callable[[], None]
+        self,
+        servers: Servers,
+        publications: Sequence[str],
+        timeline: TimelineCheck,
+        pool: ConnectionPool,
+        wake: Callable[[], None],
+        *,
+        prefers_protocol_2: bool,
     ) -> None:
-        self._name = servers.settings.slot
+        self._prefers_protocol_2 = prefers_protocol_2
+        self._settings, self._name = servers.settings, servers.settings.slot
+        self._publications, self._checks = publications, SourceChecks(pool, self._name, servers.watchdog)
         self._main = servers.replication
         self._connections = servers.connections
-        self._options, self._timeline, self._watchdog, self._wake = options, timeline, servers.watchdog, wake
+        self._timeline, self._watchdog, self._wake = timeline, servers.watchdog, wake
+        self._large: LargeTransactions | None = None
         self._threads: list[threading.Thread] = []
         self._main_receiver: WalReceiver | None = None
 
     def open_slot(self, position: Position, witnessed: bool) -> OpenSlot:
         """Reads the slot itself. A connection streams only once, so an attempt may call this only once."""
-        slot = self._open(self._main, self._name, position, witnessed)
+        version, limit = self._main.connection.info.server_version, self._settings.scratch_bytes
+        if self._prefers_protocol_2 and version >= 140000 and not self._may_meet_origins():
+            self._large = LargeTransactions(self._checks, limit, keeps_empty=version < 150000)
+        slot = self._open(self._main, self._name, position, witnessed, self._large)
         self._main_receiver = slot.receiver
         return slot
 
@@ -190,7 +264,7 @@ class SlotConnections:
             if replication:
                 self._connections.close(replication.connection)
             return None
-        return self._open(replication, name, position, witnessed)
+        return self._open(replication, name, position, witnessed, large=None)
 
     def idle_receiver(self) -> WalReceiver:
         """A receiver that has no connection, and so never has a frame."""
@@ -207,33 +281,57 @@ class SlotConnections:
         for thread in self._threads:
             thread.join()
 
+    def _may_meet_origins(self) -> bool:
+        """Protocol 2 does not say reliably which origin a transaction has."""
+        return bool(self._settings.skip_origins) or streaming.has_origins(self._main.connection)
+
     def _open(
-        self, replication: ReplicationConnection, name: str, stored: Position, witnessed: bool
+        self,
+        replication: ReplicationConnection,
+        name: str,
+        stored: Position,
+        witnessed: bool,
+        large: LargeTransactions | None,
     ) -> OpenSlot:
         slot_lsn = slot_position(server.slot(replication.connection, name), name)
         position = StreamPosition(stored, slot_lsn, same_publications=witnessed)
-        stream = replication.start_logical(name, position.start_lsn, self._options)
-        receiver = WalReceiver(self._watchdog, self._wake, self._timeline)
+        options = pgoutput_options(
+            self._publications,
+            proto_version=2 if large else 1,
+            streaming=large is not None,
+            messages=replication.connection.info.server_version >= 140000,
+        )
+        stream = replication.start_logical(name, position.start_lsn, options)
+        receiver = WalReceiver(self._watchdog, self._wake, self._timeline, large)
 
         def receive() -> None:
             try:
                 receiver.run(stream)
             except psycopg.Error:
-                if not replication.connection.closed:  # the server cannot send the next transaction
+                if replication.connection.closed:
+                    raise
+                if not receiver.is_in_streamed_block:  # the server cannot send the next transaction
                     self._watchdog.sleep(_LAST_COMMIT_SECONDS)
-                raise
+                    raise
+                # It may yet be rolled back, and protocol 1 would then never decode it.
+                receiver.give_up_protocol_2("PostgreSQL failed to decode it")
             if replication is not self._main:
                 self._connections.close(replication.connection)  # which drops the copy
 
         alive = [thread for thread in self._threads if thread.is_alive()]
         self._threads = [*alive, self._watchdog.spawn(receive, "receiver")]
-        return OpenSlot(receiver, position)
+        return OpenSlot(receiver, position, receiver.needs_protocol_1)
 
 
 class SlotReader:
     """Decides which stream reads the slot itself: the main one, or for a while the one that catches up."""
 
-    def __init__(self, connections: SlotConnections, worker: Workers) -> None:
+    def __init__(
+        self, connections: SlotConnections, worker: Workers, *, has_fallen_back: bool = False
+    ) -> None:
+        self.has_fallen_back = has_fallen_back
+        """The main stream is under protocol 1 for a while, because of a transaction that needed it."""
+        self.needs_protocol_1 = threading.Event()
         self.restart: Restart | None = None
         """What the loop is to end the attempt with, after its next commit."""
         self.is_lent = False
@@ -270,5 +368,5 @@ class SlotReader:
 
     def _open_slot(self, position: Position, witnessed: bool) -> OpenSlot:
         slot = self._connections.open_slot(position, witnessed)
-        self._main_receiver = slot.receiver
+        self._main_receiver, self.needs_protocol_1 = slot.receiver, slot.needs_protocol_1
         return slot

@@ -13,6 +13,7 @@ from walferry.records import EventKind
 from walferry.state.table_state import Position
 
 _GAP_SECONDS = 0.02  # a backlog arrives in bursts, and has not ended before the server is quiet for this long
+_CHECKS_UNDER_PROTOCOL_1 = 30  # each change of protocol ends the attempt, so it must not happen often
 
 
 def confirmable(main: int, lowest_paused: int | None) -> int:
@@ -42,6 +43,7 @@ class Streams:
         self._heartbeat_at = self._progressed_at = self._clock.monotonic()
         self._lowest_stored = self._store.lowest_paused_lsn()
         self._is_held = False
+        self._protocol_2_at = self._heartbeat_at + _CHECKS_UNDER_PROTOCOL_1 * context.settings.check_seconds
 
     @property
     def is_between_transactions(self) -> bool:
@@ -77,11 +79,22 @@ class Streams:
     def restart(self) -> Restart | None:
         if self._postpones_publications and self._store.lowest_paused_lsn() is None:
             return Restart()
+        if self._slots.needs_protocol_1.is_set() and self.is_between_transactions:
+            return Restart(protocol_version=1)
+        if self._slots.has_fallen_back and self._may_return_to_protocol_2():
+            return Restart(protocol_version=2)
         return self._slots.restart
 
     @property
     def confirmable(self) -> int:
         return confirmable(self.main.cursor.confirmable, self._lowest_stored)
+
+    def _may_return_to_protocol_2(self) -> bool:
+        """What needed protocol 1 was in the WAL when this attempt began. No other work is interrupted."""
+        if self._clock.monotonic() < self._protocol_2_at or not self.has_caught_up:
+            return False
+        is_busy = self._store.copying or self._store.sweeping or self._catch_up.is_busy
+        return self.is_between_transactions and not is_busy
 
     def position(self) -> Position:
         return self.main.position
