@@ -146,14 +146,19 @@ def _shortfall(state: TableState) -> str | None:
 
 def _table(state: TableState, pipeline_state: PipelineState) -> TableSummary | None:
     pause = state.pause if state.pause and not state.pause.discarded else None
-    if state.definition.topic is None or (state.gone_at and not pause):
+    # A table that waits for another pipeline's topic has no plan yet.
+    topic = state.move.topic if state.move else state.definition.topic
+    if topic is None or (state.gone_at and not pause):
         return None
+    paused_at = pause.position.lsn if pause else None
+    if paused_at and state.move and state.move.cut and state.gone_at:  # its taker has yet to publish the rest
+        paused_at = min(paused_at, state.move.cut)
     needs_operator = bool(state.fault or (state.pause and state.pause.cause not in _PASSING_PAUSES))
     return TableSummary(
         state.name,
-        state.definition.topic,
+        topic,
         whole_from=None if state.suspicion else state.whole_from,
-        paused_at=pause.position.lsn if pause else None,
+        paused_at=paused_at,
         is_working=bool(state.has_work or state.overlap or state.suspicion or pause) and not needs_operator,
         shortfall=_shortfall(state),
         last_copy=f"{pipeline_state.headers_from}.{state.copies}" if state.copies else "",

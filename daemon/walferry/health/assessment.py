@@ -33,7 +33,7 @@ def assess(facts: Facts) -> Health:
     is_working = facts.phase in WORKING_PHASES
     is_flowing = is_working and not stops
     faults = facts.faults if is_working or facts.phase == "absent" else ()
-    tables = facts.tables if is_flowing else [_waiting(table) for table in facts.tables]
+    tables = facts.tables if is_flowing else [_waiting(table, facts) for table in facts.tables]
 
     state: State = facts.phase
     error = facts.error
@@ -53,6 +53,7 @@ def assess(facts: Facts) -> Health:
         *_of_waits(facts),
         *_of_sampling(facts),
         *_of_tables(facts),
+        *_of_moves(facts),
     ]
     if is_flowing and facts.phase == "streaming":
         findings += _of_stream(facts, figures)
@@ -100,8 +101,10 @@ def _is_ready(facts: Facts, is_flowing: bool) -> bool:
     return is_flowing and not (facts.faults and is_all_paused)
 
 
-def _waiting(table: TableStatus) -> TableStatus:
-    return replace(table, state="waiting") if table.state in _ACTIVE_TABLE_STATES else table
+def _waiting(table: TableStatus, facts: Facts) -> TableStatus:
+    """With no daemon, `status` goes on showing the copies and sweeps that the next one will find."""
+    active = ("streaming",) if facts.phase == "absent" else _ACTIVE_TABLE_STATES
+    return replace(table, state="waiting") if table.state in active else table
 
 
 def _stuck(facts: Facts) -> Iterator[Finding]:
@@ -302,6 +305,21 @@ def _of_tables(facts: Facts) -> Iterator[Finding]:
             table=table.table,
             event=f"a table is {table.state}",
         )
+
+
+def _of_moves(facts: Facts) -> Iterator[Finding]:
+    """A table that waits for its topic has a fault, which says as much."""
+    for table in facts.tables:
+        if table.move and not table.reason:
+            yield Finding(
+                "info",
+                f"{table.table} is moving",
+                table.move,
+                fix=(table.fix or "") if table.state == "streaming" else "",
+                reason="moving",
+                table=table.table,
+                event="a table is moving",
+            )
 
 
 def _of_stream(facts: Facts, figures: Figures) -> Iterator[Finding]:

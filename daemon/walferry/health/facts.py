@@ -13,7 +13,7 @@ OutsidePhase = Literal["absent", "unknown"]
 """What a command may find instead: that no daemon streams, or that a server cannot be asked."""
 
 WORKING_PHASES = ("snapshotting", "streaming")
-TABLE_STATES = ("streaming", "copying", "sweeping", "waiting", "incomplete", "stale", "paused")
+TABLE_STATES = ("streaming", "copying", "sweeping", "moving", "waiting", "incomplete", "stale", "paused")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,8 @@ class TableStatus:
     paused_lsn: int | None = None
     """The position from which it holds WAL."""
     is_outbox: bool = False
+    move: str | None = None
+    """Where its move to or from another pipeline stands."""
     last_equal_at: float | None = None
     """When its topic last equalled it, in seconds since 1970: 0 if never, and None without a key."""
 

@@ -133,6 +133,15 @@ class HiddenColumns:
             known.lenders |= lenders
             self.outdated.add(root)
 
+    def inherit(self, oid: int, hidden: Mapping[int, HiddenColumn]) -> None:
+        """Takes in what another pipeline knew of a table that moves here. The table may become `outdated`."""
+        if known := self._known.get(oid):
+            for number, column in hidden.items():
+                was = known.hidden.get(number, column)
+                for name in column.names:
+                    if known.hide(number, was.hidden_as, name):
+                        self.outdated.add(oid)
+
     def remembered(self, oid: int) -> tuple[dict[int, HiddenColumn], ColumnHistory | None]:
         """The table's hidden columns and their history, which its stored definition must hold."""
         known = self._known.get(oid, KnownTable())

@@ -81,6 +81,12 @@ class PipelineState(BaseModel):
     """Every record from this position on has the header of CONSUMER_METADATA."""
     unpublished_hidden: dict[int, dict[int, HiddenColumn]] = {}
     """The hidden columns of each table that has left the publications. Their names stay hidden."""
+    topic_prefix: str | None = None
+    """As of the last start. It tells the other pipelines whether a table can move here."""
+    listed_until: int = 0
+    """No table had left the publications for another pipeline before this position, unless a look said so."""
+    published_while_shared: dict[int, int] = {}
+    """For a table that another publication lists too, a position just past its last published change."""
     patterns: frozenset[str] | None = None
     """The patterns that shape records, as of the last start. Each has matched something."""
 
@@ -96,11 +102,18 @@ class PipelineState(BaseModel):
 
     def begin_epoch(self) -> None:
         self.epoch = max(self.epoch + 1, self.origin.epoch)
+        self.listed_until, self.published_while_shared = 0, {}
+
+    def note_listed(self, lsn: int) -> None:
+        self.listed_until = lsn
+        self.published_while_shared = {oid: at for oid, at in self.published_while_shared.items() if at > lsn}
 
     def follow_epoch(self, earlier: "PipelineState", wal_end: int) -> None:
         """Keeps this pipeline's records in order after those of the checkpoint that a reset replaces."""
         self.epoch = max(self.epoch, earlier.epoch)
-        if self.epoch == earlier.epoch and wal_end < max(earlier.position.lsn, earlier.position.commit_lsn):
+        has_gone_back = wal_end < max(earlier.position.lsn, earlier.position.commit_lsn)
+        # A consumer of several pipelines reads a clock epoch as the database's, so that one must be left too.
+        if has_gone_back and (self.epoch == earlier.epoch or self.origin.epoch == earlier.origin.epoch):
             self.begin_epoch()
 
     def next_request(self, topic_id: str) -> int:
@@ -131,7 +144,7 @@ class Checkpoint:
     @property
     def owned_topics(self) -> set[str]:
         """Those that it lists, and those of tables that are discarded or still have changes to publish."""
-        named = {state.definition.topic for state in self._tables.values()}
+        named = {state.definition.topic for state in self._tables.values() if state.owns_topic}
         return {topic for topic in (*self.topics, *named) if topic}
 
     def remove_notes(self, keys: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from walferry.errors import Advice, SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.reading import Message, UncommittedReader
 from walferry.kafka.topics import Layout, Topics
-from walferry.state.checkpoint import SourceIdentity
+from walferry.state.checkpoint import Checkpoint, SourceIdentity
 from walferry.state.notes import Note
 from walferry.state.reader import CheckpointReader
 
@@ -93,6 +93,21 @@ class Neighbours:
                 if (theirs["system_id"], theirs["slot"]) == (origin.system_id, origin.slot):
                     return state_topic.removesuffix(self._suffix)
         return None
+
+    def of_database(self, origin: SourceIdentity) -> dict[str, Checkpoint]:
+        """The committed checkpoint of each pipeline that reads this database, by the pipeline's name."""
+        self._skim()
+        found = {}
+        for state_topic, neighbour in self._known.items():
+            with suppress(SetupError, *_NOT_OUR_JSON):  # `holders` takes such a pipeline to own its topics
+                theirs = json.loads(neighbour.pipeline_state)["origin"]
+                is_same = (theirs["system_id"], theirs["database_oid"]) == (
+                    origin.system_id,
+                    origin.database_oid,
+                )
+                if is_same and (checkpoint := neighbour.reader.read()):
+                    found[state_topic.removesuffix(self._suffix)] = checkpoint
+        return found
 
     def blind_spots(self) -> list[Advice]:
         """Says which state topics the last question was not allowed to read."""

@@ -1,10 +1,12 @@
 """A table's state in an operator's words. `status`, `doctor`, the page and the log all use these."""
 
+from psycopg.sql import Identifier
+
 from walferry.errors import WalferryError
-from walferry.fixes import Command, Fix, discard, table_command
+from walferry.fixes import Command, Fix, discard, sql, table_command
 from walferry.health.facts import TableStatus
-from walferry.state.table_state import Pause, TableState
-from walferry.state.transitions import awaits_its_topic, has_lost_its_topic
+from walferry.state.table_state import Move, Pause, TableState
+from walferry.state.transitions import OWNED_TOPIC, awaits_its_topic, has_lost_its_topic
 
 _PAUSES = {
     "request": "it was paused on request",
@@ -22,7 +24,7 @@ def command(words: str, table: str) -> str:
 
 
 def is_shown(state: TableState) -> bool:
-    return not state.gone_at or bool(state.pause and not state.pause.discarded)
+    return not state.gone_at or bool(state.move) or bool(state.pause and not state.pause.discarded)
 
 
 def error_of(state: TableState) -> WalferryError | None:
@@ -33,6 +35,11 @@ def error_of(state: TableState) -> WalferryError | None:
     if state.pause and state.pause.given_up:
         error.why = f"Its history was given up, since {state.pause.given_up}."
     if awaits_its_topic(state):
+        if state.move and error.reason == OWNED_TOPIC and not (state.pause and state.pause.given_up):
+            error.why, error.fix = (
+                _as_sentence(_move_stage(state, state.move)),
+                _next_step(state) or error.fix,
+            )
         return error
     if state.pause and state.pause.cause == "fault" and not has_lost_its_topic(state):
         sequel = Fix(
@@ -49,7 +56,10 @@ def status_of(state: TableState) -> TableStatus:
     detail, reason, fix = (error.what, error.reason, error.fix) if error else (None, None, None)
     held = pause.position.lsn if pause and not pause.discarded else None
     progress = None
-    if pause and pause.cause != "copy":
+    move = _move_stage(state, state.move) if state.move else None
+    if state.move and state.move.cut and not error and (pause is None or pause.cause == "resumed"):
+        phase, detail = "moving", move
+    elif pause and pause.cause != "copy":
         phase, detail, fix = "paused", detail or _why_paused(pause), fix or _way_out(name, pause)
     elif state.copying or state.overlap or pause:
         phase, detail = "copying", detail or _why_busy(state, "copied")
@@ -64,7 +74,9 @@ def status_of(state: TableState) -> TableStatus:
         fix = Fix("run ", table_command("snapshot", name))
     else:
         phase = "streaming"
-        if state.difference:
+        if move:
+            detail, fix = move, _next_step(state)
+        elif state.difference:
             detail = f"{state.difference}, which has been mended"
         elif state.former_topic:
             detail = f"its records went to topic {state.former_topic} before"
@@ -80,6 +92,7 @@ def status_of(state: TableState) -> TableStatus:
         fix,
         held,
         definition.is_outbox,
+        move,
         _last_equal_at(state),
     )
 
@@ -97,6 +110,51 @@ def resending_fix(state: TableState) -> Fix:
     return Fix(
         "to send those that the table still holds, run ", resend, "; to do without them, run ", dismiss
     )
+
+
+def _is_ready_to_move(state: TableState) -> bool:
+    proof, pause = state.shared_listing, state.pause
+    if not (state.move and state.move.publications):
+        return False
+    if state.move.stage == "offered":
+        return True
+    return proof is not None and (pause is None or (not pause.discarded and pause.position.lsn <= proof.lsn))
+
+
+def _move_stage(state: TableState, move: Move) -> str:
+    other = f"pipeline {move.pipeline}"
+    match move.stage:
+        case "offered":
+            return f"it is ready to move to {other}"
+        case "leaving":
+            return f"it is moving to {other}, which takes it once its last changes here are published"
+        case "released":
+            return f"it has been let go, and {other} has yet to take it"
+        case "arriving":
+            return f"it has moved here from {other}, and has yet to catch up"
+        case "waiting" if _is_ready_to_move(state):
+            return f"it is ready to move here from {other}"
+        case "waiting" if move.publications:
+            return f"it can move here from {other} without a copy once its open transactions have ended"
+        case "waiting":
+            return f"it moves here once {other} has let its topic go"
+
+
+def _as_sentence(words: str) -> str:
+    return f"{words[0].upper()}{words[1:]}."
+
+
+def _next_step(state: TableState) -> str | None:
+    if not (state.move and state.move.publications):
+        return None
+    if not _is_ready_to_move(state):
+        return "wait until it is ready, and only then take it out of the other pipeline's publication"
+    table = Identifier(*state.name.split(".", 1)).as_string()
+    statements = (
+        f"ALTER PUBLICATION {Identifier(name).as_string()} DROP TABLE {table};"
+        for name in state.move.publications
+    )
+    return Fix("to finish the move, run: ", sql(" ".join(statements)))
 
 
 def _why_paused(pause: Pause) -> str:

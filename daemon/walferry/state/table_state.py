@@ -11,6 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 from walferry.check_schedule import LastCheck
 from walferry.errors import GapError, SetupError, UnpublishableError, WalferryError
 from walferry.fixes import Command, Fix, commands_of, parts_of
+from walferry.postgres.listings import Listing
 from walferry.replication.copying import TIDS_IN_A_PAGE
 from walferry.state.table_definition import TableDefinition
 
@@ -161,6 +162,35 @@ class InheritedRecords(BaseModel, frozen=True):
     lsn: int
 
 
+class SharedListing(BaseModel, frozen=True):
+    """Proof that several publications listed a table at once.
+
+    Each of them sends the whole of every transaction from `lsn` on, and none had lost the table before.
+    """
+
+    timeline: int
+    lsn: int
+    listings: frozenset[Listing]
+
+
+class Move(BaseModel, frozen=True):
+    """A table's way from one pipeline to another. `pipeline/schema/moves.py` has the rules."""
+
+    stage: Literal["offered", "leaving", "released", "waiting", "arriving"]
+    """The first three are the giver's, and the last two the taker's."""
+    pipeline: str
+    """The other one."""
+    topic: str
+    publications: tuple[str, ...] = ()
+    """Those of the giver that still list the table."""
+    cut: int | None = None
+    """The giver publishes the changes that commit before this position, and the taker the rest."""
+    floor: int = 0
+    """The highest position that one of the giver's copied rows or swept keys may carry."""
+    shortfall: str | None = None
+    """Why the topic may not equal the table at the cut."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TableState:
     """A table's definition, its unfinished work, and its pause or fault."""
@@ -208,6 +238,8 @@ class TableState:
     lost_events: str | None = None
     """The condition that finds an outbox's discarded events, until a copy is asked for with it."""
     inherited: InheritedRecords | None = None
+    shared_listing: SharedListing | None = None
+    move: Move | None = None
     former_topic: str | None = None
     fault: Fault | None = None
     """Without a pause, it stops only the table's copy or sweep."""
@@ -227,6 +259,11 @@ class TableState:
         if self.is_cancelled:
             return f"cancelled, and then {self.given_up}" if self.given_up else "cancelled"
         return self.given_up
+
+    @property
+    def owns_topic(self) -> bool:
+        """Whether it keeps other pipelines from its topic."""
+        return not (self.move and self.move.stage in ("released", "waiting"))
 
     @property
     def has_work(self) -> bool:

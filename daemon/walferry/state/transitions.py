@@ -31,16 +31,21 @@ from walferry.state.table_state import (
     Fault,
     InheritedRecords,
     LeafCopy,
+    Move,
     Overlap,
     Pause,
     Position,
+    SharedListing,
     TableState,
     UnexplainedFile,
 )
 
 LOST_TOPIC = "topic_changed"
 OWNED_TOPIC = "topic_owned"
+HIDDEN_ELSEWHERE = "hidden_elsewhere"
+AWAITING_TOPIC = (OWNED_TOPIC, HIDDEN_ELSEWHERE)
 ASKED_FOR = ("request", "discard")
+_DISCARDED = "its former pipeline discarded some of its changes"
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,9 @@ def unplanned(name: str, topic: str | None = None) -> TableState:
 
 def returned_unplanned(state: TableState) -> TableState:
     """A table that was gone is published again, but has a fault. It counts as new once that is mended."""
-    return _changed(state, gone_at=None, definition=replace(state.definition, is_planned=False))
+    if state.move and state.move.stage == "released":  # nothing that is known of its topic holds any more
+        return _changed(unplanned(state.name), pause=state.pause)
+    return _changed(state, gone_at=None, move=None, definition=replace(state.definition, is_planned=False))
 
 
 def is_new(state: TableState | None) -> bool:
@@ -108,7 +115,7 @@ def admitted(earlier: TableState | None, definition: TableDefinition) -> TableSt
     if earlier is None:
         return TableState(definition=definition)
     return redefined(
-        _changed(earlier, gone_at=None, is_cancelled=False, given_up=None, stale=None), definition
+        _changed(earlier, gone_at=None, move=None, is_cancelled=False, given_up=None, stale=None), definition
     )
 
 
@@ -194,7 +201,11 @@ def passed(state: TableState, lsn: int) -> TableState | None:
         return state
     if state.overlap and state.overlap.until <= lsn:
         state = _changed(state, overlap=None)
-    return None if state.gone_at and state.gone_at <= lsn and not state.overlap else state
+    if not state.gone_at or state.gone_at > lsn or state.overlap:
+        return state
+    if state.move and state.move.cut:  # its taker has yet to read what became of it
+        return _changed(state, pause=None, move=state.move.model_copy(update={"stage": "released"}))
+    return None
 
 
 def is_whole(state: TableState) -> bool:
@@ -341,7 +352,7 @@ def has_lost_its_topic(state: TableState) -> bool:
 
 def awaits_its_topic(state: TableState) -> bool:
     """Whether it is paused because its topic is another pipeline's."""
-    return bool(state.pause and state.fault and state.fault.reason == OWNED_TOPIC)
+    return bool(state.pause and state.fault and state.fault.reason in AWAITING_TOPIC)
 
 
 def wait_for_topic_ended(state: TableState, lsn: int) -> TableState:
@@ -349,7 +360,10 @@ def wait_for_topic_ended(state: TableState, lsn: int) -> TableState:
 
     The caller asks for a copy, which stands in for them.
     """
-    return _changed(state, pause=None, fault=None, overlap=Overlap(until=lsn, muted=True))
+    pause = state.pause if state.pause and state.pause.cause == "request" else None
+    if state.pause and state.pause.discarded and not state.pause.resumes_by_itself:
+        pause = state.pause
+    return _changed(state, pause=pause, fault=None, move=None, overlap=Overlap(until=lsn, muted=True))
 
 
 def paused(
@@ -383,12 +397,14 @@ def topic_held(state: TableState, topic: str) -> TableState:
 
 
 def discarded(state: TableState, position: Position) -> TableState:
+    state = left_short(state, _DISCARDED)
     state = _with_pause(paused(state, "request", position, 0), cause="discard")
     return _changed(_without_work(state), fault=None, overlap=None)
 
 
 def history_given_up(state: TableState, why: str) -> TableState:
     """Unlike `discarded`, it keeps the table's fault and its work, since nobody has looked at either."""
+    state = left_short(state, _DISCARDED)
     is_requested = state.pause is not None and state.pause.cause == "request"
     state = _changed(state, fault=None) if is_requested else state
     return _with_pause(
@@ -446,6 +462,8 @@ def caught_up_to(state: TableState, position: Position) -> TableState:
 
 
 def rejoined(state: TableState) -> TableState:
+    if state.move and state.move.stage == "arriving":
+        state = _changed(state, move=None)
     state = _changed(state, pause=None, fault=None if is_paused_by_fault(state) else state.fault)
     return _with_work(state) if state.has_work else state
 
@@ -463,3 +481,57 @@ def forked(state: TableState, lsn: int) -> TableState:
     if state.pause is None or state.pause.position.lsn <= lsn:
         return state
     return _with_pause(state, position=state.pause.position.model_copy(update={"lsn": lsn}))
+
+
+# Moves between pipelines
+
+
+def listing_shared(state: TableState, proof: SharedListing, held_from: Position | None) -> TableState:
+    """An earlier proof stays while it shows as much. A taker needs one from after its pause."""
+    earlier = state.shared_listing
+    if earlier and earlier.timeline == proof.timeline and earlier.listings >= proof.listings:
+        is_too_early = not state.definition.is_planned and held_from and earlier.lsn < held_from.lsn
+        if not is_too_early or earlier.listings != proof.listings:
+            return state
+    return _changed(state, shared_listing=proof)
+
+
+def move_noted(state: TableState, move: Move | None) -> TableState:
+    if move and move.stage == "waiting":  # it is no outbox, so it need not hold up those
+        state = _with_pause(state, topics=frozenset({move.topic}))
+    return _changed(state, move=move)
+
+
+def leaving(state: TableState, move: Move, proof: SharedListing) -> TableState:
+    """Comes before `retired`, which forgets the work that the topic still needs."""
+    state = _changed(state, move=move, shared_listing=proof)
+    is_whole_at_cut = state.whole_from is not None and state.whole_from <= (move.cut or 0)
+    if is_whole_at_cut and is_whole(state) and not state.suspicion:
+        return state
+    return left_short(state, "its topic was not whole when its former pipeline let go")
+
+
+def left_short(state: TableState, why: str) -> TableState:
+    if state.move is None or state.move.stage != "leaving" or state.move.shortfall:
+        return state
+    return _changed(state, move=state.move.model_copy(update={"shortfall": why}))
+
+
+def has_had_another_owner(state: TableState) -> bool:
+    """Whether another pipeline may have published changes of it that our stream has yet to pass."""
+    return awaits_its_topic(state) or not state.owns_topic
+
+
+def arriving(state: TableState, move: Move, given: TableState) -> TableState:
+    """The table is paused. It catches up from the cut, with what its giver knew of the topic."""
+    assert state.pause is not None
+    state = _with_pause(state, floor=max(state.pause.floor, move.floor))
+    if is_paused_by_fault(state):
+        state = resumed(state)
+    return _changed(
+        state,
+        move=move,
+        shared_listing=None,
+        inherited=given.inherited,
+        truncated_order=given.truncated_order,
+    )

@@ -224,3 +224,10 @@ def test_a_truncation_does_not_make_up_for_later_records_that_expired(cluster, f
     cluster.firsts[TOPIC] = 3
     follow(cluster)
     assert "expired" in follow.progress.inconsistent["public.t"]
+
+
+def test_a_reset_after_a_restore_leaves_the_epoch_that_a_clock_epoch_is_read_as():
+    earlier, after_reset = pipeline_state(), pipeline_state()
+    earlier.epoch = 1_700_000_000
+    after_reset.follow_epoch(earlier, 500)
+    assert after_reset.epoch == earlier.origin.epoch + 1

@@ -237,15 +237,7 @@ class Audit:
         self.follow_wal()
         self.checkpoint = checkpoint
         self._take_requests(checkpoint.pipeline_state)
-        for topic, partition, key, value in records:
-            if topic == "shop.transaction":
-                self._take_boundary(json.loads(value))
-            elif topic == EVENTS:
-                self._take_event(int(value.removeprefix(b"big ").rstrip(b".")))
-            elif value:
-                envelope = json.loads(value)
-                self.tables[envelope["source"]["table"]].take(partition, key, envelope)
-                self.seen[envelope["op"] + "*" * (envelope["source"]["txId"] is None)] += 1
+        self.take_records(records)
         status, lsn = self._boundary
         require(status == "END" or lsn >= checkpoint.pipeline_state.position.lsn, _BRACKETED, lsn)
         self.seen["cut"] += checkpoint.pipeline_state.position.done is not None
@@ -266,6 +258,17 @@ class Audit:
                 table.check_whole(position.lsn)
             self.seen[pause and pause.cause] += 1
             self.seen["catching up"] += bool(pause and pause.catching_up)
+
+    def take_records(self, records):
+        for topic, partition, key, value in records:
+            if topic == "shop.transaction":
+                self._take_boundary(json.loads(value))
+            elif topic == EVENTS:
+                self._take_event(int(value.removeprefix(b"big ").rstrip(b".")))
+            elif value:
+                envelope = json.loads(value)
+                self.tables[envelope["source"]["table"]].take(partition, key, envelope)
+                self.seen[envelope["op"] + "*" * (envelope["source"]["txId"] is None)] += 1
 
     def follow_wal(self):
         for transaction in self._postgres.commits[self._commits :]:

@@ -128,6 +128,9 @@ class Catalog:
             plan=self._table(self._world.postgres.heaps[relation.oid]).plan,
         )
 
+    def check_listings(self, _inputs, _oid):
+        return CatalogAnswer()
+
     def check(self, inputs, request):
         report, heaps = self.look(inputs), self._world.postgres.heaps.values()
         [heap] = [heap for heap in heaps if f"public.{heap.name}" in request.tables]

@@ -21,7 +21,7 @@ _ORIGIN = SourceIdentity(system_id=1, database_oid=1, database="db", timeline=1,
 
 
 class Daemon:
-    def __init__(self, world, restart, *, creates_slot=False):
+    def __init__(self, world, restart, *, creates_slot=False, catalog=None):
         settings, postgres = world.planner.settings, world.postgres
         checkpoint = Checkpoint.parse(world.kafka.state) or Checkpoint(
             PipelineState(origin=_ORIGIN, publications={}, position=Position(lsn=postgres.slot_lsn))
@@ -32,7 +32,7 @@ class Daemon:
         lowest = min(pipeline_state.position.lsn, store.lowest_paused_lsn() or pipeline_state.position.lsn)
         require(postgres.slot_lsn <= lowest, "the slot is not confirmed past anything unpublished")
 
-        follower, catalog = CatalogFollower(context, world.planner), Catalog(world)
+        follower, catalog = CatalogFollower(context, world.planner), catalog or Catalog(world)
         forget_catch_ups(store, witnessed=True)
         follower.take(catalog.look(look_inputs(pipeline_state, store)), pipeline_state.position)
         if world.scenario.creates_slot and not world.audit.checkpoint:

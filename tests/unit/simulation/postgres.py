@@ -83,6 +83,8 @@ class Transaction:
     row_locks: set[tuple[Heap, int]] = field(default_factory=set)
     writes: set[Heap] = field(default_factory=set)
     excludes: set[Heap] = field(default_factory=set)
+    invalidates: set[Heap] = field(default_factory=set)
+    """The tables that the stream describes again after it."""
     commit_lsn: int = 0
     end_lsn: int = 0
     commit_time: float = 0

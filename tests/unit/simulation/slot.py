@@ -71,6 +71,7 @@ class Sender:
         self._unsent.append(struct.pack("!cQq?", b"k", lsn, 0, False))
 
     def _decode(self, transaction):
+        self._described -= transaction.invalidates
         changes = [change for change in transaction.changes if change.is_sent]
         if not changes and self._world.scenario.has_ranges:  # an old server sends empty ones too
             return

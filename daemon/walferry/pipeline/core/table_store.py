@@ -9,7 +9,7 @@ from walferry.records import Plan
 from walferry.state import transitions
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.table_definition import OUTBOX_TOPICS, TableDefinition
-from walferry.state.table_state import Overlap, Pause, TableState
+from walferry.state.table_state import Overlap, Pause, Position, TableState
 
 Arguments = ParamSpec("Arguments")
 
@@ -21,6 +21,13 @@ class CarriedTable:
     source: SourceTable
     plan: Plan
     definition: TableDefinition
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether a publication lists the table that is none of this pipeline's."""
+        listings = self.source.traces.listings
+        memberships = (each for leaf in self.definition.leaves.values() for each in leaf.memberships)
+        return len(listings) > 1 and bool(listings - {each.partition("/")[0] for each in memberships})
 
     def could_be_root_of(self, oid: int) -> bool:
         """Whether the table is partitioned, and `oid` is another relation."""
@@ -40,6 +47,12 @@ class TableStore:
         """Today's tables, as the latest look at the catalog planned them."""
         self.paused: dict[int, Pause] = {}
         self.overlaps: dict[int, Overlap] = {}
+        self.shared_topics: dict[str, int] = {}
+        """The topic of each of today's tables that another publication lists too, with that table."""
+        self.cuts: dict[int, int] = {}
+        """Where each table that is leaving or arriving passes between the two pipelines."""
+        self.leaving_sources: dict[int, SourceTable] = {}
+        """The tables that are leaving, as today's catalog has them."""
         self.copying: set[int] = set()
         self.sweeping: set[int] = set()
         self.faulty: set[int] = set()
@@ -80,6 +93,11 @@ class TableStore:
         self._announce(oid)
 
     def carry(self, oid: int, table: CarriedTable | None) -> None:
+        former = self.carried[oid].plan.topic if oid in self.carried else None
+        if former and self.shared_topics.get(former) == oid:
+            del self.shared_topics[former]
+        if table and table.plan.topic and table.is_shared:
+            self.shared_topics[table.plan.topic] = oid
         if table:
             self.carried[oid] = table
         else:
@@ -103,6 +121,17 @@ class TableStore:
             (pause.position.lsn for pause in self.paused.values() if not pause.discarded), default=None
         )
 
+    def given_away(self, commit_lsn: int) -> set[int]:
+        """The tables whose changes in this transaction are another pipeline's to publish."""
+        return {oid for oid, cut in self.cuts.items() if self.states[oid].gone_at and commit_lsn >= cut}
+
+    def published_until(self, oid: int) -> Position:
+        """How far a paused table is published, by this pipeline or by the one that it has come from."""
+        position = self.paused[oid].position
+        if oid not in self.cuts or self.states[oid].gone_at:
+            return position
+        return max(position, Position(lsn=self.cuts[oid]), key=lambda each: each.order)
+
     def needs_whole_rows(self, oid: int) -> bool:
         """Whether the table's streamed rows must have every value, even an unchanged TOASTed one.
 
@@ -122,6 +151,9 @@ class TableStore:
     def _index(self, oid: int, state: TableState | None) -> None:
         self.paused.pop(oid, None)
         self.overlaps.pop(oid, None)
+        self.cuts.pop(oid, None)
+        if state and state.move and state.move.cut:
+            self.cuts[oid] = state.move.cut
         if state and state.pause:
             self.paused[oid] = state.pause
         if state and state.overlap:

@@ -15,4 +15,7 @@ A DDL statement takes this way:
 2. `catalog_worker.py` gets its topic ready, and `catalog_jobs.py` brings the report to the loop.
 3. `differences.py` says how its definition has changed, and `remedies.py` what that calls for.
 4. `catalog_follower.py` notes that work in the table's state.
+
+A table that goes to another pipeline, or comes from one, also passes through `move_reads.py` on the worker
+and `move_follower.py` on the loop. `moves.py` has the rules.
 """

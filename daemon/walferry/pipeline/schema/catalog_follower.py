@@ -18,8 +18,11 @@ from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.catalog_reader import CatalogReport
 from walferry.pipeline.schema.definitions import only_learns_key_id
 from walferry.pipeline.schema.differences import differs_only_in_files, lost_history
+from walferry.pipeline.schema.move_follower import MoveFollower
+from walferry.pipeline.schema.moves import Takeover
 from walferry.pipeline.schema.remedies import (
     after_deletes,
+    after_move,
     after_relation,
     after_unexplained_file,
     publishes,
@@ -52,6 +55,7 @@ class CatalogFollower:
         self._schema_topic = SchemaTopic(
             planner.metadata, context.pipeline_state, context.batch, settings.name
         )
+        self.moves = MoveFollower(context)
         self._loosely_keyed: set[int] = set()
         self.copies_new_tables = settings.snapshot == "initial"
         self._settings, self._checkpoint = settings, context.checkpoint
@@ -63,6 +67,8 @@ class CatalogFollower:
         """Applies a report. A table with a new fault is paused at `position`, the main stream's."""
         store, pipeline_state = self._store, self._checkpoint.pipeline_state
         span = (pipeline_state.catalog.lsn if pipeline_state.catalog else 0, max(report.lsn, position.lsn))
+        # Through other publications, the stream would not bring a gone table's changes up to its cut.
+        may_hand_over = pipeline_state.publications == report.publications
         pipeline_state.publications = report.publications
         pipeline_state.unpublished_hidden = report.unpublished_hidden
         if report.complete and report.mark != pipeline_state.catalog:
@@ -74,11 +80,12 @@ class CatalogFollower:
         }
         for oid, table in report.tables.items():
             earlier = store.states.get(oid)
-            self._follow(oid, table, report, span)
+            self._follow(oid, table, report, span, position)
             if transitions.is_new(earlier) or (earlier and earlier.name != table.definition.name):
                 store.apply(oid, transitions.named, position.lsn if report.is_at_slot_start else span[1])
         for oid in report.gone:
-            self._retire(oid, span[1])
+            is_leaving = may_hand_over and self.moves.cut_off(oid, report)
+            self._retire(oid, span[1], is_leaving=is_leaving)
         for oid, error in report.faults.items():
             if oid not in store.states:
                 store.put(oid, transitions.unplanned(error.table))
@@ -88,6 +95,7 @@ class CatalogFollower:
             if transitions.awaits_its_topic(store.states[oid]):
                 self._end_wait_for_topic(oid, span[1])
         self._faults.take_catalog_faults(report.faults, position)
+        self.moves.take(report, position)
         for oid in report.reconfigured:
             self._faults.cause_changed(oid)
         self.remember_topics(report.layouts)
@@ -149,6 +157,11 @@ class CatalogFollower:
 
     def note_past_plan(self, plan: Plan, commit_lsn: int) -> None:
         self._schema_topic.define(plan, commit_lsn, past=True)
+        state = self._store.states.get(plan.table.oid)
+        if state and (plan.topic != state.definition.topic or plan.table.hiding.withheld):
+            self.moves.note_shortfall(
+                plan.table.oid, "its last changes were written under an unseen definition"
+            )
 
     def before_commit(self, lsn: int, counts: Mapping[tuple[str, str], int]) -> None:
         """`counts` are the commit's records, by table and operation."""
@@ -166,6 +179,8 @@ class CatalogFollower:
             self._store.put(oid, transitions.retired(transitions.unplanned(name, topic), lsn))
 
     def note_truncate(self, oid: int, commit_lsn: int, xid: int) -> None:
+        if oid not in self._store.given_away(commit_lsn):
+            self.moves.note_shortfall(oid, "it was truncated while it was leaving its former pipeline")
         if oid in self._store.carried:
             self._store.apply(oid, transitions.truncated, commit_lsn, xid)
             if self._store.carried[oid].plan.outbox and self._store.states[oid].copying:
@@ -260,7 +275,9 @@ class CatalogFollower:
         if not names.isdisjoint(topics):
             self._checkpoint.topics = {name: layout for name, layout in topics.items() if name not in names}
 
-    def _follow(self, oid: int, table: CarriedTable, report: CatalogReport, span: tuple[int, int]) -> None:
+    def _follow(
+        self, oid: int, table: CarriedTable, report: CatalogReport, span: tuple[int, int], position: Position
+    ) -> None:
         """Takes in a new or changed table. `span` is the range of WAL between the last look and this one."""
         store, earlier, plan = self._store, self._store.states.get(oid), table.plan
         if (
@@ -285,6 +302,9 @@ class CatalogFollower:
             store.apply(oid, transitions.doubted, _NEVER_COPIED)  # release 0.2.0 did not note that
         if earlier is None or transitions.is_new(earlier):
             log.info("carrying a table", table=table.definition.name, topic=plan.topic, key=list(plan.key))
+            if takeover := self.moves.take_over(oid, table, report, position, span[1]):
+                self._go_on_with_topic(oid, table, report, takeover, span[1])
+                return
             store.put(oid, transitions.admitted(earlier, table.definition))
             if plan.kind is PlanKind.TABLE and not self._is_discarded(oid):
                 self._fill_topic(
@@ -292,6 +312,19 @@ class CatalogFollower:
                 )
         elif earlier.definition != table.definition:
             self._redefine(oid, earlier.definition, table, span)
+
+    def _go_on_with_topic(
+        self, oid: int, table: CarriedTable, report: CatalogReport, takeover: Takeover, lsn: int
+    ) -> None:
+        """Asks for what the topic needs, now that it has come from another pipeline."""
+        given = self._store.states[oid].definition
+        if takeover.why_copied:
+            self._note_inherited(oid, table.plan.topic or "", report, lsn)
+            self.remedy(oid, after_move(table, self._settings, takeover.why_copied), settles=False)
+        elif takeover.cut and given != table.definition:
+            self._redefine(oid, given, table, (takeover.cut, lsn))
+        if takeover.has_other_epoch:
+            self._note_inherited(oid, table.plan.topic or "", report, lsn)
 
     def _redefine(self, oid: int, old: TableDefinition, table: CarriedTable, span: tuple[int, int]) -> None:
         self._store.apply(oid, transitions.redefined, table.definition)
@@ -319,15 +352,18 @@ class CatalogFollower:
         self, oid: int, topic: str, report: CatalogReport, lsn: int, *, has_returned: bool
     ) -> None:
         """Asks for a new table's copy, or else notes that its topic is not known to have its rows."""
+        self._note_inherited(oid, topic, report, lsn)
+        if self.copies_new_tables:
+            self.request_copy(oid, sweep=bool(report.used_topics.get(topic)) or has_returned)
+        else:
+            self._store.apply(oid, transitions.doubted, _NEVER_COPIED)
+
+    def _note_inherited(self, oid: int, topic: str, report: CatalogReport, lsn: int) -> None:
         ends = report.used_topics.get(topic)
         if ends and topic in report.layouts:
             epoch = self._checkpoint.pipeline_state.epoch
             inherited = InheritedRecords(topic_id=report.layouts[topic].id, ends=ends, epoch=epoch, lsn=lsn)
             self._store.apply(oid, transitions.topic_inherited, inherited)
-        if self.copies_new_tables:
-            self.request_copy(oid, sweep=bool(ends) or has_returned)
-        else:
-            self._store.apply(oid, transitions.doubted, _NEVER_COPIED)
 
     def _end_wait_for_topic(self, oid: int, lsn: int) -> None:
         """Nothing says how far the topic's former owner published the table, so it is copied and swept."""
@@ -349,13 +385,14 @@ class CatalogFollower:
                 f"set WALFERRY_TOPIC_ROUTES={definition.name}={former}",
             )
 
-    def _retire(self, oid: int, lsn: int) -> None:
+    def _retire(self, oid: int, lsn: int, *, is_leaving: bool) -> None:
         self._store.carry(oid, None)
         self._settling.pop(oid, None)
         self._loosely_keyed.discard(oid)
         self._faults.cause_changed(oid)
         if (state := self._store.states.get(oid)) and not state.gone_at:
-            log.warning("a table is no longer published; its topic stays as it is", table=state.name)
+            if not is_leaving:
+                log.warning("a table is no longer published; its topic stays as it is", table=state.name)
             self._schema_topic.drop(oid, lsn)
             self._store.apply(oid, transitions.retired, lsn)
 

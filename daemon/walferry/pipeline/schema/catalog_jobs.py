@@ -35,6 +35,7 @@ class PlanJob:
     """A request to the worker for the plan of one Relation message."""
 
     oid: int
+    xid: int
     publishes: bool
     future: Future[CatalogAnswer]
 
@@ -50,7 +51,9 @@ def look_inputs(
     ]
     unwanted += [oid for oid in states if states[oid].definition.topic in lost_topics] if lost_topics else []
     topics = frozenset((oid, states[oid].definition.topic) for oid in unwanted)
-    return LookInputs(pipeline_state.publications, topics, frozenset(store.faulty))
+    moves = {oid: state.move for oid, state in states.items() if state.move}
+    leaving = {oid: move.topic for oid, move in moves.items() if move.stage == "leaving"}
+    return LookInputs(pipeline_state.publications, topics, frozenset(store.faulty), bool(moves), leaving)
 
 
 class CatalogJobs:
@@ -100,7 +103,7 @@ class CatalogJobs:
         publishes: bool,
     ) -> PlanJob:
         job = partial(self._catalog.plan, self._inputs(), relation, types, xid, partition, publishes)
-        return PlanJob(relation.oid, publishes, self._submit(job))
+        return PlanJob(relation.oid, xid, publishes, self._submit(job))
 
     def look_now(self) -> Future[CatalogAnswer]:
         inputs = self._inputs()
@@ -108,6 +111,20 @@ class CatalogJobs:
 
     def look_past(self, xid: int) -> Future[CatalogAnswer]:
         return self._submit(partial(self._catalog.look_past, self._inputs(), xid))
+
+    def may_have_left(self, oid: int, xid: int) -> bool:
+        """Whether the table can have left for another pipeline, unseen, before this transaction committed.
+
+        It cannot if a look after the transaction found it in only one publication.
+        """
+        table, mark = self._store.carried.get(oid), self._pipeline_state.catalog
+        if table is None:
+            return False
+        is_seen = mark is not None and XidSnapshot(mark.xmax, mark.running).sees(xid)
+        return not is_seen or len(table.source.traces.listings) > 1
+
+    def check_listings(self, oid: int) -> Future[CatalogAnswer]:
+        return self._submit(partial(self._catalog.check_listings, self._inputs(), oid))
 
     def check(self, request: CheckedRequest) -> Future[CatalogAnswer]:
         return self._submit(partial(self._catalog.check, self._inputs(), request))
@@ -143,6 +160,10 @@ class CatalogJobs:
         """A column that cannot be read again gets the placeholder. A copy mends that, if it is needed."""
         for plan, columns in wanted:
             table = self._store.carried.get(plan.table.oid)
+            if table is None and plan.table.oid not in self._store.leaving_sources:
+                self.follower.moves.note_shortfall(
+                    plan.table.oid, "some of its values could not be read again"
+                )
             if table is None or table.plan is plan or plan in self._corrected:
                 continue
             if remedy := after_rereading(table, plan, columns, self._settings):

@@ -30,8 +30,9 @@ from walferry.privacy.known_tables import Remembered
 from walferry.protocol import Relation, Type
 from walferry.records import Plan, PlanKind, Planner
 from walferry.settings import Settings
-from walferry.state.checkpoint import CatalogMark
+from walferry.state.checkpoint import CatalogMark, Checkpoint
 from walferry.state.table_definition import HiddenColumn, TableDefinition
+from walferry.state.table_state import SharedListing
 from walferry.state.transitions import Remedy
 
 log = structlog.get_logger()
@@ -63,6 +64,14 @@ class CatalogReport:
     """The new size limits of the topics that outboxes write to."""
     unpublished_hidden: dict[int, dict[int, HiddenColumn]] = field(default_factory=dict)
     """The hidden columns of tables that are no longer published, for the checkpoint to keep."""
+    partners: dict[str, Checkpoint] | None = None
+    """The database's other pipelines, if a table may be moving, and so they were read."""
+    awaited_topics: dict[int, str] = field(default_factory=dict)
+    """The topic of each table that waits for another pipeline to let it go."""
+    listed_by: dict[int, frozenset[str]] = field(default_factory=dict)
+    """For each table that is also in a publication other than ours, the names of all that list it."""
+    shared_listings: dict[int, SharedListing] = field(default_factory=dict)
+    leaving_sources: dict[int, SourceTable] = field(default_factory=dict)
     is_at_slot_start: bool = False
     """The look used the snapshot of a new slot, so all that the stream will bring comes after it."""
 
@@ -80,6 +89,8 @@ class CatalogReport:
             gone=self.gone.difference(later.tables, later.faults) | later.gone,
             reconfigured=self.reconfigured | later.reconfigured,
             event_limits=self.event_limits | later.event_limits,
+            partners=self.partners if later.partners is None else later.partners,
+            leaving_sources=self.leaving_sources | later.leaving_sources,
             layouts=self.layouts | later.layouts,
             used_topics=self.used_topics | later.used_topics,
         )
@@ -166,6 +177,9 @@ class CatalogReader:
             faults={oid: of_table(error, str(sources[oid].table)) for oid, error in problems.items()},
             unpublished_hidden=unpublished_hidden,
         )
+
+    def inherit_hidden(self, oid: int, hidden: Mapping[int, HiddenColumn]) -> None:
+        self._hidden.inherit(oid, hidden)
 
     def note_partition(
         self, connection: Connection, root: int, partition: Relation, types: Mapping[int, Type]

@@ -10,6 +10,7 @@ from walferry.kafka.topics import Layout, Purpose
 from walferry.pipeline.core.faults import table_error
 from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.catalog_reader import CatalogReader, CatalogReport
+from walferry.pipeline.schema.move_reads import MoveReads, exposure_error, former_pipelines, hidden_by
 from walferry.pipeline.schema.remedies import after_unseen_partition
 from walferry.pipeline.servers.continuity import check_publications
 from walferry.pipeline.servers.destinations import Destinations
@@ -22,8 +23,11 @@ from walferry.protocol import Relation, Type
 from walferry.records import Plan
 from walferry.records.formats.store import SubjectSchema
 from walferry.settings import Settings
-from walferry.state.transitions import Remedy
+from walferry.state.checkpoint import Checkpoint
+from walferry.state.transitions import AWAITING_TOPIC, Remedy
 from walferry.watchdog import Watchdog
+
+_LOCKED_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class LookInputs:
     """Tables whose topic must be left alone, since the operator is changing it. Each with that topic."""
     suspects: frozenset[int] = frozenset()
     """Tables with a fault, whose topics are looked at again."""
+    is_moving: bool = False
+    """Some table is on its way to another pipeline, or from one."""
+    leaving: Mapping[int, str] = field(default_factory=dict)
+    """The topic of each table that is no longer published, and has changes to go before its cut."""
 
 
 @dataclass(frozen=True)
@@ -68,11 +76,13 @@ class CatalogWorker:
         connection: Connection,
         reader: CatalogReader,
         destinations: Destinations,
+        moves: MoveReads,
         registry: Registry | None,
         watchdog: Watchdog,
     ) -> None:
         self._settings, self._connection, self._reader = settings, connection, reader
         self._destinations, self._registry, self._watchdog = destinations, registry, watchdog
+        self._moves = moves
         self._unfit: set[int] = set()  # tables whose topics cannot take records, tried again at each look
         self._event_topics: set[str] = set()
         self._seen = XidSnapshot(0, frozenset())
@@ -82,6 +92,9 @@ class CatalogWorker:
         former = dict(self._reader.tables)
         report = self._reader.look(within or self._connection)
         check_publications(inputs.publications, report.publications, self._settings.publications)
+        partners = self._meet_partners(inputs, report)
+        if partners and self._reader.is_outdated:
+            report = report.followed_by(self._reader.look(within or self._connection))
         today, self._seen = self._reader.tables, report.snapshot
         left = {*report.gone, *report.faults, *report.tables}
         self._forget_topics({former[oid].plan.topic for oid in (left & former.keys()) - self._unfit})
@@ -89,7 +102,16 @@ class CatalogWorker:
         opened = {
             oid: table.plan for oid, table in wanted.items() if (oid, table.plan.topic) not in inputs.unwanted
         }
-        topic_faults = self._prepare(opened, lasting=True)
+        newcomers = self._newcomers(opened) if partners else []
+        topic_faults = self._exposures(newcomers, partners or {})
+        topic_faults |= self._prepare(
+            {oid: plan for oid, plan in opened.items() if oid not in topic_faults}, lasting=True
+        )
+        if set(newcomers) - topic_faults.keys():
+            partners = self._moves.partners()  # a topic's owner may have let go since they were read
+        shared_listings = self._moves.shared_listings(today)
+        if partners is None and self._moves.may_have_new_taker:
+            partners = self._moves.partners()
         self._unfit = set(topic_faults)
         tables = {oid: table for oid, table in wanted.items() if oid not in self._unfit}
         topics = {plan.topic for oid, plan in opened.items() if plan.topic and oid in tables}
@@ -103,6 +125,15 @@ class CatalogWorker:
             used_topics=self._destinations.ever_written(topics),
             reconfigured=reconfigured,
             event_limits=event_limits,
+            partners=partners,
+            awaited_topics={
+                oid: opened[oid].topic or ""
+                for oid, error in topic_faults.items()
+                if error.reason in AWAITING_TOPIC
+            },
+            listed_by=self._moves.listed_by,
+            shared_listings=shared_listings,
+            leaving_sources=self._moves.leaving_sources([*inputs.leaving, *report.gone] if partners else []),
             is_at_slot_start=within is not None,
         )
 
@@ -112,6 +143,15 @@ class CatalogWorker:
             return CatalogAnswer()
         await_visible(self._connection, [xid], self._watchdog)
         return CatalogAnswer(self.look(inputs))
+
+    def check_listings(self, inputs: LookInputs, oid: int) -> CatalogAnswer:
+        """Looks at the catalog if a publication has gained or lost this table since the last look."""
+        report = None
+        while (table := self._reader.tables.get(oid)) and self._moves.has_new_listings(table):
+            if report:  # a lock has hidden the table from that look
+                self._watchdog.sleep(_LOCKED_SECONDS)
+            report = report.followed_by(self.look(inputs)) if report else self.look(inputs)
+        return CatalogAnswer(report)
 
     def plan(
         self,
@@ -144,7 +184,7 @@ class CatalogWorker:
                 plan, remedies = found.plan, found.remedies
                 report = self._look_if_outdated(inputs, report)
             if plan and publishes:
-                self._make_ready(plan)
+                self._make_ready(plan, is_still_ours=plan.topic in inputs.leaving.values())
         except (SetupError, UnpublishableError) as failure:
             return CatalogAnswer(report, error=table_error(failure, name), past=past)
         root = self._ready(relation.oid)
@@ -177,6 +217,37 @@ class CatalogWorker:
         except SetupError as refusal:
             return CatalogAnswer(report, error=refusal)
 
+    def _meet_partners(self, inputs: LookInputs, report: CatalogReport) -> dict[str, Checkpoint] | None:
+        """Reads the other pipelines if a table may be moving, and learns which of its columns they hid."""
+        newcomers = self._newcomers({*report.tables, *self._unfit})
+        if not (newcomers or report.gone or inputs.is_moving):
+            return None
+        partners = self._moves.partners()
+        for oid in newcomers:
+            for former in self._former_pipelines(oid, partners).values():
+                self._reader.inherit_hidden(oid, hidden_by(former, oid))
+        return partners
+
+    def _newcomers(self, oids: Collection[int]) -> list[int]:
+        """Those of today's tables among these whose topics are not ours yet."""
+        today = self._reader.tables
+        topics = {oid: topic for oid in oids if oid in today and (topic := today[oid].plan.topic)}
+        not_ours = self._destinations.not_ours(list(topics.values()))
+        return [oid for oid, topic in topics.items() if topic in not_ours]
+
+    def _former_pipelines(self, oid: int, partners: Mapping[str, Checkpoint]) -> dict[str, Checkpoint]:
+        return former_pipelines(self._reader.tables[oid], partners, self._settings.topic_prefix)
+
+    def _exposures(
+        self, oids: Collection[int], partners: Mapping[str, Checkpoint]
+    ) -> dict[int, WalferryError]:
+        faults = {}
+        for oid in oids:
+            table = self._reader.tables[oid]
+            if error := exposure_error(table, self._former_pipelines(oid, partners), self._settings):
+                faults[oid] = of_table(error, table.definition.name)
+        return faults
+
     def _ready(self, oid: int) -> CarriedTable | None:
         """Today's table, if its topic can take its records."""
         return None if oid in self._unfit else self._reader.tables.get(oid)
@@ -202,8 +273,11 @@ class CatalogWorker:
             if plan.topic in problems
         }
 
-    def _make_ready(self, plan: Plan) -> None:
+    def _make_ready(self, plan: Plan, *, is_still_ours: bool) -> None:
+        """A leaving table's topic `is_still_ours`, although its taker may be claiming it."""
         is_former = plan.topic and not self._destinations.layouts([plan.topic])
+        if is_still_ours and plan.topic:
+            self._destinations.keep(plan.topic)
         faults = self._prepare({plan.table.oid: plan}, lasting=False)
         self._destinations.forget([plan.topic] if is_former and plan.topic else [])
         for fault in faults.values():

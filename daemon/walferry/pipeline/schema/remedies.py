@@ -131,6 +131,10 @@ def deletes_truncated_keys(table: CarriedTable, settings: Settings) -> bool:
     return settings.on_truncate == "delete" and publishes(table, "truncate", settings)
 
 
+def after_move(table: CarriedTable, settings: Settings, why: str) -> Remedy:
+    return _full_copy(table, settings, f"it moved here, and {why}")
+
+
 def after_lost_history(table: CarriedTable, settings: Settings) -> Remedy:
     return _full_copy(table, settings, "its history was given up")
 

@@ -47,7 +47,7 @@ class TopicClaims:
 
     def acquire(self, topics: Collection[str]) -> dict[str, SetupError]:
         """Makes these topics ours. Returns the error for each that another pipeline has."""
-        wanted = self._not_ours(topics)
+        wanted = self.not_ours(topics)
         holders = self._holders(wanted & self._refused)  # a table that waits writes no claim at each look
         claimed = wanted - holders.keys()
         Note.CLAIM.write(self._clients, claimed)
@@ -64,7 +64,7 @@ class TopicClaims:
 
     def check(self, topics: Collection[str]) -> dict[str, SetupError]:
         """Like `acquire`, but claims nothing. That is for a topic which the checkpoint will never list."""
-        holders = self._holders(self._not_ours(topics))
+        holders = self._holders(self.not_ours(topics))
         return {topic: owned_topic_error(topic, holder) for topic, holder in holders.items()}
 
     def withdraw(self, topics: Collection[str]) -> None:
@@ -73,11 +73,15 @@ class TopicClaims:
         Note.CLAIM.remove(self._clients, unlisted)
         self._claimed -= unlisted
 
+    def keep(self, topic: str) -> None:
+        """The checkpoint still owns it for a table that is gone, so no other pipeline can have it."""
+        self._claimed.add(topic)
+
     def release(self, topics: Collection[str]) -> None:
         """No table writes to these any more, so a later use asks for them again."""
         self._claimed.difference_update(topics)
 
-    def _not_ours(self, topics: Collection[str]) -> set[str]:
+    def not_ours(self, topics: Collection[str]) -> set[str]:
         return set(topics).difference(self._claimed, self._checkpoint.topics)
 
     def _will_withdraw(self, rival: Holder) -> bool:
@@ -103,6 +107,12 @@ class Destinations:
         self._topics, self._batch_bytes, self._largest_record = topics, batch_bytes, largest_record
         self._claims, self._limits = claims, limits
         self._open: dict[str, tuple[Purpose, Topic, SizeLimit]] = {}
+
+    def not_ours(self, names: Collection[str]) -> set[str]:
+        return self._claims.not_ours(names)
+
+    def keep(self, name: str) -> None:
+        self._claims.keep(name)
 
     def open_for_tables(self, wanted: Mapping[str, Purpose], *, lasting: bool) -> dict[str, SetupError]:
         """Like `open`, but refuses another pipeline's topics. Those of `lasting` tables become ours."""

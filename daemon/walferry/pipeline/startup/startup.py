@@ -17,6 +17,7 @@ from walferry.pipeline.schema.catalog_follower import CatalogFollower
 from walferry.pipeline.schema.catalog_jobs import look_inputs
 from walferry.pipeline.schema.catalog_reader import CatalogReader, CatalogReport
 from walferry.pipeline.schema.catalog_worker import CatalogWorker
+from walferry.pipeline.schema.move_reads import MoveReads
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.servers.continuity import changed_topics, check_continuity, slot_position
 from walferry.pipeline.servers.destinations import Destinations, TopicClaims
@@ -64,7 +65,11 @@ def prepare_startup(
     definitions = {oid: state.definition for oid, state in checkpoint.tables.items()}
     remembered = remembered_tables(superseded or checkpoint, checkpoint.pipeline_state.origin)
     reader = CatalogReader(settings, servers.planner, definitions, servers.registry, remembered)
-    catalog = CatalogWorker(settings, servers.sql, reader, destinations, servers.registry, servers.watchdog)
+    origin = checkpoint.pipeline_state.origin
+    moves = MoveReads(settings, servers.sql, servers.neighbours, origin, servers.watchdog)
+    catalog = CatalogWorker(
+        settings, servers.sql, reader, destinations, moves, servers.registry, servers.watchdog
+    )
     context = Context.create(settings, time, publisher, checkpoint, retries)
     return Startup(servers, context, catalog, destinations, is_new=stored is None)
 

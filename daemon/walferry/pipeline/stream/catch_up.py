@@ -46,7 +46,7 @@ class CatchUpRole:
         self, context: Context, members: Collection[int], encoder: Encoder, event_topics: Collection[str]
     ) -> None:
         store, batch = context.store, context.batch
-        self._published = {oid: store.paused[oid].position.order for oid in members}
+        self._published = {oid: store.published_until(oid).order for oid in members}
         self._store, self._batch, self._encoder, self._event_topics = store, batch, encoder, event_topics
         self._commit_lsn = 0
         self.floor = max((store.paused[oid].floor for oid in members), default=0)
@@ -118,7 +118,7 @@ class CatchUp:
         self._main = main
         self._clock = context.clock
         self._store = context.store
-        self._faults = context.faults
+        self._faults, self._batch = context.faults, context.batch
         self._lookups, self._slots, self._make_stream = lookups, slots, make_stream
         self._is_being_copied = is_being_copied
         self._pending: tuple[set[int], Future[OpenSlot | None]] | None = None
@@ -169,13 +169,20 @@ class CatchUp:
         return False
 
     def _is_ready(self, oid: int, pause: Pause) -> bool:
-        if pause.catching_up:
+        if pause.catching_up or self._is_short_of_cut(oid):
             return False
         if pause.cause == "copy":
             return not self._is_being_copied(oid)
         if pause.cause in transitions.ASKED_FOR or not self._faults.may_try(oid):
             return False
         return pause.cause != "lock" or self._is_unlocked(oid)
+
+    def _is_short_of_cut(self, oid: int) -> bool:
+        """Whether the main stream has yet to pass changes that the table's former pipeline has published."""
+        if oid not in self._store.cuts:
+            return False
+        published, main = self._store.published_until(oid), self._main.position
+        return published.order > main.order or self._store.paused[oid].floor > main.lsn
 
     def _is_unlocked(self, oid: int) -> bool:
         if (table := self._store.carried.get(oid)) is None:
@@ -233,5 +240,7 @@ class CatchUp:
         for oid in oids:
             if self._store.paused[oid].cause != "copy":
                 log.info("a paused table has caught up", table=self._store.states[oid].name)
+            if oid in self._store.cuts:  # its former pipeline's copied rows may be newer than ours
+                self._batch.note_landing(self._store.paused[oid].floor)
             self._store.apply(oid, transitions.rejoined)
             self._main.role.note_rejoined(oid)

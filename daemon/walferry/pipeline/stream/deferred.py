@@ -242,6 +242,7 @@ class DeferredChanges:
         changes, carried = [each.change for each in window], self._store.carried
         wanted = {(change.plan, change.columns) for change in changes}
         sources = {oid: carried[oid].source for plan, _ in wanted if (oid := plan.table.oid) in carried}
+        sources |= self._store.leaving_sources
         self._catalog.check_rereadable(wanted)
         self._lookup = window, self._lookups.read(changes, sources)
 

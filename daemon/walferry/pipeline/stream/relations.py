@@ -30,6 +30,8 @@ class Relations:
         self._previous_oid = 0
         self._unseen: tuple[int, Relation] | None = None  # a root, and a partition that no look has shown
         self._unconfirmed: set[int] = set()  # tables with hidden columns, whose message waits for a look
+        self._unchecked: set[int] = set()  # tables that may have been described for leaving a publication
+        self._check: tuple[tuple[int, int], Future[CatalogAnswer]] | None = None
         # The server never says when it has done with a relation. As bytes, each takes very little room.
         self._messages: dict[int, bytes] = {}
         self._types: dict[int, Type] = {}
@@ -40,6 +42,8 @@ class Relations:
     @property
     def is_waiting(self) -> bool:
         if self._look and not self._catalog.has_taken(self._look[1]):
+            return True
+        if self._check and not self._catalog.has_taken(self._check[1]):
             return True
         return self._job is not None and not self._catalog.has_taken(self._job)
 
@@ -55,6 +59,9 @@ class Relations:
         self._follower.note_relation(root, relation)
         self._unseen = (root, relation) if self._may_be_unseen_partition(root, relation.oid) else None
         outdated = [root] if self._unseen else []
+        if (table := self._store.carried.get(relation.oid)) and table.source.traces.listings:
+            self._unchecked.add(relation.oid)
+            outdated.append(relation.oid)
         if self._has_hidden_columns(relation.oid):
             self._unconfirmed.add(relation.oid)
         if self._messages.get(relation.oid) != message or relation.oid in self._unconfirmed:
@@ -72,10 +79,21 @@ class Relations:
 
     def resolve(self, oid: int, xid: int, commit_lsn: int, *, publishes: bool) -> Resolved | None:
         """None while a worker finds out. Unless it `publishes`, the plan is only for counting changes."""
+        if publishes and oid in self._unchecked and not self._check_listings(oid, xid):
+            return None
         found = self._resolve(oid, xid, commit_lsn, publishes=publishes)
         if publishes and found and found.plan:
             self._follower.note_change(oid, commit_lsn)
         return found
+
+    def _check_listings(self, oid: int, xid: int) -> bool:
+        """False while a worker finds out whether the table has left for another pipeline. See `moves.py`."""
+        check, self._check = self._check, None
+        if (check and check[0] == (oid, xid)) or not self._catalog.may_have_left(oid, xid):
+            self._unchecked.discard(oid)
+            return True
+        self._check = (oid, xid), self._catalog.check_listings(oid)
+        return False
 
     def _resolve(self, oid: int, xid: int, commit_lsn: int, *, publishes: bool) -> Resolved | None:
         relation, today = Decoder().decode(self._messages[oid]), self._store.carried.get(oid)
@@ -83,7 +101,8 @@ class Relations:
         if self.is_waiting:
             return None
         job, self._job, self._previous_oid = self._job, None, 0
-        if job and job.oid == oid and job.publishes >= publishes:
+        # A table can pause while its job runs. The answer is out of date when the table is back.
+        if job and (job.oid, job.xid) == (oid, xid) and job.publishes >= publishes:
             answer, self._unseen = job.future.result(), None
             if job.publishes and not answer.error:
                 self._unconfirmed.discard(oid)

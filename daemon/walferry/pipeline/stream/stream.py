@@ -181,6 +181,7 @@ class ChangeStream(Generic[AnyRole]):
         self._frames: list[memoryview] = []
         self._writable: set[EventKind] = set()
         self._out: list[Record | Incomplete] = []
+        self._pipeline_state, self._noted = context.pipeline_state, 0
         self._transactions: dict[int, Transaction] = {}
         self._xid, self._had_changes = 0, False
         self._sent_until, self._limit = 0, _NO_LIMIT
@@ -255,12 +256,22 @@ class ChangeStream(Generic[AnyRole]):
         return index
 
     def _publish(self) -> None:
-        out, self._out = self._out, []
+        if self._store.shared_topics:
+            self._note_shared_tables()
+        out, self._out, self._noted = self._out, [], 0
         if self.encoder.is_deferring:
             self._deferred.extend(out, self._transactions)
             self._publish_deferred()
         else:
             self.role.send(cast("list[Record]", out))
+
+    def _note_shared_tables(self) -> None:
+        """Notes the tables that may move and have records in this transaction, since a cut must follow it."""
+        new, self._noted = self._out[self._noted :], len(self._out)
+        published = self._pipeline_state.published_while_shared
+        for topic in {each.plan.topic if isinstance(each, Incomplete) else each[0] for each in new}:
+            if oid := self._store.shared_topics.get(topic or ""):
+                published[oid] = max(published.get(oid, 0), self._transactions[self._xid][1] + 1)
 
     def _publish_deferred(self) -> bool:
         """False if it must wait. A pause moves the position on, so what waited behind it goes at once."""
@@ -310,6 +321,9 @@ class ChangeStream(Generic[AnyRole]):
             self.encoder.use_plan(oid, None)
             return True
         commit_lsn = self._transactions[self._xid][1]
+        if oid in self._store.cuts and oid in self._store.given_away(commit_lsn):
+            self.encoder.use_plan(oid, None)
+            return True
         found = self._relations.resolve(oid, self._xid, commit_lsn, publishes=carries)
         if found is None:
             return False
@@ -344,6 +358,8 @@ class ChangeStream(Generic[AnyRole]):
         done = self.cursor.begin(commit_lsn, commit_micros / 1e6)
         if not self.cursor.is_replay:
             muted = already_copied(self._store, self.role, commit_lsn, xid) if self._store.overlaps else ()
+            if self._store.cuts:
+                muted = {*muted, *self._store.given_away(commit_lsn)}
             self.encoder.begin(xid, commit_lsn, commit_micros, done=done, muted=muted)
             self.role.begin(xid, commit_lsn)
             for oid in self.role.followed:
@@ -352,6 +368,8 @@ class ChangeStream(Generic[AnyRole]):
 
     def _commit(self, end_lsn: int, delay: float) -> None:
         if not self.cursor.is_replay:
+            if self._store.shared_topics:
+                self._note_shared_tables()
             self._out += self.encoder.commit(end_lsn)
             if self._had_changes:
                 self.role.commit(self._transactions[self._xid][2])

@@ -3,7 +3,7 @@
 const ROWS_AT_ONCE = 100;
 const TABLE_LEVELS = {
   paused: "warning", stale: "warning", incomplete: "warning", waiting: "warning",
-  copying: "info", sweeping: "info", streaming: "ok",
+  copying: "info", sweeping: "info", moving: "info", streaming: "ok",
 };
 
 const list = { tables: [], state: "all", byRate: false, limit: ROWS_AT_ONCE, rows: new Map(), chips: new Map() };
