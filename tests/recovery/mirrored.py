@@ -1,7 +1,7 @@
 """The soak's mirrors: they follow the tables through the faults, while a reader checks the bank's sum."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tests.support import bank
@@ -29,9 +29,10 @@ class SoakedMirror:
     It keeps history, and checks itself.
     """
 
-    def __init__(self, pipeline: Pipeline, name: str, *tables: str) -> None:
-        self._pipeline, self._name, self._tables = pipeline, name, tables
-        self._target = pipeline.db.server.create_database()
+    def __init__(self, pipelines: Sequence[Pipeline], name: str, *tables: str) -> None:
+        self._pipeline, self._name, self._tables = pipelines[0], name, tables
+        self._options = (*HISTORY, *(f"--pipeline={each.name}" for each in pipelines))
+        self._target = self._pipeline.db.server.create_database()
         self._watcher = bank.SumWatcher(self._target)
         self._false_differences = 0
 
@@ -58,7 +59,7 @@ class SoakedMirror:
 
     def findings(self, all_tables: list[str]) -> Counter[str]:
         """Call it once the pipeline has drained."""
-        done = mirror_once(self._pipeline, self._target.url, *HISTORY, "--verify", *self._tables)
+        done = mirror_once(self._pipeline, self._target.url, *self._options, "--verify", *self._tables)
         assert done.returncode == 0, done.stdout + done.stderr
         watcher = self._watcher
         print(f"{watcher.looks:,} looks at the sum in {self._name}, in {watcher.states:,} different states")
@@ -80,7 +81,7 @@ class SoakedMirror:
 
     def _start(self) -> None:
         self._process = MirrorProcess(
-            self._pipeline, self._target.url, *HISTORY, *self._tables, verify_every_seconds="3"
+            self._pipeline, self._target.url, *self._options, *self._tables, verify_every_seconds="3"
         )
 
     def _end(self) -> None:

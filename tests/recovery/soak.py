@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tests.recovery.mirrored import SoakedMirror
+from tests.recovery.moving import MovingTable
 from tests.recovery.rig import CLUSTER_PROPERTIES, POSTGRES_SETTINGS, Rig
 from tests.support import bank
 from tests.support.copies import request
@@ -32,15 +33,17 @@ MOST_TABLES = 12
 
 
 class Soak:
-    def __init__(self, rig: Rig, seed: int) -> None:
+    def __init__(self, rig: Rig, second: Pipeline, seed: int) -> None:
         self.rig = rig
         self.bank = bank.Bank(rig.db)
         rig.db.execute(f"ALTER PUBLICATION {rig.pipeline.name} ADD TABLE {', '.join(bank.TABLES)}")
         rig.pipeline.configure(consumer_metadata="true")
         rig.pipeline.configure(verify_every_seconds=2, verify_bytes_per_day="100Ti")
-        self.whole_mirror = SoakedMirror(rig.pipeline, "the mirror of all tables")
+        self.savings = MovingTable("savings", rig.pipeline, second)
+        pipelines = (rig.pipeline, second)
+        self.whole_mirror = SoakedMirror(pipelines, "the mirror of all tables")
         # A mirror stands still while one of its tables is paused, and most of the time some table is.
-        self.bank_mirror = SoakedMirror(rig.pipeline, "the mirror of the bank", *bank.TABLES)
+        self.bank_mirror = SoakedMirror(pipelines, "the mirror of the bank", *bank.TABLES)
         self.seed = seed
         self.chance = random.Random(seed)
         self.faults: Counter[str] = Counter()
@@ -55,6 +58,7 @@ class Soak:
         self.add_table()
         self.add_table()
         self.rig.pipeline.launch().wait_state("snapshotting", "streaming")
+        self.savings.second.start()
         with (
             self.rig.ledger.writing(self.seed, pause=0.02),
             self.bank.transferring(self.seed, pause=0.03),
@@ -73,12 +77,14 @@ class Soak:
             if self.rejected:
                 self.fault_or_mend()
             self._resume_bank()
+            self.savings.finish()
             self.bank_mirror.wait_for_new_state()
             self.whole_mirror.wait_for_new_state()
-        done = self.rig.pipeline.command(
-            "status", "--wait-drained", timeout=600, stall_seconds=None, check_seconds=20
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
+        for pipeline in (self.rig.pipeline, self.savings.second):
+            done = pipeline.command(
+                "status", "--wait-drained", timeout=600, stall_seconds=None, check_seconds=20
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
 
     def report(self) -> bool:
         """Print the outcome, and return whether the promise held."""
@@ -114,6 +120,7 @@ class Soak:
             "backfills": self._logged("copying a table again"),
             "checks": self._logged("a topic equals its table"),
             "catch-ups after a pause": self._logged("a paused table has caught up"),
+            "moves": self.savings.moves,
             "late requests": self.rig.late_requests,
             "killed mirrors": self.faults[self.kill_mirror.__name__],
         }
@@ -122,6 +129,8 @@ class Soak:
         """Each is an event and a fault. The first are fixed, so that no seed leaves their kinds out."""
         yield self.migrate_bank, self.kill_mirror
         yield self.pause_bank, self.rig.delay_commit
+        yield self.move_savings, self.kill_second_daemon
+        yield self.move_savings, self.rig.kill_daemon
         yield self.pause_or_resume, self.rig.kill_daemon
         while True:
             yield self._draw(self._events()), self._draw(self._faults())
@@ -148,6 +157,7 @@ class Soak:
             rig.kill_daemon: 16,
             rig.kill_daemon_while_kafka_is_frozen: 8,
             self.kill_mirror: 8,
+            self.kill_second_daemon: 6,
             rig.stop_daemon: 5,
             rig.crash_postgres: 8,
             rig.restart_postgres: 4,
@@ -173,6 +183,7 @@ class Soak:
             self.migrate: 6,
             self.migrate_bank: 4,
             self.pause_bank: 6,
+            self.move_savings: 12,
             self.long_transaction: 8,
             self.vacuum: 4,
             self.rewrite: 2,
@@ -185,6 +196,10 @@ class Soak:
 
     def kill_mirror(self) -> None:
         self.chance.choice([self.whole_mirror, self.bank_mirror]).kill()
+
+    def kill_second_daemon(self) -> None:
+        self.savings.second.daemon.kill()
+        self.savings.second.launch()
 
     def pause_kafka(self) -> None:
         self.rig.pause_kafka(self.chance.uniform(0.1, 1))
@@ -205,11 +220,17 @@ class Soak:
     def pause_bank(self) -> None:
         """For the length of one fault, only one half of each transfer is published."""
         self.paused_in_bank = self.chance.choice(bank.TABLES)
-        request(self.rig.pipeline, self.paused_in_bank, "pause")
+        request(self._owner_of(self.paused_in_bank), self.paused_in_bank, "pause")
+
+    def move_savings(self) -> None:
+        self.savings.run_next_statement()
+
+    def _owner_of(self, table: str) -> Pipeline:
+        return self.savings.settled_owner() if table == self.savings.name else self.rig.pipeline
 
     def _resume_bank(self) -> None:
         if self.paused_in_bank:
-            request(self.rig.pipeline, self.paused_in_bank, "resume")
+            request(self._owner_of(self.paused_in_bank), self.paused_in_bank, "resume")
             self.paused_in_bank = None
 
     def fault_or_mend(self) -> None:
@@ -266,9 +287,10 @@ def _listed(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.most_common())
 
 
-def _keep_logs(pipeline: Pipeline) -> None:
+def _keep_logs(pipeline: Pipeline, second: Pipeline) -> None:
     folder = tempfile.mkdtemp(prefix="walferry-soak-")
     shutil.copytree(pipeline.folder, folder, dirs_exist_ok=True)
+    shutil.copytree(second.folder, f"{folder}/second")
     shutil.copy(pipeline.db.server.process.log_file, f"{folder}/postgres.log")
     for broker in pipeline.kafka.brokers:
         shutil.copy(broker.process.log_file, f"{folder}/broker-{broker.id}.log")
@@ -289,10 +311,11 @@ def main() -> int:
         Proxy(postgres.port) as proxy,
         KafkaProxy(kafka.bootstrap) as kafka_proxy,
         Pipeline(postgres.admin, kafka) as pipeline,
+        Pipeline(postgres.admin, kafka, topic_prefix=pipeline.name) as second,
         contextlib.ExitStack() as on_failure,
     ):
-        on_failure.callback(_keep_logs, pipeline)
-        soak = Soak(Rig(pipeline, proxy, kafka_proxy), options.seed)
+        on_failure.callback(_keep_logs, pipeline, second)
+        soak = Soak(Rig(pipeline, proxy, kafka_proxy), second, options.seed)
         soak.run(options.faults or (None if options.seconds else 200), options.seconds)
         if not soak.report():
             return 1
