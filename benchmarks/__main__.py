@@ -9,7 +9,18 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks import backfill, consumer, faults, functions, growth, mirror, promptness, report, throughput
+from benchmarks import (
+    backfill,
+    consumer,
+    faults,
+    functions,
+    growth,
+    mirror,
+    pipelines,
+    promptness,
+    report,
+    throughput,
+)
 from benchmarks.bench import Bench
 from benchmarks.workloads import SHAPES
 from tests.support import debezium, kafka, postgres
@@ -34,6 +45,7 @@ SCENARIOS = {
     "mirror": mirror.sinks,
     "functions": functions.functions,
     "consumer": consumer.reading,
+    "pipelines": pipelines.cpu_per_row,
     "header": throughput.header,
 }
 ONLY_IF_NAMED = {
