@@ -93,6 +93,8 @@ def test_memory_stays_flat_while_a_transaction_arrives_and_is_passed_on_and_no_f
     with closing(large()) as transactions:
         for number in range(100):
             assert not list(transactions.reassemble(block(1, [change(1)] * 250, is_first=not number)))
-        assert list(tmp_path.iterdir()) == []
+        [shown] = transactions.facts()
+        assert (shown.xid, shown.scratch_bytes > 25_000_000, list(tmp_path.iterdir())) == (1, True, [])
         assert sum(map(len, transactions.reassemble([commit(1)]))) == 25_003
+        assert transactions.facts() == []
     assert tracemalloc.get_traced_memory()[1] < 2_000_000

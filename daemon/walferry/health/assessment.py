@@ -51,6 +51,7 @@ def assess(facts: Facts) -> Health:
         *_of_pause_room(figures, facts),
         *_stalls(facts, stopping_every_table=False),
         *_of_waits(facts),
+        *_of_large_transactions(facts),
         *_of_sampling(facts),
         *_of_tables(facts),
         *_of_moves(facts),
@@ -275,6 +276,15 @@ def _ending(transaction: OpenTransaction) -> Command | None:
         quoted = transaction.gid.replace("'", "''")
         return sql(f"ROLLBACK PREPARED '{quoted}';", is_lossy=True)
     return None
+
+
+def _of_large_transactions(facts: Facts) -> Iterator[Finding]:
+    for large in facts.large_transactions:
+        cause = f"transaction {large.xid} has {large.scratch_bytes / 1e6:,.1f} MB in the scratch space"
+        if large.doubt:
+            cause = f"transaction {large.xid} will be read again, since {large.doubt}"
+        why = "It is published once it commits, and later transactions then wait for it."
+        yield Finding("info", "a large transaction is arriving", cause, why, seconds=large.seconds)
 
 
 def _of_sampling(facts: Facts) -> Iterator[Finding]:

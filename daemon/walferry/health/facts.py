@@ -106,6 +106,18 @@ class Wait:
 
 
 @dataclass(frozen=True)
+class LargeTransaction:
+    """A transaction that PostgreSQL sends while it is open, and that waits in the daemon's scratch space."""
+
+    xid: int
+    scratch_bytes: int
+    seconds: float
+    """Since it began to arrive."""
+    doubt: str | None = None
+    """Why it is not kept, and will be read again if it commits."""
+
+
+@dataclass(frozen=True)
 class Rival:
     """The server process that keeps a daemon from taking the lead, and whom it serves."""
 
@@ -137,6 +149,7 @@ class Facts:
     sampling_error: WalferryError | None = None
     silences: Sequence[Silence] = ()
     waits: Sequence[Wait] = ()
+    large_transactions: Sequence[LargeTransaction] = ()
     rival: Rival | None = None
     is_stuck: bool = False
     """The attempt was told to end long ago, and has not."""

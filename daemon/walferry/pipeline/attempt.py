@@ -10,6 +10,7 @@ from itertools import chain
 import structlog
 
 from walferry.errors import OutageError
+from walferry.health.facts import LargeTransaction
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.reading import TopicReader
 from walferry.kafka.topics import Layout
@@ -74,6 +75,7 @@ class Attempt:
         self._cleanup = ExitStack()
         self._wake = threading.Event()
         self._loop: Loop | None = None
+        self._slot_connections: SlotConnections | None = None
         self._succeeds_debezium = False
         self._opened_at: Position | None = None
         self.watchdog.on_abort(self._wake.set)
@@ -89,6 +91,10 @@ class Attempt:
         if self._loop is None:
             return self._opened_at  # the stream can fail before the loop has begun
         return None if self._loop.streams.has_caught_up else self._loop.streams.main.cursor.stored
+
+    @property
+    def large_transactions(self) -> list[LargeTransaction]:
+        return self._slot_connections.large_transactions() if self._slot_connections else []
 
     def run(self, stop: threading.Event, *, advise: bool) -> None:
         """Always ends by raising: Stopping, Restart, or what went wrong first, on whichever thread."""
@@ -179,6 +185,7 @@ class Attempt:
         slot_connections = SlotConnections(
             servers, settings.publications, timeline, pool, self._wake.set, prefers_protocol_2=not is_plain
         )
+        self._slot_connections = slot_connections
         slots = SlotReader(slot_connections, self._workers("slots"), has_fallen_back=has_fallen_back)
         self._cleanup.callback(slot_connections.close)
         # Look-ups have a worker of their own, or chunks that wait for the stream could hold it up for good.

@@ -115,6 +115,7 @@ class Daemon:
                     facts,
                     silences=watchdog.silences(),
                     waits=watchdog.waits.current(),
+                    large_transactions=attempt.large_transactions,
                     is_stuck=watchdog.longest_silence().seconds > self._patience + _TEARDOWN_SECONDS,
                 )
             health = assess(facts)

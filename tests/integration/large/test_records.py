@@ -78,6 +78,14 @@ def protocol(pipeline):
     return pipeline.db.value(query, [pipeline.slot])
 
 
+def await_arriving(pipeline):
+    def shown():
+        findings = pipeline.daemon.status().get("findings", ())
+        return [each for each in findings if each["headline"] == "a large transaction is arriving"]
+
+    return pipeline.daemon.wait_until(shown, "a large transaction on the status page", 20)
+
+
 @pytest.fixture
 def pair(db, kafka, own_pipeline):
     return Pair(db, kafka, own_pipeline)
@@ -105,6 +113,8 @@ def test_other_tables_flow_and_pause_while_one_is_open_and_kills_around_its_comm
     with db.connect() as session:
         session.execute(f"BEGIN; {fill('t', 0)}; {fill('parts', 0)}")
         db.execute("INSERT INTO other VALUES (1)")
+        [shown] = await_arriving(pipeline)
+        assert shown["level"] == "info"
         pair.drain()
         assert (len(pipeline.records("other")), pipeline.records("t")) == (1, [])
         assert statistic(pipeline, "spill_bytes") == 0

@@ -23,12 +23,14 @@ Some transactions cannot be shown to come out as under protocol 1, and are read 
 import shutil
 import struct
 import tempfile
+import time
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
 from walferry.compare.differences import scratch_error
+from walferry.health.facts import LargeTransaction
 from walferry.pipeline.servers.workers import ConnectionPool
 from walferry.pipeline.stream.scratch_file import XID, ScratchFile
 from walferry.postgres import streaming
@@ -89,6 +91,7 @@ class StreamedTransaction:
 
     def __init__(self, xid: int) -> None:
         self.xid = xid
+        self.began_at = time.monotonic()
         self.file = ScratchFile()
         self.doubt: str | None = None
         """Why it must be read again if it commits. Nothing of it is kept then."""
@@ -149,7 +152,7 @@ class StreamedTransaction:
 
 
 class LargeTransactions:
-    """The streamed transactions of one stream. It belongs to the receiver's thread."""
+    """The streamed transactions of one stream. It belongs to the receiver's thread, except for `facts`."""
 
     def __init__(self, checks: SourceChecks, scratch_bytes: int | None, *, keeps_empty: bool) -> None:
         """`keeps_empty` is for a server that sends transactions without changes under protocol 1."""
@@ -162,6 +165,14 @@ class LargeTransactions:
     @property
     def is_in_block(self) -> bool:
         return self._block is not None
+
+    def facts(self) -> list[LargeTransaction]:
+        now = time.monotonic()
+        return [
+            LargeTransaction(each.xid, each.file.size, now - each.began_at, each.doubt)
+            for each in self._open.copy().values()
+            if each.file.size or each.doubt
+        ]
 
     def may_change(self, frame_sizes: Sequence[int]) -> bool:
         """If not, frames of these sizes can go past `reassemble`, which would look at each one."""

@@ -21,6 +21,7 @@ import structlog
 from psycopg import sql
 
 from walferry.errors import OutageError
+from walferry.health.facts import LargeTransaction
 from walferry.pipeline.servers import Restart, Servers
 from walferry.pipeline.servers.continuity import slot_position
 from walferry.pipeline.servers.workers import ConnectionPool, Workers
@@ -241,6 +242,10 @@ class SlotConnections:
         self._large: LargeTransactions | None = None
         self._threads: list[threading.Thread] = []
         self._main_receiver: WalReceiver | None = None
+
+    def large_transactions(self) -> list[LargeTransaction]:
+        """Those that are in the scratch space. Any thread may ask."""
+        return self._large.facts() if self._large else []
 
     def open_slot(self, position: Position, witnessed: bool) -> OpenSlot:
         """Reads the slot itself. A connection streams only once, so an attempt may call this only once."""
