@@ -1,5 +1,6 @@
 """The simulation bites: without any one of the pipeline's subtle rules, it finds a broken promise."""
 
+import re
 from unittest.mock import ANY
 
 import pytest
@@ -98,7 +99,7 @@ RULES = {
     "a truncate of several tables is skipped table by table": (
         (ChangeStream, "publish_truncate", _skip_a_truncate_whole),
         {"troubles": ("truncate", "pause"), "tables": ("a", "b")},
-        f"{FOLD}|{LANDING}",
+        FOLD,
     ),
     "one outbox's fault pauses every outbox": (
         (faults_module, "tables_writing_to", lambda *_: []),
@@ -118,14 +119,24 @@ RULES = {
 }
 
 
-def run_until_one_fails(scenario):
-    with redirected_log():
-        for seed in range(300):
-            World(seed, **ORDINARY | scenario).run()
+def broken_promise(seed, scenario):
+    try:
+        World(seed, **ORDINARY | scenario).run()
+    except (Violation, GapError) as failure:
+        return str(failure)
+    return None
 
 
 @pytest.mark.parametrize(("removal", "scenario", "promise"), RULES.values(), ids=RULES)
 def test_the_simulation_fails_without_the_rule_that(monkeypatch, removal, scenario, promise):
-    monkeypatch.setattr(*removal, raising=removal[1] != "generation")  # which only instances have
-    with pytest.raises((Violation, GapError), match=promise):
-        run_until_one_fails(scenario)
+    """Other promises may break first. Each seed that fails must pass once the rule is back."""
+    with redirected_log():
+        for seed in range(300):
+            with monkeypatch.context() as patch:
+                patch.setattr(*removal, raising=removal[1] != "generation")  # which only instances have
+                broken = broken_promise(seed, scenario)
+            if broken:
+                assert broken_promise(seed, scenario) is None, f"seed {seed} fails with the rule too"
+                if re.search(promise, broken):
+                    return
+    pytest.fail("no seed breaks that promise")
