@@ -124,6 +124,17 @@ def test_names_that_match_nothing_give_no_script(pipeline):
         assert (done.returncode, done.stdout, advice in done.stderr) == (2, "", True), done.stderr
 
 
+def test_the_applications_role_gets_no_rights_for_having_the_pipelines_name(pipeline):
+    db, role = pipeline.db, pipeline.name
+    db.execute(f"{SHOP}; CREATE ROLE {role} LOGIN; GRANT UPDATE ON keyed TO PUBLIC")
+    assert "BYPASSRLS" in printed_script(pipeline)
+
+    db.execute(f"GRANT INSERT ON guarded TO {role}")
+    done = pipeline.command("setup")
+    assert (done.returncode, done.stdout, "--role" in done.stderr) == (2, "", True), done.stderr
+    assert "BYPASSRLS" in printed_script(pipeline, "--role", role)
+
+
 def test_on_rds_an_administrator_grants_its_role_in_each_of_two_databases(own_postgres, kafka, own_pipeline):
     server = own_postgres()
     server.admin.execute("""

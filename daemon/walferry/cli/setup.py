@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from walferry.cli.terminal import show_error
 from walferry.errors import SetupError
 from walferry.postgres.connections import Connections
-from walferry.postgres.setup_plan import plan_setup
+from walferry.postgres.setup_plan import check_default_role, plan_setup
 from walferry.postgres.setup_script import setup_script
 from walferry.settings import SourceSettings, load
 from walferry.settings.values import Items, Pattern, TablePattern
@@ -36,7 +36,10 @@ def setup(
     settings = load(os.environ, SourceSettings)
     patterns = _patterns(tables) if tables else settings.tables
     with Connections(settings) as connections:
-        plan = plan_setup(connections.sql(), settings, settings.name if role is None else role, patterns)
+        connection = connections.sql()
+        if role is None:
+            check_default_role(connection, settings.name)
+        plan = plan_setup(connection, settings, settings.name if role is None else role, patterns)
     sys.stdout.buffer.write(setup_script(plan).encode())  # the script says that it is in UTF-8
     for warning in plan.warnings:
         show_error(warning)

@@ -41,6 +41,12 @@ _PUBLICATION = """
            {schemas} AS schema_oids
     FROM pg_publication p WHERE pubname = %s
 """
+_WRITTEN_TABLE = """
+    SELECT min(c.oid::regclass::text) FROM pg_roles r, pg_class c
+    WHERE rolname = %s AND NOT (rolreplication OR rolsuper) AND relkind IN ('r', 'p') AND c.oid >= 16384
+      AND has_table_privilege(r.oid, c.oid, 'INSERT, UPDATE, DELETE')
+      AND NOT has_table_privilege('public', c.oid, 'INSERT, UPDATE, DELETE')
+"""
 _PUBLISHED_SCHEMAS = "ARRAY(SELECT pnnspid FROM pg_publication_namespace WHERE pnpubid = p.oid)"
 
 
@@ -175,6 +181,17 @@ def _obstacle(family: list[PublishableTable], server: Server, *, sends_generated
             " and then `walferry setup` again",
         )
     return None
+
+
+def check_default_role(connection: Connection, role: str) -> None:
+    """A pipeline is easily named like the application, whose role the script would give far more rights."""
+    [(table,)] = connection.execute(_WRITTEN_TABLE, [role])
+    if table:
+        raise SetupError(
+            f"role {role} may write to {table}, so it seems to be the application's",
+            why="The script would let it read every published table and the WAL, past any row security.",
+            fix="name a new role with --role. If the daemon is meant to use this one, give its name there",
+        )
 
 
 def _check_names(role: str, publications: Sequence[str]) -> None:
