@@ -231,6 +231,8 @@ class TableState:
     """When its topic was last found to equal it, or was made to, in seconds since 1970."""
     difference: str | None = None
     """What its last regular check found, if that was a difference."""
+    has_misplaced: bool = False
+    """It is stale because a check found records outside their keys' partitions."""
     work_is_check: bool = False
     """Its unfinished work covers every row, and so counts as a check once it ends."""
     lost_from_xid: int | None = None

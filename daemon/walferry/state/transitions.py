@@ -235,6 +235,10 @@ def found_different(state: TableState, what: str) -> TableState:
     return _changed(state, difference=what)
 
 
+def found_misplaced(state: TableState, what: str) -> TableState:
+    return _changed(state, stale=what, has_misplaced=True)
+
+
 def work_counted(state: TableState, now: float) -> TableState:
     """A whole copy, or a comparison that has mended all that it found, counts as a check."""
     if not (state.work_is_check and is_whole(state)):
@@ -265,7 +269,7 @@ def copy_requested(
         state = _changed(state, given_up=None)
     elif is_all:
         state = _changed(state, is_cancelled=False, given_up=None, stale=None, copies=state.copies + 1)
-        state = _changed(state, work_is_check=True)
+        state = _changed(state, work_is_check=True, has_misplaced=False)
     return _with_work(state, copying=Copy(leaves=wanted, leaf_count=len(wanted) + finished, where=where))
 
 

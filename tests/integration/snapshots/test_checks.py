@@ -15,9 +15,11 @@ OFTEN = {"verify_every_seconds": 0.5, "verify_bytes_per_day": "100Ti"}
 @pytest.fixture(scope="module")
 def checked(postgres, kafka):
     hiding = {"hash_columns": "public.hashed.token", "hash_key": "a secret that is long"}
+    hiding["exclude_columns"] = "public.private.email"
     with shared_pipeline(postgres, kafka, topic_partitions=2, **OFTEN, **hiding) as pipeline:
         pipeline.db.execute("CREATE TABLE hashed (token text PRIMARY KEY)")
-        pipeline.publish("FOR TABLE hashed")
+        pipeline.db.execute("CREATE TABLE private (id int PRIMARY KEY, email text)")
+        pipeline.publish("FOR TABLE hashed, private")
         pipeline.start()
         yield pipeline
 
@@ -91,19 +93,26 @@ def test_a_regclass_whose_object_was_renamed_is_published_again(checked):
     assert [each.after for each in records] == [{"id": 1, "what": "public.renamed"}]
 
 
-def test_a_record_in_another_partition_than_its_keys_is_removed(checked, t):
+def test_a_record_in_another_partition_than_its_keys_costs_no_history_until_an_operator_says_so(checked, t):
     third = next(record for record in checked.records(t) if record.key == {"id": 3})
     producer = Producer(checked.kafka.config)
     producer.produce(checked.topic(t), third.raw_value, third.raw_key, 1 - third.partition)
     assert producer.flush(60) == 0
+    checked.daemon.wait_until(lambda: events(checked, "a table is stale", t), "a stale table")
+    table = status(checked)[1][t]
+    assert (table["state"], len(checked.records(t))) == ("stale", 101)
+    assert f"walferry verify --repair public.{t}" in table["fix"]
+
+    succeed(checked, "verify", "--repair", f"public.{t}")
     assert await_mended(checked, t)["counts"] == {"misplaced": 1}
     assert {record.partition for record in checked.records(t) if record.key == third.key} == {third.partition}
     checked.assert_mirrors(t)
 
 
-def test_a_foreign_key_is_not_logged_where_keys_are_hidden(checked):
-    produce(checked, checked.topic("hashed"), ({"token": "in the clear"}, {"after": {"token": "x"}}))
-    assert await_mended(checked, "hashed")["counts"] == {"extra": 1}
+@pytest.mark.parametrize(("table", "column"), [("hashed", "token"), ("private", "email")])
+def test_a_foreign_key_is_not_logged_where_a_column_is_hidden(checked, table, column):
+    produce(checked, checked.topic(table), ({column: "in the clear"}, {"after": {"id": 1, column: "x"}}))
+    assert await_mended(checked, table)["counts"] == {"extra": 1}
     assert "in the clear" not in checked.daemon.output
 
 

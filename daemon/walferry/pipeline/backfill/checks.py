@@ -1,7 +1,8 @@
 """The regular check of each topic against its table, with nobody asking.
 
 A check only reads, so its table stays whole for consumers meanwhile. If it finds a difference, it asks for
-the same remedy as a migration would. `check_schedule.py` decides whose turn it is.
+the same remedy as a migration would, which only adds records. Deleting a misplaced record takes its
+partition's history along, so that is left to an operator. `check_schedule.py` decides whose turn it is.
 
 A difference is real only if nothing else explains it. So a check counts only if its table's state has stayed
 as it was until two things have happened: the stream has passed the scan, and the catalog has been read
@@ -199,20 +200,19 @@ class Checks:
 
     def _report_difference(self, check: _Check, findings: Findings, counts: dict[str, int]) -> None:
         oid, table = check.oid, check.table
-        # Only a key that the table has is sure to be hidden as the settings say.
-        hides_key = any(column.hidden for column in table.plan.published if column.name in table.plan.key)
+        # Only a key that the table has is sure to be hidden as the settings say. Another may hold any column.
+        hides_values = bool(table.definition.hidden or table.plan.key_steps or table.plan.value_steps)
         keys = {
             kind: [table.plan.show_key(key) for key in examples]
             for kind, examples in findings.examples.items()
-            if kind in counts and not (kind == "extra" and hides_key)
+            if kind in counts and not (kind == "extra" and hides_values)
         }
         log.error("a topic differs from its table", table=check.state.name, counts=counts, keys=keys)
         self._counters.differences.inc(sum(counts.values()))
         listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
         why = f"a check found that its topic differed ({listed})"
         self._store.apply(oid, transitions.found_different, why)
-        remedy = after_difference(table, self._settings, why, is_misplaced=bool(findings.misplaced))
-        if findings.misplaced and not remedy.stale:
-            self._catalog.follower.request_relocation(oid)
-        else:
-            self._catalog.follower.remedy(oid, remedy, settles=False)
+        if counts.keys() - {"misplaced"}:
+            self._catalog.follower.remedy(oid, after_difference(table, self._settings, why), settles=False)
+        if findings.misplaced:
+            self._store.apply(oid, transitions.found_misplaced, why)

@@ -118,12 +118,11 @@ def after_unexplained_file(table: CarriedTable, settings: Settings, why: str) ->
     return _remedy(Difference(Effect.SOME_ROWS, why), table, settings)
 
 
-def after_difference(table: CarriedTable, settings: Settings, why: str, *, is_misplaced: bool) -> Remedy:
-    """The remedy for what a regular check has found. Only a copy and a sweep mend misplaced records."""
-    deletes = deletes_truncated_keys(table, settings)
-    if settings.on_schema_change == "report" or (is_misplaced and not deletes):
+def after_difference(table: CarriedTable, settings: Settings, why: str) -> Remedy:
+    """The remedy for the keys that a regular check has found wrong."""
+    if settings.on_schema_change == "report":
         return Remedy(why, stale=True)
-    return Remedy(why, compare=True, sweep=deletes)
+    return Remedy(why, compare=True, sweep=deletes_truncated_keys(table, settings))
 
 
 def deletes_truncated_keys(table: CarriedTable, settings: Settings) -> bool:
