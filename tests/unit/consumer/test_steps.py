@@ -68,3 +68,18 @@ def test_a_row_whose_verdict_was_read_again_arrives_whole_or_as_a_delete(follow,
     cluster.transact()
     [change] = follow(cluster, keep_unchanged=True)
     assert (change.key, change.values) == ((1,), expected)
+
+
+@pytest.mark.parametrize("shape", [{}, {"tombstones": False}, {"envelope": "flat"}])
+def test_a_moved_row_that_fails_where_once_it_is_read_again_leaves_both_keys(follow, shape):
+    cluster = MemoryCluster(transforms=f"where {F}:is_open", **shape)
+    cluster.carry(table())
+    cluster.transact(insert(1, "open"))
+    follow(cluster)
+    [waiting] = cluster.encode(update(2, UNCHANGED, key=(1, None)))
+    records = DeferredChange(waiting, (0, 0, 0), None, None, cluster.lsn).records({"v": b"shut"})
+    cluster.send(records)
+    cluster.transact()
+    assert [(each.op, each.key) for each in follow(cluster)] == [("delete", (1,)), ("delete", (2,))]
+    delete_of_new_key = next(headers for _, key, _, headers in records if key == b'{"id":2}')
+    assert "__walferry.reread" in dict(delete_of_new_key)

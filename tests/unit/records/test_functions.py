@@ -14,7 +14,7 @@ import pytest
 from tests.support import step_functions
 from tests.support.step_functions import MOMENT, RESULTS, SEEN, Colour
 from tests.support.waiting import wait_until
-from tests.support.wire import UNCHANGED, brief, delete, encoder, insert, planner, run, table, update
+from tests.support.wire import COMMIT, UNCHANGED, brief, delete, encoder, insert, planner, run, table, update
 from walferry.errors import SetupError, UnpublishableError
 from walferry.records import Incomplete
 from walferry.records.table import KeyFacts
@@ -236,6 +236,16 @@ def test_a_function_waits_for_an_unchanged_value_and_never_gets_the_placeholder(
     [waiting] = run(encoder(transforms=LENGTH), update(1, UNCHANGED))
     assert brief(waiting.complete({}))[0][3]["size"] is None
     assert set(SEEN) == {"open", "shut"}
+
+
+def test_end_counts_the_events_of_a_moved_row_that_fails_where_once_it_is_read_again():
+    stream = encoder(transforms=OPEN, transaction_records="true")
+    _begin, waiting = run(stream, update(2, UNCHANGED, key=(1, None)))
+    [(_, _, end, _)] = stream.commit(COMMIT)
+    records = waiting.complete({"v": b"shut"})
+    assert ops(records) == [(1, "d"), (2, "d")]
+    orders = [json.loads(value)["transaction"]["total_order"] for _, _, value, _ in records if value]
+    assert (orders, json.loads(end)["event_count"]) == ([1, 2], 2)
 
 
 def test_changes_from_before_a_column_existed_pass_without_a_call():

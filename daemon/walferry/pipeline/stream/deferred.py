@@ -129,9 +129,12 @@ class DeferredChange:
         """Under CONSUMER_METADATA, the new row's record says which of its values were read again."""
         records = self.change.complete(values)
         if records and self.read_lsn and self.change.plan.epoch and not self.change.plan.outbox:
-            topic, key, value, headers = records[-1]
+            # Under `where`, the values can lead to a delete, and consumers skip the tombstone after that.
+            has_tombstone = len(records) > 1 and records[-1][2] is None and records[-1][1] == records[-2][1]
+            last = -2 if has_tombstone else -1
+            topic, key, value, headers = records[last]
             reread = header.reread(self.read_lsn, self.change.plan.keepable_fields(values))
-            records[-1] = topic, key, value, [*(headers or ()), reread]
+            records[last] = topic, key, value, [*(headers or ()), reread]
         return records
 
     @property

@@ -406,5 +406,11 @@ cdef class Incomplete:
         cdef RowChange change = self.spare
         change.stamp.numbers, change.stamp.origin = self.numbers, self.origin
         cdef list out = []
-        self.plan.write(change, self.plan.read(change, self.operation, message, values), out)
+        cdef int gives = self.plan.read(change, self.operation, message, values)
+        self.plan.write(change, gives, out)
+        if gives == DELETES and self.gives == DELETES | CREATES:
+            # The row under its new key fails `where`. Its event has been counted, so it is a delete too.
+            self.plan.copy_identity(change.after, change.before)
+            change.stamp.numbers.ordinal += 1
+            self.plan.write(change, DELETES, out)
         return out
