@@ -69,6 +69,8 @@ class _Reading:
         if self._pending is None:
             self._pending = self._owner._submit(lambda: next(self._pieces, None))
         await asyncio.wait([self._pending])  # unlike a plain await, this passes no cancellation on
+        if self._pending.cancelled():  # another task has closed the consumer
+            raise Stopped
         piece = self._pending.result()
         self._pending = None
         return piece
@@ -162,7 +164,7 @@ class AsyncConsumer(BaseConsumer):
         self._thread = ThreadPoolExecutor(1, "walferry-consumer")
         self._reading: _Reading | None = None
         self._closing: asyncio.Future[None] | None = None
-        self._is_stopped = False
+        self._is_stopped = self._passes_pauses = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -212,6 +214,10 @@ class AsyncConsumer(BaseConsumer):
         self._standing.rebuilds.setdefault(table_id, reason)
         await asyncio.shield(self._submit(lambda: consumer.rebuild(table_id, reason)))
 
+    def pass_pauses(self) -> None:
+        """As `Consumer.pass_pauses`. Call it before `transactions` or `batches`."""
+        self._passes_pauses = True
+
     def stop(self) -> None:
         """Ends the loop. If a transaction or a batch is being iterated, that may raise Stopped."""
         self._is_stopped = True
@@ -233,6 +239,8 @@ class AsyncConsumer(BaseConsumer):
         consumer, rebuilds = self._consumer, dict(self._standing.rebuilds)
 
         def pieces() -> Iterator[_Piece]:
+            if self._passes_pauses:
+                consumer.pass_pauses()
             for table_id, reason in rebuilds.items():
                 consumer.rebuild(table_id, reason)
             yield from _pieces(consumer, wholes_of(consumer))

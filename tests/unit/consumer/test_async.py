@@ -144,3 +144,35 @@ def test_an_error_reaches_the_task_and_a_closed_consumer_says_so(cluster):
             await anext(consumer.batches())
 
     asyncio.run(main())
+
+
+def test_a_close_by_another_task_ends_the_loop_and_does_not_cancel_its_task(cluster):
+    asked, answers = threading.Event(), threading.Event()
+    cluster.meanwhile = lambda: (asked.set(), answers.wait(30))
+
+    async def main():
+        consumer = consumer_of()
+        reading = asyncio.ensure_future(anext(consumer.transactions(), "ended"))
+        await asyncio.to_thread(asked.wait, 30)
+        closing = asyncio.ensure_future(consumer.close())
+        await asyncio.wait([reading])
+        answers.set()
+        await closing
+        assert reading.result() == "ended"
+
+    asyncio.run(main())
+
+
+def test_other_tables_go_on_past_a_pause_also_after_a_half_read_batch(cluster):
+    cluster.carry(table("public.b", oid=2))
+    cluster.mark(2, paused_at=cluster.lsn)
+    cluster.transact(insert(99, "later"))
+
+    async def main():
+        async with consumer_of() as consumer:
+            consumer.pass_pauses()
+            await anext(consumer.batches())
+            assert (await rows_of(await anext(consumer.batches())))[-1] == (99, "later")
+            assert set(consumer.progress.passed_ids) == {2}
+
+    asyncio.run(main())
