@@ -31,9 +31,9 @@ def apply(index: sqlite3.Connection, event: Event) -> None:
         if not event.table.key:
             sys.exit(f"{event.table} has no key, so a search could not name its rows.")
         if event.old_key:
-            remove(index, json.dumps(event.old_key))
+            remove(index, json.dumps(event.old_key, default=bytes.hex))
         if event.values:
-            key = json.dumps(event.key)
+            key = json.dumps(event.key, default=bytes.hex)
             remove(index, key)
             number = index.execute("INSERT INTO keys (key) VALUES (?)", [key]).lastrowid
             words = " ".join(value for value in event.values if isinstance(value, str))
