@@ -4,6 +4,7 @@ A module is imported once in a process, so changed code takes effect at the next
 """
 
 import ast
+import decimal
 import hashlib
 import importlib
 import importlib.util
@@ -14,15 +15,23 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from contextvars import Context
 from functools import cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_INSTALLED = (
+    sysconfig.get_path("stdlib"),
+    *(folder for folder in sys.path if Path(folder).name in ("site-packages", "dist-packages")),
+)
 _references: dict[CodeType, str] = {}
-"""How the steps name each function that has been imported."""
+"""The code that calls each of the user's functions, and how the steps name that function."""
+
+_imports = Context()
+"""The user's modules are imported in this, so that what they set at their top does not hold for us."""
+_importing = threading.Lock()  # only one thread at a time can be in a context
 
 
 class UnusableFunction(Exception):
@@ -37,24 +46,62 @@ def import_function(reference: str) -> Callable[..., object]:
     """The function that `module:function` names. Raises UnusableFunction."""
     module_name, _, name = reference.partition(":")
     try:
-        module = importlib.import_module(module_name)
+        with _importing:
+            module = _imports.run(importlib.import_module, module_name)
     except ModuleNotFoundError as error:
         raise UnusableFunction(
             f"there is no module {error.name}", "install it, or add its folder to PYTHONPATH"
         ) from None
-    except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's module may raise anything
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # noqa: BLE001 - the user's module may raise anything
         raise UnusableFunction(
             f"importing {module_name} raised {describe_failure(error)}",
             f"see why with `python -c 'import {module_name}'`",
         ) from None
     function: Callable[..., object] | None = getattr(module, name, None)
-    plain = inspect.unwrap(function) if function else None
-    if function is None or not inspect.isfunction(plain):
+    if function is None:
         raise UnusableFunction(f"module {module_name} has no function {name}", "correct the name")
-    if inspect.iscoroutinefunction(plain) or inspect.isgeneratorfunction(plain):
+    plain = inspect.unwrap(function)
+    if not inspect.isfunction(plain):
+        raise UnusableFunction(
+            f"{reference} is a {type(plain).__name__}, and not a function",
+            "name a function that is written with `def`, which may call it",
+        )
+    if plain.__code__.co_flags & (inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
         raise UnusableFunction(f"{reference} is no plain function", "remove its `async` or its `yield`")
-    _references[plain.__code__] = reference
     return function
+
+
+class CallContext(threading.local):
+    """Runs one function, on any thread, with what its module has set, such as the rounding of `decimal`.
+
+    Otherwise that would hold only on the importing thread, and a copy of a row would get another result.
+    """
+
+    def __init__(self, imported: Context) -> None:
+        self.run = _detached(imported).run
+
+
+def call_context() -> CallContext:
+    """For a function that has just been imported."""
+    return CallContext(_detached(_imports))
+
+
+def _detached(context: Context) -> Context:
+    """A copy that does not share `decimal`'s settings, which are changed in place."""
+    copy = context.copy()
+    copy.run(lambda: decimal.setcontext(decimal.getcontext().copy()))
+    return copy
+
+
+def watch(caller: Callable[..., object], reference: str) -> None:
+    """Has `RunningCalls` report each call of `caller` under this name.
+
+    It gets code of its own for that. The user's would not do: decorators and factories share theirs.
+    """
+    caller.__code__ = caller.__code__.replace(co_name=reference)
+    _references[caller.__code__] = reference
 
 
 def describe_failure(error: BaseException) -> str:
@@ -76,6 +123,8 @@ def code_digest(module_name: str) -> str:
     waiting = [module_name]
     while waiting:
         name = waiting.pop()
+        if "." in name:  # importing a module runs the package that it is in
+            waiting.append(name.rpartition(".")[0])
         if name in files or not (spec := _own_module(name, package)):
             continue
         content = Path(str(spec.origin)).read_bytes()
@@ -89,27 +138,42 @@ def _own_module(name: str, package: str) -> ModuleSpec | None:
     top, parent = name.partition(".")[0], name.rpartition(".")[0]
     if top == "walferry" or (parent and top != package and not _is_uninstalled(top)):
         return None
-    try:
-        spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):  # a name inside a module, or an import that is allowed to fail
-        return None
+    spec = _find_module(name)
     if spec is None or not spec.has_location or not Path(str(spec.origin)).is_file():
         return None
     return spec if top == package or not str(spec.origin).startswith(_INSTALLED) else None
 
 
 def _is_uninstalled(package: str) -> bool:
-    spec = importlib.util.find_spec(package) if package != "__main__" else None
+    spec = _find_module(package) if package != "__main__" else None
     folders = (spec.submodule_search_locations if spec else None) or ()
     return any(not folder.startswith(_INSTALLED) for folder in folders)
 
 
+def _find_module(name: str) -> ModuleSpec | None:
+    """None for a name inside a module, and for an import that would fail. It runs only packages' code."""
+    if parent := name.rpartition(".")[0]:
+        package = _find_module(parent)
+        if package is None or package.submodule_search_locations is None:
+            return None
+    try:
+        with _importing:
+            return _imports.run(importlib.util.find_spec, name)
+    except (Exception, SystemExit):  # noqa: BLE001 - a function that needs this import will raise it again
+        return None
+
+
 def _imported_names(source: bytes, package: str) -> Iterator[str]:
     """Each name that an import statement mentions, and that may be a module."""
-    for node in ast.walk(ast.parse(source)):
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # a file that cannot run imports nothing
+        return
+    depth = len(package.split(".")) if package else 0
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+        elif isinstance(node, ast.ImportFrom) and node.level <= depth:
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield module
             yield from (f"{module}.{alias.name}" for alias in node.names)

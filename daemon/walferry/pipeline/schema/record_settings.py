@@ -45,6 +45,9 @@ def value_settings(plan: Plan, settings: Settings) -> dict[str, object]:
         if "masked" not in column.mapping.schema.parameters:
             names.update(_modes(plan.table.columns[column.position].type, settings))
     for call in plan.function_calls:
+        for name, argument in (call.arguments or {}).items():
+            if isinstance(argument.value, str):  # `add` may have filled in the table's name
+                found[f"the field {name} that {call.function.reference} takes"] = argument.value
         if call.column:
             found[f"the type of field {call.column.name}"] = call.function.result.pg_type.name
             names.update(_modes(call.function.result.pg_type, settings))

@@ -7,10 +7,10 @@ just what a consumer would: hashed or masked if the field is, and by the same co
 from collections.abc import Callable
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import astuple
 
 from walferry.errors import SetupError, UnpublishableError
-from walferry.records._kernel import Call
+from walferry.records._kernel import Call, Variant
 from walferry.records.plans.field_types import FieldTypes
 from walferry.records.reading.converters import converter, json_kind
 from walferry.records.schema_records import TypeRecord
@@ -19,11 +19,11 @@ from walferry.records.transforms import binding
 from walferry.records.transforms.chain import TableLayout
 from walferry.records.transforms.layout import Cell, FunctionCall, Part, RecordLayout
 from walferry.records.transforms.results import WrongResult
-from walferry.user_code import describe_failure
+from walferry.user_code import describe_failure, watch
 
 
 def kernel_calls(layout: TableLayout, created: RecordLayout) -> list[Call]:
-    """`created` is the layout of an insert's record. Raises SetupError for an argument that is no column."""
+    """`created` is the layout of an insert's record. Raises SetupError for an unusable argument."""
     return [_kernel_call(call, layout, created) for call in created.calls]
 
 
@@ -33,11 +33,11 @@ def _kernel_call(call: FunctionCall, layout: TableLayout, created: RecordLayout)
     if call.arguments is None:
         return Call(bytes, None, target)
     for name, argument in call.arguments.items():
-        if not isinstance(argument.value, Cell):
+        if not isinstance(argument.value, Cell) and not _is_constant(name, created.calls.index(call), layout):
             raise SetupError(
                 f"the field {name} of {table}, which {call.function.reference} takes, is no column",
                 why="A copy of the row would then get another result than its change did.",
-                fix="give the function only columns and computed fields",
+                fix="give the function only columns, and the fields that `compute` or `add` made",
                 reason="table",
             )
     field_types, cell_types = FieldTypes(settings), created.cell_types(table)
@@ -46,28 +46,40 @@ def _kernel_call(call: FunctionCall, layout: TableLayout, created: RecordLayout)
     return Call(_caller(call, types, table), plain_json.template(schema, value, "", ""), target)
 
 
+def _is_constant(name: str, index: int, layout: TableLayout) -> bool:
+    """Whether this argument of the table's call number `index` is one text, or null, in every record."""
+    calls = [
+        layout.record(variant).calls[index] for variant in (Variant.CREATE, Variant.READ, Variant.UPDATE)
+    ]
+    first, *others = (call.arguments[name].value for call in calls if call.arguments)
+    return isinstance(first, str | None) and all(each == first for each in others)
+
+
 def _caller(call: FunctionCall, types: dict[str, TypeRecord], table: Table) -> Callable[[bytes], object]:
     """A function from the JSON of the arguments to a computed cell's text, or to a `where` step's verdict."""
     kinds = [(name, json_kind(record)) for name, record in types.items()]
     decode = msgspec.json.Decoder(msgspec.defstruct("Arguments", kinds, gc=False)).decode
-    found = {name: converter(record, is_json=True, text=False) for name, record in types.items()}
-    converters = [(name, convert) for name, convert in found.items() if convert]
-    run, text_of, is_filter = call.function.run, call.function.result.text, call.column is None
+    found = [converter(record, is_json=True, text=False) for record in types.values()]
+    converters = [(index, convert) for index, convert in enumerate(found) if convert]
+    run, context = call.function.run, call.function.context
+    text_of, is_filter = call.function.result.text, call.column is None
 
     def call_function(document: bytes) -> object:
         try:
-            arguments = asdict(decode(document))
-            for name, convert in converters:
-                if arguments[name] is not None:
-                    arguments[name] = convert(arguments[name])
-            result = run(**arguments)
+            arguments = [*astuple(decode(document))]
+            for index, convert in converters:
+                if arguments[index] is not None:
+                    arguments[index] = convert(arguments[index])
+            result = context.run(run, *arguments)
             if is_filter and (result is True or result is False):
                 return result
             text = text_of(result)
             return None if text is None else text.encode()
         except WrongResult as wrong:
             fault = f"returned {wrong}"
-        except (Exception, SystemExit) as error:  # noqa: BLE001 - the user's function may raise anything
+        except KeyboardInterrupt:  # Ctrl-C in a command
+            raise
+        except BaseException as error:  # noqa: BLE001 - the user's function may raise anything
             fault = f"raised {describe_failure(error)}"
         # Outside the handler, so that an exception which quotes a value does not become this one's context.
         raise UnpublishableError(
@@ -77,4 +89,5 @@ def _caller(call: FunctionCall, types: dict[str, TypeRecord], table: Table) -> C
             reason="function",
         )
 
+    watch(call_function, call.function.reference)
     return call_function

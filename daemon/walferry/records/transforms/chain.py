@@ -159,7 +159,7 @@ def _compute(layout: RecordLayout, name: str, function: UserFunction, table: Tab
 
     def with_result(row: Part) -> Part:
         # It comes from the same row, the old or the new, as its arguments.
-        cells = Part.struct(_arguments(row, function, table) or row.fields).cells()
+        cells = Part.struct(_arguments(row, function, table) or {}).cells() or row.cells()
         cell = Cell.of(column, cells[0][2].row) if cells else None
         return reshaping.with_field(row, name, Part(column.mapping.schema, cell))
 

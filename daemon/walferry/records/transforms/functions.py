@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from functools import cache
 
 from walferry.records.transforms.results import KNOWN_TYPES, ResultType, result_type
-from walferry.user_code import UnusableFunction, code_digest, describe_failure, import_function
+from walferry.user_code import (
+    CallContext,
+    UnusableFunction,
+    call_context,
+    code_digest,
+    describe_failure,
+    import_function,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +24,8 @@ class UserFunction:
     reference: str
     """As `module:function`."""
     run: Callable[..., object]
+    """Takes the values of `parameters`, in their order."""
+    context: CallContext
     parameters: tuple[str, ...]
     result: ResultType
     digest: str
@@ -28,11 +37,11 @@ def user_function(reference: str) -> UserFunction:
     """Imports the function, the first time. Raises UnusableFunction."""
     run = import_function(reference)
     signature = inspect.signature(run)
-    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    if not signature.parameters or any(each.kind not in by_name for each in signature.parameters.values()):
+    kinds = [each.kind for each in signature.parameters.values()]
+    if not kinds or inspect.Parameter.VAR_POSITIONAL in kinds or inspect.Parameter.VAR_KEYWORD in kinds:
         raise UnusableFunction(
             f"the parameters of {reference} do not name columns",
-            "give it one parameter for each column that it needs, with no `/`, `*args` or `**kwargs`",
+            "give it one parameter for each column that it needs, with no `*args` or `**kwargs`",
         )
     result = result_type(_return_annotation(reference, run, signature))
     if result is None:
@@ -40,8 +49,18 @@ def user_function(reference: str) -> UserFunction:
             f"no field can have the type that {reference} returns",
             f"annotate it with one of {KNOWN_TYPES}, or a list of one, and add `| None` if it gives nulls",
         )
+    context, parameters = call_context(), tuple(signature.parameters)
     digest = code_digest(reference.partition(":")[0])
-    return UserFunction(reference, run, tuple(signature.parameters), result, digest)
+    return UserFunction(reference, _by_position(run, signature), context, parameters, result, digest)
+
+
+def _by_position(run: Callable[..., object], signature: inspect.Signature) -> Callable[..., object]:
+    """Only a keyword-only parameter is passed by name, since a decorator's wrapper may have other names."""
+    keywords = [name for name, each in signature.parameters.items() if each.kind is each.KEYWORD_ONLY]
+    if not keywords:
+        return run
+    first = len(signature.parameters) - len(keywords)
+    return lambda *values: run(*values[:first], **dict(zip(keywords, values[first:], strict=True)))
 
 
 def _return_annotation(reference: str, run: Callable[..., object], signature: inspect.Signature) -> object:

@@ -110,7 +110,9 @@ def result_type(annotation: object) -> ResultType | None:
     kinds = [each for each in members if each is not NoneType]
     if len(kinds) != 1:
         return None
-    kind: Any = typing.get_origin(kinds[0]) or kinds[0]
+    kind = typing.get_origin(kinds[0]) or kinds[0]
+    if not isinstance(kind, type):
+        return None
     found = _array(typing.get_args(kinds[0])) if kind is list else _SCALARS.get(kind)
     if found is None:
         return None
