@@ -63,7 +63,7 @@ def _log_finding(finding: Finding) -> None:
             pids=[each.pid for each in transactions if each.pid is not None],
             transactions=[str(each) for each in transactions],
         )
-    write = log.error if finding.level == "critical" else log.warning
+    write = {"critical": log.error, "warning": log.warning}.get(finding.level, log.info)
     write(finding.event or finding.headline, **details)
 
 

@@ -42,8 +42,7 @@ from walferry.state.table_state import (
 
 LOST_TOPIC = "topic_changed"
 OWNED_TOPIC = "topic_owned"
-HIDDEN_ELSEWHERE = "hidden_elsewhere"
-AWAITING_TOPIC = (OWNED_TOPIC, HIDDEN_ELSEWHERE)
+AWAITING_TOPIC = (OWNED_TOPIC, "hidden_elsewhere")
 ASKED_FOR = ("request", "discard")
 _DISCARDED = "its former pipeline discarded some of its changes"
 

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.copies import awaiting, produce
+from tests.support.copies import produce
+from tests.support.moves import taken_over
 from tests.support.pipelines import (
     assert_blocked,
     assert_recovers,
@@ -130,13 +131,14 @@ def test_a_table_waits_for_another_pipelines_topic_and_takes_it_once_it_is_let_g
     pipeline.drain()
     assert not second.has_confirmed(written)
 
-    with awaiting(second, "copied a table", "t"), away(second):
+    with taken_over(second, "t"), away(second):
         db.execute(f"ALTER PUBLICATION {pipeline.name} DROP TABLE t")
         db.execute("DELETE FROM t WHERE id = 2")
     db.execute("UPDATE t SET n = 3")
 
     assert_recovers(second, "t")
     assert [each.after["n"] for each in second.records("t") if each.op == "u"] == [1, 2, 3]
+    assert [each.op for each in second.records("t") if each.op] == list("rruudu")
 
 
 @pytest.mark.extended

@@ -21,7 +21,6 @@ from walferry.state.checkpoint import Checkpoint, SourceIdentity
 from walferry.state.neighbours import Neighbours
 from walferry.state.table_definition import HiddenColumn
 from walferry.state.table_state import SharedListing
-from walferry.state.transitions import HIDDEN_ELSEWHERE
 from walferry.watchdog import Watchdog
 
 _WRITERS_SECONDS = 0.25  # how long the look that finds a second listing waits for the table's writers
@@ -69,7 +68,7 @@ def exposure_error(
                     why="A move must not expose a column, so the table waits.",
                     fix=f"give this pipeline the privacy settings of {name},"
                     f" or add {label} to WALFERRY_CLEAR_COLUMNS",
-                    reason=HIDDEN_ELSEWHERE,
+                    reason="hidden_elsewhere",
                 )
     return None
 
