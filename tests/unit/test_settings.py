@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support.settings_reference import MANUAL, generated
+from tests.support.settings_reference import PAGES, generated
 from walferry.errors import SetupError
 from walferry.settings import ConsumerSettings, ServiceSettings, load
 from walferry.settings.environment import NAMES
@@ -148,7 +148,8 @@ def test_the_manual_and_the_charts_schema_are_as_the_classes_give_them():
 
 
 def test_the_manual_lists_each_setting_once_with_its_meaning():
-    listed = re.findall(r"^\| `([A-Z_]+)` \| .*?\| [A-Z`].*\. \|$", MANUAL.read_text(), re.MULTILINE)
+    manual = "".join(page.read_text() for page in PAGES)
+    listed = re.findall(r"^\| `([A-Z_]+)` \| .*?\| [A-Z`].*\. \|$", manual, re.MULTILINE)
     assert sorted(f"WALFERRY_{name}" for name in listed) == sorted(NAMES)
 
 
