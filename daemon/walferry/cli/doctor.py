@@ -62,7 +62,8 @@ def _by_fix(findings: Iterable[WalferryError]) -> list[list[WalferryError]]:
 
 def _show_findings(group: list[WalferryError], everything: bool) -> None:
     first = group[0]
-    lines = [finding.what for finding in (group if everything else group[:_ALIKE_SHOWN])]
+    listed = group if everything else group[:_ALIKE_SHOWN]
+    lines = [finding.what for finding in listed]
     if len(lines) < len(group):
         lines.append(f"and {len(group) - len(lines)} more, which --all lists")
     say(describe(type(first)("\n  ".join(lines), why=first.why, fix=first.fix)) + "\n")

@@ -94,6 +94,20 @@ def _beside(reads: Iterable[_Read], hashing: Callable[[_Read], _Hashed]) -> Iter
             yield earlier.result()
 
 
+@dataclass(frozen=True)
+class ComparisonOptions:
+    """What a comparison compares, and how much it may read."""
+
+    depth: Depth = "values"
+    rate: int = 0
+    """The most rows that it reads from the table each second. Zero is no limit."""
+    budget: int | None = None
+    """The most bytes that it reads in all."""
+    truncated_order: bytes = b""
+    """Consumers have forgotten the records below this, so those equal no row."""
+    progress: Progress = lambda _phase, _ratio: None
+
+
 class Comparison:
     """One comparison of a topic with its table. Leaving it frees its reader and its scratch space."""
 
@@ -107,17 +121,9 @@ class Comparison:
         layout: Layout,
         *,
         settings: Settings,
-        depth: Depth,
-        rate: int = 0,
-        budget: int | None = None,
-        truncated_order: bytes = b"",
-        progress: Progress = lambda _phase, _ratio: None,
+        options: ComparisonOptions,
     ) -> None:
-        """`rate` limits the rows that it reads from the table each second, and `budget` all its bytes.
-
-        Consumers have forgotten the records below `truncated_order`, so those equal no row.
-        """
-        self._truncated_order = truncated_order
+        self._truncated_order = options.truncated_order
         self._settings = settings
         self.differences = Differences(settings.scratch_bytes)
         self.scanned_lsn = 0
@@ -125,11 +131,11 @@ class Comparison:
         self.has_outwaited_writers = True
         """If not, the scan may have missed a commit that the topic has, as under synchronous replication."""
         self.bytes_read = 0
-        self._budget = budget
+        self._budget = options.budget
         self.rows = self.unreadable = self.truncates = self.misplaced = 0
         self._connection, self._clients, self._registry = connection, clients, registry
         self._watchdog, self._source, self._plan, self._layout = clients.watchdog, source, plan, layout
-        self._depth, self._rate, self._progress = depth, rate, progress
+        self._depth, self._rate, self._progress = options.depth, options.rate, options.progress
         self._resources = ExitStack()
 
     def __enter__(self) -> Self:

@@ -30,6 +30,8 @@ Row: TypeAlias = tuple[str | bytes | Unchanged | None, ...]
 
 @dataclass(frozen=True, slots=True)
 class Begin:
+    """Opens a transaction, whose commit is at `final_lsn`."""
+
     final_lsn: LSN
     commit_time: datetime
     xid: int
@@ -54,6 +56,8 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class RelationColumn:
+    """A column of a `Relation`. `is_key` says that it is in the replica identity."""
+
     name: str
     type_oid: int
     type_modifier: int
@@ -84,6 +88,8 @@ class Type:
 
 @dataclass(frozen=True, slots=True)
 class Insert:
+    """An inserted row."""
+
     relation_oid: int
     new: Row
     xid: int | None = None
@@ -118,6 +124,8 @@ class Delete:
 
 @dataclass(frozen=True, slots=True)
 class Truncate:
+    """One TRUNCATE statement, with every published table that it emptied."""
+
     relation_oids: tuple[int, ...]
     cascade: bool
     restart_identity: bool
@@ -145,11 +153,13 @@ class StreamStart:
 
 @dataclass(frozen=True, slots=True)
 class StreamStop:
-    pass
+    """Closes the block of changes that a `StreamStart` opened."""
 
 
 @dataclass(frozen=True, slots=True)
 class StreamCommit:
+    """Commits a transaction whose changes were streamed while it was in progress."""
+
     xid: int
     commit_lsn: LSN
     end_lsn: LSN
@@ -171,6 +181,8 @@ class StreamAbort:
 
 @dataclass(frozen=True, slots=True)
 class BeginPrepare:
+    """Opens a transaction that was prepared for a two-phase commit under the name `gid`."""
+
     prepare_lsn: LSN
     end_lsn: LSN
     prepare_time: datetime
@@ -180,6 +192,8 @@ class BeginPrepare:
 
 @dataclass(frozen=True, slots=True)
 class Prepare:
+    """Closes the changes that a `BeginPrepare` opened. They are not committed yet."""
+
     prepare_lsn: LSN
     end_lsn: LSN
     prepare_time: datetime
@@ -189,6 +203,8 @@ class Prepare:
 
 @dataclass(frozen=True, slots=True)
 class StreamPrepare:
+    """Prepares a transaction whose changes were streamed while it was in progress."""
+
     prepare_lsn: LSN
     end_lsn: LSN
     prepare_time: datetime
@@ -198,6 +214,8 @@ class StreamPrepare:
 
 @dataclass(frozen=True, slots=True)
 class CommitPrepared:
+    """Commits the transaction that was prepared under the name `gid`."""
+
     commit_lsn: LSN
     end_lsn: LSN
     commit_time: datetime
@@ -207,6 +225,8 @@ class CommitPrepared:
 
 @dataclass(frozen=True, slots=True)
 class RollbackPrepared:
+    """Undoes the transaction that was prepared under the name `gid`."""
+
     prepare_end_lsn: LSN
     end_lsn: LSN
     prepare_time: datetime

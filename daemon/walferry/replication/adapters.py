@@ -20,6 +20,8 @@ def register_lsn(context: AdaptContext | None = None) -> None:
 
 
 class _TextDumper(Dumper):
+    """Sends an LSN as the text of a pg_lsn."""
+
     oid = _PG_LSN
 
     def dump(self, obj: LSN) -> bytes:
@@ -27,6 +29,8 @@ class _TextDumper(Dumper):
 
 
 class _BinaryDumper(Dumper):
+    """Sends an LSN as a binary pg_lsn."""
+
     oid = _PG_LSN
     format = Format.BINARY
 
@@ -35,11 +39,15 @@ class _BinaryDumper(Dumper):
 
 
 class _TextLoader(Loader):
+    """Reads the text of a pg_lsn."""
+
     def load(self, data: Buffer) -> LSN:
         return LSN.parse(bytes(data).decode())
 
 
 class _BinaryLoader(Loader):
+    """Reads a binary pg_lsn."""
+
     format = Format.BINARY
 
     def load(self, data: Buffer) -> LSN:

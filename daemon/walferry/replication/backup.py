@@ -62,6 +62,8 @@ class Tablespace:
 
 
 class _Heading(NamedTuple):
+    """What the server says of a backup's file before it sends the contents."""
+
     name: str
     tablespace: Tablespace | None
 

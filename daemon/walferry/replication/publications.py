@@ -71,6 +71,8 @@ class PlannedTable(PublishedTable):
 
 
 class _Publication(NamedTuple):
+    """A row of pg_publication."""
+
     oid: int
     name: str
     all_tables: bool
@@ -80,6 +82,8 @@ class _Publication(NamedTuple):
 
 
 class _Relation(NamedTuple):
+    """A table or a partition, as pg_class and pg_inherits show it."""
+
     oid: int
     schema_oid: int
     schema: str
@@ -222,6 +226,8 @@ def covering_publications(
 
 
 class _Catalog:
+    """What the catalog says of some publications and of the tables in them."""
+
     def __init__(
         self,
         connection: psycopg.Connection[Any],

@@ -186,10 +186,11 @@ class SqlSlots:
 
 
 def _until_end_row(cursor: psycopg.Cursor[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-    for row in cursor if cursor.description else ():
-        if row[0] is None:
-            return
-        yield row
+    if cursor.description:
+        for row in cursor:
+            if row[0] is None:
+                return
+            yield row
     raise psycopg.OperationalError(
         "the server gave no rows for a query that always has one, so it is not working: restart it"
     )

@@ -73,6 +73,8 @@ def _unknown_parameter(url: str) -> str | None:
 
 
 class Broker(NamedTuple):
+    """One of the bootstrap servers."""
+
     address: str
     protocol: str | None
     """The security protocol that was written before it, as in `SASL_SSL://host:9092`."""

@@ -56,6 +56,8 @@ _TOKEN = re.compile(
 
 @dataclass(frozen=True)
 class Step:
+    """One step of WALFERRY_TRANSFORMS, as it was written."""
+
     verb: str
     arguments: tuple[Argument, ...] = ()
     side: Side = "row"

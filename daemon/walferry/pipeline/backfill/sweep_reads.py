@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import cached_property
 
-from walferry.compare.comparison import Comparison, Depth, Findings
+from walferry.compare.comparison import Comparison, ComparisonOptions, Depth, Findings
 from walferry.errors import SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.reading import TopicReader
@@ -149,10 +149,7 @@ class SweepRead:
             self._table.plan,
             layout,
             settings=reads.settings,
-            depth=self._depth,
-            truncated_order=self._truncated_order,
-            rate=rate,
-            budget=self._budget,
+            options=ComparisonOptions(self._depth, rate, self._budget, self._truncated_order),
         )
         self._watchdog.on_abort(comparison.differences.interrupt)
         return self._resources.enter_context(comparison)

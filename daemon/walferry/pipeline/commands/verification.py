@@ -7,7 +7,7 @@ from functools import partial
 
 from psycopg import sql
 
-from walferry.compare.comparison import Comparison, OverBudget, Progress, why_incomparable
+from walferry.compare.comparison import Comparison, ComparisonOptions, OverBudget, Progress, why_incomparable
 from walferry.errors import SetupError
 from walferry.kafka.reading import read_small_topics
 from walferry.kafka.topics import Layout
@@ -159,9 +159,7 @@ def _comparison(
         plan,
         layout,
         settings=servers.settings,
-        depth="values",
-        budget=budget,
-        progress=progress,
+        options=ComparisonOptions(budget=budget, progress=progress),
     )
 
 

@@ -153,9 +153,8 @@ class Columns:
         chosen = chosen_key_names(table, self._settings)
         if chosen is None:
             self._check_debezium_key()
-        key = tuple(
-            self._key_column(name) for name in (table.key if chosen is None else self._chosen(chosen))
-        )
+        names = table.key if chosen is None else self._chosen(chosen)
+        key = tuple(self._key_column(name) for name in names)
         verdict = KeyVerdict(table, [each.name for each in key], self._settings)
         for warning in verdict.warnings:
             self._warn(warning)
