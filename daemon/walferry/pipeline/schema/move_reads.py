@@ -149,8 +149,10 @@ class MoveReads:
 
     def leaving_sources(self, oids: Collection[int]) -> dict[int, SourceTable]:
         """The tables as other publications list them, so that their unchanged values can still be read."""
+        if not oids:
+            return {}
         sources: dict[int, SourceTable] = {}
-        for oid, listings in read_listings(self._connection, oids).items() if oids else ():
+        for oid, listings in read_listings(self._connection, oids).items():
             one = tuple(sorted(listings.publication_names)[:1])
             with suppress(LockNotAvailable):  # the next look tries again
                 settings = self._settings.model_copy(update={"publications": one})
