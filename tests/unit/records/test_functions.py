@@ -18,6 +18,7 @@ from tests.support.wire import COMMIT, UNCHANGED, brief, delete, encoder, insert
 from walferry.errors import SetupError, UnpublishableError
 from walferry.records import Incomplete
 from walferry.records.table import KeyFacts
+from walferry.records.transforms.unused import unused_steps
 from walferry.settings.steps import parse_steps
 from walferry.user_code import code_digest
 from walferry.watchdog import Watchdog
@@ -288,3 +289,12 @@ def test_a_function_that_hangs_is_reported_by_name(tmp_path, monkeypatch):
     finally:
         sys.modules["hanging_steps"].GO.set()
         thread.join()
+
+
+def test_a_filter_for_a_misspelt_table_stops_the_start():
+    plans = planner(transforms=parse_steps(f"{OPEN} in public.misspelt"))
+
+    [refusal] = unused_steps(plans.settings, [plans.plan(table())])
+
+    assert type(refusal) is SetupError
+    assert "applies to no table" in refusal.what

@@ -44,6 +44,12 @@ def unused_steps(settings: RecordSettings, plans: Collection[Plan]) -> Iterator[
                 why="If a name is misspelt, or a column was renamed, its values would be published in clear.",
                 fix="correct the step. Remove it only once the slot holds no change that has that column",
             )
+        elif step.verb == "where":
+            yield SetupError(
+                what,
+                why="If the table's name is misspelt, or it was renamed, all of its rows would be published.",
+                fix="correct the step. Remove it only once the slot holds no change of that table",
+            )
         else:
             yield Advice(what, fix="correct the step, or remove it; letter case counts in a field's name")
 
