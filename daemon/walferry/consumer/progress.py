@@ -151,8 +151,8 @@ def _table(state: TableState, pipeline_state: PipelineState) -> TableSummary | N
     if topic is None or (state.gone_at and not pause):
         return None
     paused_at = pause.position.lsn if pause else None
-    if paused_at and state.move and state.move.cut and state.gone_at:  # its taker has yet to publish the rest
-        paused_at = min(paused_at, state.move.cut)
+    if paused_at and state.move and state.move.stage == "leaving":  # its taker has yet to publish the rest
+        paused_at = min(paused_at, state.move.cut or 0)
     needs_operator = bool(state.fault or (state.pause and state.pause.cause not in _PASSING_PAUSES))
     return TableSummary(
         state.name,

@@ -122,12 +122,19 @@ class Pause(BaseModel, frozen=True):
     witnessed: bool = True
     """False once the publications have changed, since a replay then sends other transactions."""
     catching_up: bool = False
+    taken_from: int = 0
+    """The table's former pipeline has published the changes that commit before this position."""
     given_up: str | None = None
     """Why the daemon discarded its history, if no request did."""
     resumes_by_itself: bool = False
     """Its history is discarded, and it rejoins as soon as its fault allows that."""
     first_xid: int | None = 0
     """For an outbox, the lowest id of a transaction that was passed over. It is 0 if that is not known."""
+
+    @property
+    def published(self) -> Position:
+        """How far the table is published, by this pipeline or by the one that it has come from."""
+        return max(self.position, Position(lsn=self.taken_from), key=lambda each: each.order)
 
     @property
     def holds_topics(self) -> bool:

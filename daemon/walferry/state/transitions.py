@@ -202,7 +202,10 @@ def passed(state: TableState, lsn: int) -> TableState | None:
         state = _changed(state, overlap=None)
     if not state.gone_at or state.gone_at > lsn or state.overlap:
         return state
-    if state.move and state.move.cut:  # its taker has yet to read what became of it
+    if state.move and state.move.stage in (
+        "leaving",
+        "released",
+    ):  # its taker has yet to read what became of it
         return _changed(state, pause=None, move=state.move.model_copy(update={"stage": "released"}))
     return None
 
@@ -528,7 +531,7 @@ def has_had_another_owner(state: TableState) -> bool:
 def arriving(state: TableState, move: Move, given: TableState) -> TableState:
     """The table is paused. It catches up from the cut, with what its giver knew of the topic."""
     assert state.pause is not None
-    state = _with_pause(state, floor=max(state.pause.floor, move.floor))
+    state = _with_pause(state, floor=max(state.pause.floor, move.floor), taken_from=move.cut)
     if is_paused_by_fault(state):
         state = resumed(state)
     return _changed(

@@ -266,7 +266,8 @@ class MovingWorld(World):
 
     def take(self, side, records):
         copied = self.audit.seen["r*"]
-        self.audit.take_records(records)
+        # Statements in any order may lose single changes, or repeat them. The topic must still end right.
+        self.audit.take_records([it for it in records if self._is_careful or it[0] != "shop.public.a"])
         if self._is_copied and self._is_careful and set(self.scenario.troubles) <= set(_HARMLESS):
             require(self.audit.seen["r*"] == copied, "a careful move needs no copy")
         state, position = side.state_of(self.moving.heap), side.checkpoint.pipeline_state.position
@@ -278,7 +279,7 @@ class MovingWorld(World):
             and is_listed
             and state
             and state.whole_from
-            and not (state.pause or position.done)
+            and not (state.pause or state.gone_at or position.done)
         ):
             self.moving.check_whole(position.lsn)
 

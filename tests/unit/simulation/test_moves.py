@@ -14,6 +14,7 @@ from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream.catch_up import CatchUp
 from walferry.pipeline.stream.stream import ChangeStream
 from walferry.state import transitions
+from walferry.state.table_state import Pause
 
 SEEDS = range(12)
 CAREFUL = {"careful": True, "troubles": ("crash", "stop", "pause")}
@@ -70,7 +71,7 @@ RULES = {
         ONCE,
     ),
     "the taker publishes nothing before the cut": (
-        (TableStore, "published_until", lambda store, oid: store.paused[oid].position),
+        (Pause, "published", property(lambda pause: pause.position)),
         CAREFUL,
         ONCE,
     ),

@@ -9,7 +9,7 @@ from walferry.records import Plan
 from walferry.state import transitions
 from walferry.state.checkpoint import Checkpoint
 from walferry.state.table_definition import OUTBOX_TOPICS, TableDefinition
-from walferry.state.table_state import Overlap, Pause, Position, TableState
+from walferry.state.table_state import Overlap, Pause, TableState
 
 Arguments = ParamSpec("Arguments")
 
@@ -50,7 +50,7 @@ class TableStore:
         self.shared_topics: dict[str, int] = {}
         """The topic of each of today's tables that another publication lists too, with that table."""
         self.cuts: dict[int, int] = {}
-        """Where each table that is leaving or arriving passes between the two pipelines."""
+        """From where each table that is leaving is another pipeline's."""
         self.leaving_sources: dict[int, SourceTable] = {}
         """The tables that are leaving, as today's catalog has them."""
         self.copying: set[int] = set()
@@ -123,14 +123,7 @@ class TableStore:
 
     def given_away(self, commit_lsn: int) -> set[int]:
         """The tables whose changes in this transaction are another pipeline's to publish."""
-        return {oid for oid, cut in self.cuts.items() if self.states[oid].gone_at and commit_lsn >= cut}
-
-    def published_until(self, oid: int) -> Position:
-        """How far a paused table is published, by this pipeline or by the one that it has come from."""
-        position = self.paused[oid].position
-        if oid not in self.cuts or self.states[oid].gone_at:
-            return position
-        return max(position, Position(lsn=self.cuts[oid]), key=lambda each: each.order)
+        return {oid for oid, cut in self.cuts.items() if commit_lsn >= cut}
 
     def needs_whole_rows(self, oid: int) -> bool:
         """Whether the table's streamed rows must have every value, even an unchanged TOASTed one.
@@ -152,7 +145,7 @@ class TableStore:
         self.paused.pop(oid, None)
         self.overlaps.pop(oid, None)
         self.cuts.pop(oid, None)
-        if state and state.move and state.move.cut:
+        if state and state.move and state.move.cut and state.move.stage != "arriving":
             self.cuts[oid] = state.move.cut
         if state and state.pause:
             self.paused[oid] = state.pause

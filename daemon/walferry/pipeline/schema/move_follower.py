@@ -34,7 +34,7 @@ class MoveFollower:
                 store.apply(oid, transitions.listing_shared, proof, self._held_from(oid, position))
         if report.listed_by and report.complete and report.listed_by.keys() <= report.shared_listings.keys():
             self._pipeline_state.note_listed(report.mark.lsn)
-        leaving = {oid for oid in store.cuts if store.states[oid].gone_at}
+        leaving = store.cuts.keys()
         sources = store.leaving_sources | report.leaving_sources
         store.leaving_sources = {oid: sources[oid] for oid in leaving & sources.keys()}
         if report.partners is None:
@@ -44,7 +44,7 @@ class MoveFollower:
                 if moves.is_release_spent(oid, state.move, report.partners.get(state.move.pipeline)):
                     log.info("a table has moved", table=state.name, pipeline=state.move.pipeline)
                     store.put(oid, None)
-            elif oid not in store.cuts:
+            elif not (state.move and state.move.cut):
                 store.apply(oid, transitions.move_noted, self._pending_move(oid, state, report))
 
     def cut_off(self, oid: int, report: CatalogReport) -> bool:

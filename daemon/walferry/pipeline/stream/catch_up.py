@@ -46,7 +46,7 @@ class CatchUpRole:
         self, context: Context, members: Collection[int], encoder: Encoder, event_topics: Collection[str]
     ) -> None:
         store, batch = context.store, context.batch
-        self._published = {oid: store.published_until(oid).order for oid in members}
+        self._published = {oid: store.paused[oid].published.order for oid in members}
         self._store, self._batch, self._encoder, self._event_topics = store, batch, encoder, event_topics
         self._commit_lsn = 0
         self.floor = max((store.paused[oid].floor for oid in members), default=0)
@@ -169,7 +169,7 @@ class CatchUp:
         return False
 
     def _is_ready(self, oid: int, pause: Pause) -> bool:
-        if pause.catching_up or self._is_short_of_cut(oid):
+        if pause.catching_up or self._is_short_of_cut(pause):
             return False
         if pause.cause == "copy":
             return not self._is_being_copied(oid)
@@ -177,12 +177,9 @@ class CatchUp:
             return False
         return pause.cause != "lock" or self._is_unlocked(oid)
 
-    def _is_short_of_cut(self, oid: int) -> bool:
+    def _is_short_of_cut(self, pause: Pause) -> bool:
         """Whether the main stream has yet to pass changes that the table's former pipeline has published."""
-        if oid not in self._store.cuts:
-            return False
-        published, main = self._store.published_until(oid), self._main.position
-        return published.order > main.order or self._store.paused[oid].floor > main.lsn
+        return pause.taken_from > 0 and max(pause.taken_from, pause.floor) > self._main.position.lsn
 
     def _is_unlocked(self, oid: int) -> bool:
         if (table := self._store.carried.get(oid)) is None:
@@ -240,7 +237,7 @@ class CatchUp:
         for oid in oids:
             if self._store.paused[oid].cause != "copy":
                 log.info("a paused table has caught up", table=self._store.states[oid].name)
-            if oid in self._store.cuts:  # its former pipeline's copied rows may be newer than ours
+            if self._store.paused[oid].taken_from:  # its former pipeline's copied rows may be newer than ours
                 self._batch.note_landing(self._store.paused[oid].floor)
             self._store.apply(oid, transitions.rejoined)
             self._main.role.note_rejoined(oid)
