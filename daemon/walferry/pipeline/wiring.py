@@ -73,7 +73,7 @@ def assemble(
     sweeps = Sweeps(context, main, copies, source.sweeps)
     barriers = Barriers(context, source.activity, follower.has_settled, watchdog.waits)
     checks = Checks(context, main, catalog, source.sweeps, observations.counters)
-    scheduler = Scheduler(context.store, main.cursor, barriers, copies, sweeps, checks)
+    scheduler = Scheduler(context.store, main.has_published, barriers, copies, sweeps, checks)
 
     catch_up = CatchUp(context, main, source.lookups, source.slots, open_second_stream, copies.keeps_paused)
     streams = Streams(

@@ -45,6 +45,10 @@ def test_the_topic_ends_right_after_moves(scenario):
     run(SEEDS, scenario)
 
 
+def test_a_copy_of_a_table_that_came_back_waits_for_the_changes_from_before_it_left():
+    run([25], CARELESS)
+
+
 _plan_takeover = moves.plan_takeover
 
 # Each rule: where it lives, what takes its place, the scenario that needs it, and the promise that breaks.

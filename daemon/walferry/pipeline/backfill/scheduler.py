@@ -21,7 +21,6 @@ from walferry.pipeline.backfill.sweeps import Sweeps
 from walferry.pipeline.core.context import Context
 from walferry.pipeline.core.table_store import TableStore
 from walferry.pipeline.servers.workers import ConnectionPool, Workers
-from walferry.pipeline.stream.position import StreamPosition
 from walferry.postgres import server
 from walferry.postgres.visibility import (
     Writers,
@@ -160,13 +159,13 @@ class Scheduler:
     def __init__(
         self,
         store: TableStore,
-        cursor: StreamPosition,
+        has_published: Callable[[int], bool],
         barriers: Barriers,
         copies: Copies,
         sweeps: Sweeps,
         checks: Checks,
     ) -> None:
-        self._store, self._cursor, self._barriers = store, cursor, barriers
+        self._store, self._has_published, self._barriers = store, has_published, barriers
         self._copies, self._sweeps, self._checks = copies, sweeps, checks
 
     @property
@@ -193,7 +192,7 @@ class Scheduler:
     def start_reads(self) -> bool:
         """Gives the workers what may now be read. Returns whether a sweep or a check has taken a step."""
         if not self.holds_stream:
-            for oid in self._barriers.step(self._cursor.has_reached):
+            for oid in self._barriers.step(self._has_published):
                 self._copies.begin(oid)
                 self._sweeps.begin(oid)
         self._copies.request_chunks()

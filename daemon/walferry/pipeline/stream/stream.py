@@ -199,6 +199,10 @@ class ChangeStream(Generic[AnyRole]):
     def has_frames(self) -> bool:
         return bool(self._frames) or self.receiver.has_frames
 
+    def has_published(self, lsn: int) -> bool:
+        """Whether it has come this far, with no earlier change still waiting for its values."""
+        return self.cursor.has_reached(lsn) and self.position.lsn >= lsn
+
     def can_write(self, kind: EventKind) -> bool:
         """False until a worker has registered the schemas of these events, if they need that."""
         if kind not in self._writable and self._deferred.has_schemas(self.encoder.samples(kind)):
