@@ -44,7 +44,7 @@ def runbook() -> bytes:
     )
     body = re.sub(r"<tr>(\n<td><code>(\w+)</code></td>)", r'<tr id="reason-\2">\1', body)
     # The daemon serves no other page of the manual, so a link to one becomes its name.
-    body = re.sub(r'<a href="([\w-]+\.md)[^"]*">(.*?)</a>', r"\2 (docs/\1)", body)
+    body = re.sub(r'<a href="([\w-]+\.md)[^"]*">(.*?)</a>', r"\2 (docs/\1)", body, flags=re.DOTALL)
     return Template(_read("runbook.html")).substitute(style=_read("page.css"), body=body).encode()
 
 
