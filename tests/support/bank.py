@@ -17,9 +17,7 @@ ACCOUNTS, OPENING_BALANCE = 300, 1000
 TOTAL = len(TABLES) * ACCOUNTS * OPENING_BALANCE
 LOOK = """SELECT (SELECT sum(balance) FROM public.checking) + (SELECT sum(balance) FROM public.savings),
     (SELECT sum(balance::bigint * id) FROM public.checking),
-    (SELECT string_agg(table_name || ': ' || inconsistent, ', ') FROM walferry.mirror_tables),
-    (SELECT count(*) FROM walferry.mirror_tables
-     WHERE table_name IN ('checking', 'savings') AND starts_with(inconsistent, 'it stays as it is'))"""
+    (SELECT string_agg(table_name || ': ' || inconsistent, ', ') FROM walferry.mirror_tables)"""
 # The last step changes a key, which moves the row to another partition.
 TRANSFER = """
     UPDATE checking SET balance = balance - {amount} WHERE id = {payer};
@@ -87,10 +85,10 @@ class SumWatcher:
     def _look(self) -> None:
         if not self.looks and not self.is_loaded():
             return
-        [(total, state, excuse, frozen)] = self.target.rows(LOOK)
+        [(total, state, excuse)] = self.target.rows(LOOK)
         self.looks += 1
         self._states.add(state)
-        if total != TOTAL and not frozen:  # a table that awaits its reload takes no changes, and says so
+        if total != TOTAL:
             self.wrong.append(f"look {self.looks} gave {total}; inconsistent: {excuse}")
 
 

@@ -136,11 +136,22 @@ class DefinitionHistory:
         else:
             numbers = zip(table.columns, infer_numbers(table.columns, known), strict=True)
             columns = [column.model_copy(update={"number": number}) for column, number in numbers]
+            if earlier:
+                columns += _left_out(columns, earlier[-1], later[0])
         return table.model_copy(update={"columns": tuple(columns)})
 
 
 def _numbered_names(columns: Iterable[ColumnRecord]) -> set[tuple[int, str]]:
     return {(column.number, column.name) for column in columns}
+
+
+def _left_out(
+    guessed: Sequence[ColumnRecord], earlier: Iterable[ColumnRecord], later: Iterable[ColumnRecord]
+) -> list[ColumnRecord]:
+    """The columns that the guess lacks, although they outlast it. They stay, and are null in its records."""
+    lacking = {column.number for column in later} - {column.number for column in guessed}
+    names = {column.name for column in guessed}
+    return [column for column in earlier if column.number in lacking and column.name not in names]
 
 
 def _numbered_by_name(

@@ -5,6 +5,7 @@ import contextlib
 import psycopg
 import pytest
 
+from tests.support.bank import TRANSFER, Bank, SumWatcher
 from tests.support.mirroring import MirrorProcess, mirror_once
 
 BEFORE = """
@@ -70,3 +71,29 @@ def test_renames_swaps_and_rewrites_leave_both_targets_equal_to_the_source(
         assert (
             target.rows("SELECT table_name FROM walferry.mirror_tables WHERE inconsistent IS NOT NULL") == []
         )
+
+
+@pytest.mark.extended
+def test_the_sum_holds_through_columns_that_came_and_went_while_the_daemon_was_away(db, pipeline, replica):
+    add, drop = "ADD note text DEFAULT 'noted'", "DROP note"
+    bank, watcher = Bank(db), SumWatcher(replica)
+    pipeline.publish()
+    pipeline.configure(consumer_metadata="true")
+    pipeline.start()
+    with MirrorProcess(pipeline, replica.url) as mirror, watcher.watching():
+        mirror.wait_until(lambda: watcher.looks, "the first load")
+        for migrations in ([add, "ADD other int"], [drop, add, drop, add, "DROP other"]):
+            pipeline.daemon.kill()
+            for number, migration in enumerate(migrations, 1):
+                db.execute(f"ALTER TABLE savings {migration}")
+                db.execute(TRANSFER.format(amount=5, payer=number, payee=number, other=number))
+            with bank.transferring():
+                pipeline.start()
+                wanted = watcher.states + 3
+                mirror.wait_until(lambda wanted=wanted: watcher.states >= wanted, "the mirror to change", 30)
+            assert pipeline.command("status", "--wait-drained").returncode == 0
+        last = "SELECT 1 FROM savings WHERE owner = 'last'"
+        db.execute("UPDATE savings SET owner = 'last'")
+        mirror.wait_until(lambda: replica.value(last) and watcher.is_loaded(), "the last change", 30)
+    assert (watcher.wrong, mirror.logs("stays as it is")) == ([], [])
+    assert replica.rows("TABLE savings ORDER BY id") == db.rows("TABLE savings ORDER BY id")

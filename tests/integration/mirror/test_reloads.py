@@ -18,6 +18,7 @@ from walferry.consumer import (
 )
 from walferry.mirror.databases import database_at
 from walferry.mirror.databases.postgres import PostgresDatabase
+from walferry.mirror.model.folding import Writes
 from walferry.mirror.target.transactions import Target
 
 ITEMS = table("items", {"id": "int4", "a": "text"})
@@ -27,6 +28,37 @@ RETYPED = table("items", {"id": "int4", "a": "int4"})
 
 def items(target):
     return target.rows("SELECT * FROM public.items ORDER BY id")
+
+
+def guessed(columns):
+    return replace(table("items", columns), is_guess=True)
+
+
+def test_a_guess_that_only_adds_or_drops_columns_is_followed_with_no_reload(target):
+    first, grown = guessed({"id": "int4", "a": "text"}), guessed({"id": "int4", "a": "text", "b": "text"})
+    shrunk = guessed({"id": "int4", "b": (3, "text")})
+    created = [new(first), insert(first, 1, "a"), SchemaChange(first, grown), insert(grown, 2, "a", "b")]
+    assert apply(target.url, created, [SchemaChange(grown, shrunk), insert(shrunk, 3, "c")]) == []
+    assert (items(target), reasons(target)) == ([(1, None), (2, "b"), (3, "c")], {})
+
+
+@pytest.mark.parametrize(
+    ("later", "options"),
+    [
+        ([guessed({"id": "int4", "b": "text"})], {}),
+        ([table("items", {"id": "int4"}), ITEMS], {}),
+        ([ITEMS], {"history": ("items",)}),
+    ],
+    ids=["guessed rename", "published again", "new history"],
+)
+def test_a_table_that_can_hold_the_new_rows_takes_changes_while_it_awaits_its_reload(target, later, options):
+    apply(target.url, [new(ITEMS), *ROWS])
+    migrations = [SchemaChange(old, each) for old, each in zip([ITEMS, *later], later, strict=False)]
+    changes = [delete(later[-1], 1), update(later[-1], 2, "new")]
+    assert apply(target.url, migrations, changes, inconsistent=[ITEMS.id], **options) == [ITEMS.id]
+    assert items(target) == [(2, "new")]
+    assert apply(target.url, [], **options) == [ITEMS.id]
+    assert "about to be loaded again" in reasons(target)["items"]
 
 
 def test_a_retyped_table_stays_as_it_was_until_its_reload_and_keeps_the_users_objects(target):
@@ -67,7 +99,7 @@ def test_a_type_that_only_grows_is_altered_in_place(target, old, wider, value, t
 @pytest.mark.parametrize(
     "later",
     [
-        [replace(table("items", {"id": "int4", "b": (3, "text")}), is_guess=True), ITEMS],
+        [guessed({"id": "int4", "b": (3, "text")}), ITEMS],
         [table("items", {"id": "int4"}), ITEMS],
         [table("items", {"id": "int4", "a": "text"}, key=["a"])],
         [table("items", {"id": "int4", "a": "text"}, key=[])],
@@ -134,14 +166,17 @@ def test_views_on_a_retyped_column_are_made_again_with_their_options_comments_an
 def test_a_table_whose_columns_an_earlier_release_guessed_otherwise_is_reloaded(replica):
     other = table("other", {"id": "int4"}, oid=2)
     apply(replica.url, [new(table("items", {"id": "int4", "a": (3, "text")})), new(other)])
+    replica.execute("CREATE VIEW report AS SELECT a FROM items")
     followed = {ITEMS.id: ITEMS, other.id: other}
     with closing(database_at(replica.url)) as database:
         database.connect()
         target = Target(database, "shop")
         target.load()
         target.resume(followed)
+        target.write(Writes(ITEMS, [], [(1, "meanwhile")], []))
         target.commit("later", followed, ConsumerProgress())
         assert list(target.request_reloads(ConsumerProgress())) == [ITEMS.id]
+    assert replica.rows("TABLE report") == [("meanwhile",)]
 
 
 def user_type(name, kind, schema, *labels):

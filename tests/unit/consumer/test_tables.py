@@ -63,6 +63,19 @@ def test_a_catalog_that_is_ahead_of_the_stream_changes_nothing_before_its_time(c
     assert follow.replica.rows("t")[0] == (1, 5)
 
 
+def test_a_guess_keeps_a_column_that_outlasts_it_while_another_is_dropped(cluster, follow):
+    cluster.carry(table(id="int4", v="text", w="int8"))
+    cluster.transact(update(1, "a", 5))
+    follow(cluster)
+    cluster.carry(wire.table(id="int4"), past=True)
+    cluster.transact(insert(4))
+    cluster.carry(table(id="int4", v="text"))
+    cluster.transact()
+    changes = [columns(event) for event in follow(cluster) if isinstance(event, SchemaChange)]
+    assert changes == [[(1, "id"), (2, "v")]]
+    assert follow.replica.rows("t") == [(1, "a"), (2, "a"), (3, "a"), (4, None)]
+
+
 def test_a_new_consumer_leaves_out_tables_that_had_ended(cluster, follow):
     cluster.drop(1)
     cluster.transact()

@@ -3,6 +3,8 @@
 The source may have converted a column with any expression, and the daemon publishes again only the rows whose
 records differ. So a cast in the target could give a wrong value that nothing would ever correct. The mirror
 therefore alters a table only where that cannot change a value, and otherwise reloads it from its topic.
+
+A frozen table misses its part of each transaction. So a table is frozen only if it cannot hold the new rows.
 """
 
 import math
@@ -16,20 +18,31 @@ _TEXT = re.compile(r"text|varchar(?:\((\d+)\))?")
 _NUMERIC = re.compile(r"numeric\((\d+),(-?\d+)\)")
 
 
-def reason_to_reload(before: TargetTable, table: TableSchema) -> str | None:
+def reason_to_freeze(before: TargetTable, table: TableSchema) -> str | None:
     """Why the table cannot be altered to match this definition, or None if it can."""
-    if table.is_guess:
-        return "it was altered again before the daemon could look up its columns"
     if before.key != key_numbers(table):
         return "its key changed"
+    old = {column.number: column for column in before.columns}
+    for column in table.columns:
+        earlier = old.get(column.number)
+        if earlier and not has_same_type(earlier, column) and not is_wider(earlier, column):
+            return f"column {column.name} has another type"
+    return None
+
+
+def reason_to_reload(before: TargetTable, table: TableSchema) -> str | None:
+    """Why a column may not have its topic's values once the table has been altered, or None if all will.
+
+    A guess that only adds or drops columns moves no value. If it drops one wrongly, that one comes again.
+    """
     old = {column.number: column for column in before.columns}
     last_number = max([before.last_number, *old])
     for column in table.columns:
         earlier = old.get(column.number)
         if earlier is None and column.number <= last_number:
             return f"column {column.name} is published again"
-        if earlier and not has_same_type(earlier, column) and not is_wider(earlier, column):
-            return f"column {column.name} has another type"
+        if earlier and table.is_guess and earlier.source_name != column.name:
+            return f"column {column.name} is only guessed to be the former {earlier.source_name}"
     return None
 
 

@@ -33,6 +33,8 @@ class Reload(enum.StrEnum):
     NONE = "none"
     AFTER_REMEDY = "after_remedy"
     """The target cannot follow the source by altering the table. Until the reload, it is not written to."""
+    SOON = "soon"
+    """It is reloaded after the remedy too, but takes changes meanwhile."""
     WHEN_CONSISTENT = "when_consistent"
     """The table takes changes meanwhile, since the topic has nothing better to offer yet."""
 
@@ -126,21 +128,34 @@ class TargetTable:
         wider = replace(column, type=kind, is_widened=kind == text_type)
         return replace(self, columns=tuple(wider if each == column else each for each in self.columns))
 
+    @property
+    def is_reload_due(self) -> bool:
+        """Whether it is reloaded even if the table does not become consistent."""
+        return self.reload in (Reload.AFTER_REMEDY, Reload.SOON)
+
+    def outdated(self, reason: str) -> "TargetTable":
+        return self if self.is_reload_due else replace(self, reload=Reload.SOON, reload_reason=reason)
+
     def doubted(self, reason: str) -> "TargetTable":
-        return self if self.is_frozen else replace(self, reload=Reload.WHEN_CONSISTENT, reload_reason=reason)
+        if self.is_reload_due:
+            return self
+        return replace(self, reload=Reload.WHEN_CONSISTENT, reload_reason=reason)
 
     def succeeded_by(self, successor: int, by_name: Mapping[str, int]) -> "TargetTable":
         """This table as the mirror of a new source table of its name. Their columns correspond by name."""
-        unused = itertools.count(-1, -1)
+        heir = replace(self.renumbered(by_name), id=successor, is_followed=True)
+        return heir.frozen("another table has taken its place in the source")
+
+    def renumbered(self, by_name: Mapping[str, int]) -> "TargetTable":
+        """The same columns under these numbers. Those that are not named get numbers that are free."""
+        unused = itertools.count(min([0, *by_name.values()]) - 1, -1)
         numbers = {each.number: by_name.get(each.source_name) or next(unused) for each in self.columns}
         return replace(
             self,
-            id=successor,
             columns=tuple(replace(column, number=numbers[column.number]) for column in self.columns),
             key=tuple(numbers[number] for number in self.key),
-            is_followed=True,
             last_number=0,
-        ).frozen("another table has taken its place in the source")
+        )
 
 
 @dataclass(frozen=True)

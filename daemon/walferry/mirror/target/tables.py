@@ -10,7 +10,7 @@ import structlog
 
 from walferry.consumer import ColumnSchema, SetupError, TableSchema
 from walferry.mirror.databases.database import TargetDatabase
-from walferry.mirror.model.migrations import has_same_type, reason_to_reload, type_schema
+from walferry.mirror.model.migrations import has_same_type, reason_to_freeze, reason_to_reload, type_schema
 from walferry.mirror.model.shapes import (
     Name,
     Reload,
@@ -73,9 +73,10 @@ class TargetTables:
             self._create(table)
             return
         if not before.is_frozen:
-            reason = reason_to_reload(before, table) or self._reason_to_leave_text(before, table)
+            reason = reason_to_freeze(before, table) or self._reason_to_leave_text(before, table)
             if reason is None:
-                self.migrate(before, self._described(table, before))
+                after, doubt = self._described(table, before), reason_to_reload(before, table)
+                self.migrate(before, after.outdated(doubt) if doubt else after)
                 return
             log.warning("a table stays as it is until it is loaded again", table=str(table), why=reason)
             before = before.frozen(reason)
@@ -163,8 +164,6 @@ class TargetTables:
     def _create(self, table: TableSchema) -> None:
         namesake = self._namesake(table)
         created = replace(self._described(table, None), replaces=namesake.id if namesake else None)
-        if reason := reason_to_reload(created, table):
-            created = created.frozen(reason)
         self._database.create_schema(created.schema)
         self._database.create(created)
         self._books.store(created)

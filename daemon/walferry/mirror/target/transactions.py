@@ -1,8 +1,9 @@
 """Applies events to one pipeline's tables in a target, in transactions, and says which are consistent.
 
-A table is *reloaded* where the target cannot follow it otherwise. It is then frozen, and the mirror asks the
-consumer for a Rebuild, which comes once the daemon's remedy has ended. From a Rebuild to the end of its
-batch, the table's changes go to the spool. The commit then replaces the table's rows with the spool's.
+A table is *reloaded* where the target cannot follow it otherwise. The mirror asks the consumer for a Rebuild,
+which comes once the daemon's remedy has ended. Until then the table is *frozen* if it cannot take changes.
+From a Rebuild to the end of its batch, the table's changes go to the spool. The commit then replaces the
+table's rows with the spool's.
 
 Under `--on-table-fault pause`, a table in trouble is frozen too, and the others go on. It rejoins them by a
 reload, which brings it to their position in one transaction.
@@ -45,6 +46,8 @@ class RejectedRowError(WalferryError):
     exit_code = 4
     default_reason = "rejected"
     table_id: int | None = None
+    table_name: str | None = None
+    """The table's name in the source."""
     definition: TableSchema | None = None
 
 
@@ -92,9 +95,9 @@ class Target:
         return bool(self._requested)
 
     def resume(self, followed: Mapping[int, TableSchema]) -> None:
-        """Renames tables as --rename now asks, and freezes each whose columns are not the consumer's.
+        """Renames tables as --rename now asks, and reloads each whose columns are not the consumer's.
 
-        Another release of the consumer may have made a different guess about them.
+        A consumer that knows of later definitions, or is of another release, may guess them differently.
         """
         if self._stored_options != self._options:
             self._begin()
@@ -107,7 +110,9 @@ class Target:
                 delivered = [(column.number, column.name) for column in definition.columns]
                 if delivered != [(column.number, column.source_name) for column in table.columns]:
                     self._begin()
-                    self._books.store(table.frozen("its columns were guessed"))
+                    renumbered = table.renumbered({name: number for number, name in delivered})
+                    self._books.store(renumbered.outdated("its columns were guessed"))
+                    self._tables.follow(definition)
 
     def start_following(self, table: TableSchema) -> None:
         if not _is_bookkeeping(table):
@@ -262,7 +267,7 @@ class Target:
             if table.lacks_values and table.id in progress.reasons:
                 after = table.doubted(_LACKS_VALUES)  # the daemon may be publishing them now
             elif self._histories.awaits_reload(table.id):
-                after = table.frozen("its history is to be read from its topic")
+                after = table.outdated("its history is to be read from its topic")
         if after is not table or table.id in self._committed_in_part:
             self._begin()
             self._books.store(after)
@@ -277,7 +282,7 @@ class Target:
             return table.id not in progress.passed_ids and progress.caught_up
         if table.fault is TableFault.REJECTED:
             return time.monotonic() >= self.retry_times.get(table.id, 0)
-        return table.is_frozen or (
+        return table.is_reload_due or (
             table.reload is Reload.WHEN_CONSISTENT and table.id not in progress.reasons
         )
 
@@ -346,7 +351,8 @@ class Target:
             table = next((each for each in self._books.tables.values() if each.location == name), None)
             row = f"a row of {table}" if table else "a row"
             rejected = _rejected(f"{row} in a check that was deferred to the commit", cause, None)
-            rejected.table_id = table.id if table else None
+            if table:
+                rejected.table_id, rejected.table_name = table.id, ".".join(table.source)
             raise rejected from None
         self._end()
 
@@ -491,7 +497,7 @@ def _inconsistency(table: TargetTable, consumers_reason: str | None) -> str | No
         return f"it stays as it is until it is loaded again, since {table.reload_reason}"
     if consumers_reason:
         return consumers_reason
-    if table.reload is Reload.WHEN_CONSISTENT:
+    if table.reload is not Reload.NONE:
         return f"it is about to be loaded again, since {table.reload_reason}"
     return _LACKS_VALUES if table.lacks_values else None
 
@@ -506,7 +512,8 @@ def _rejected(row: str, cause: str, table: TableSchema | None) -> RejectedRowErr
         why="Nothing is lost: the mirror goes on from the same place when it is started again.",
         fix="change or drop what rejects it in the target, such as a constraint or a trigger",
     )
-    error.table_id, error.definition = table.id if table else None, table
+    if table:
+        error.table_id, error.table_name, error.definition = table.id, str(table), table
     return error
 
 
