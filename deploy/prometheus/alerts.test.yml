@@ -339,6 +339,21 @@ tests:
               summary: "Mirror reports of shop has tables that may differ from their source: 2"
               runbook: docs/runbook.md#walferrymirrorinconsistent
 
+  - name: a mirror that a rejected row has ended names the table, unless it has gone on since
+    interval: 1m
+    input_series:
+      - {series: 'walferry_mirror_table_waiting{pipeline="shop", mirror="ended", table="public.orders", cause="rejected"}', values: 1 stale}
+      - {series: 'walferry_mirror_table_waiting{pipeline="shop", mirror="mended", table="public.orders", cause="rejected"}', values: 1 stale}
+      - {series: 'walferry_mirror_state{pipeline="shop", mirror="mended", walferry_mirror_state="mirroring"}', values: _x5 1x10}
+    alert_rule_test:
+      - alertname: WalferryMirrorTableWaiting
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {pipeline: shop, mirror: ended, table: public.orders, cause: rejected, severity: warning}
+            exp_annotations:
+              summary: "Mirror ended of shop waits for public.orders: rejected"
+              runbook: docs/runbook.md#walferrymirrortablewaiting
+
   - name: a mirror names the table that it waits for, and warns of a difference
     interval: 1m
     input_series:

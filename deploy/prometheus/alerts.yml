@@ -196,8 +196,14 @@ groups:
           summary: "Mirror {{ $labels.mirror }} of {{ $labels.pipeline }} has tables that may differ from their source: {{ $value }}"
           runbook: docs/runbook.md#walferrymirrorinconsistent
 
+      # A rejected row can end the mirror, so its last word counts for an hour, or until it mirrors again.
       - alert: WalferryMirrorTableWaiting
-        expr: max by (namespace, pipeline, mirror, table, cause) (walferry_mirror_table_waiting) > 0
+        expr: |
+          max by (namespace, pipeline, mirror, table, cause) (
+            walferry_mirror_table_waiting
+            or last_over_time(walferry_mirror_table_waiting{cause="rejected"}[1h])
+              unless on (namespace, pipeline, mirror) walferry_mirror_state{walferry_mirror_state="mirroring"} == 1
+          ) > 0
         for: 10m
         labels:
           severity: warning

@@ -77,6 +77,7 @@ def mirror(
     from walferry.consumer import Consumer
     from walferry.mirror.health import MirrorHealth
     from walferry.mirror.options import FaultPolicy, MirrorOptions
+    from walferry.mirror.target.transactions import RejectedRowError
 
     if repair and not verify:
         raise SetupError("--repair mends what --verify finds", fix="write --verify --repair")
@@ -91,7 +92,12 @@ def mirror(
         if port is not None:
             _serve(loaded.model_copy(update={"http_port": port}), health)
         if until_caught_up or not verify:
-            _report(_run(to, pipelines, options, health, until_caught_up=until_caught_up), health)
+            try:
+                _report(_run(to, pipelines, options, health, until_caught_up=until_caught_up), health)
+            except RejectedRowError as error:
+                if error.table_name and is_daemon and port is not None:
+                    health.wait_for_scrape()
+                raise
         status = _verify(to, pipelines, options, health, repair=repair) if verify else 0
     raise typer.Exit(status)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -25,6 +26,8 @@ log = structlog.get_logger()
 
 MirrorState = Literal["starting", "standby", "mirroring", "retrying"]
 
+_SCRAPE_PATIENCE_SECONDS, _ANSWER_SECONDS = 30, 0.5
+
 
 class MirrorHealth:
     """The state that the mirror reports. The mirror's threads update it, and any thread may read it."""
@@ -41,6 +44,7 @@ class MirrorHealth:
         self._last: ConsumerProgress | None = None
         self._idle_since = time.monotonic()
         self._table_label = table_label
+        self._scraped = threading.Event()
 
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -133,6 +137,19 @@ class MirrorHealth:
                 log.warning("the other tables go on without one", table=table, cause=str(fault))
         self.waiting = waiting
 
+    def reject(self, table: str, error: WalferryError) -> None:
+        """Names the table whose row ends the mirror."""
+        self.enter("retrying", error)
+        self._waiting.labels(table, TableFault.REJECTED).set(1)
+        self.waiting = {**self.waiting, table: TableFault.REJECTED}
+        self._scraped.clear()
+        log.error("every table waits for one of which the target rejects a row", table=table, what=error.what)
+
+    def wait_for_scrape(self) -> None:
+        """Gives Prometheus time to read what `reject` has reported, before the process ends."""
+        if self._scraped.wait(_SCRAPE_PATIENCE_SECONDS):
+            time.sleep(_ANSWER_SECONDS)
+
     def settled_tables(self) -> set[int]:
         """The ids of the tables that may be checked now. There are none while the mirror has work to do."""
         consumer, committed = self._consumer, self._committed
@@ -149,6 +166,7 @@ class MirrorHealth:
         state, error = self.state, self.error
         match path.partition("?")[0]:
             case "/metrics":
+                self._scraped.set()
                 return 200, CONTENT_TYPE_LATEST, generate_latest(self.registry)
             case "/status":
                 return 200, "application/json", json.dumps(self._status()).encode()

@@ -89,6 +89,8 @@ class Mirror:
                 self._follow(consumer, target)
             except RejectedRowError as error:
                 if not target.note_rejection(error):
+                    if error.table_name:
+                        self._health.reject(error.table_name, error)
                     raise
                 log.warning("a table is left behind until the target takes its rows", what=error.what)
                 return None

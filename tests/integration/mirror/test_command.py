@@ -76,6 +76,9 @@ def test_a_mirror_waits_for_its_target_stops_at_a_rejected_row_and_its_standby_l
     second.freeze()
     replica.execute("ALTER TABLE events ADD CONSTRAINT polite CHECK (note <> 'rude')")
     number = add_event(shop, "rude")
+    first.wait_until(lambda: first.logs("the target rejects a row"), "the rejection")
+    assert first.get("/readyz").status_code == 503
+    assert first.metric("walferry_mirror_table_waiting", table="public.events", cause="rejected") == 1
     assert first.wait_exit() == 4
     assert re.search(rf'public.events with the key \(id = {number}\).*constraint "polite"', first.output)
     assert "rude" not in first.output
