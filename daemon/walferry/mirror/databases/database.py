@@ -49,6 +49,8 @@ class TargetDatabase(ABC):
     """The type that can hold any value."""
     reads_text: ClassVar[bool]
     """Whether it takes values as PostgreSQL's text, rather than as Python's types."""
+    for_each_row: ClassVar[str] = ""
+    """Ends a subquery that is to look each outer row up in an index, whatever the planner estimates."""
     batch_size: ClassVar[int]
     """How many changes go into one of its transactions, while the mirror is behind."""
 
@@ -328,6 +330,10 @@ class TargetDatabase(ABC):
         """The SQL condition that joins the table `t` to whole staged rows `s` by key."""
         at = {column.number: index for index, column in enumerate(table.columns)}
         return " AND ".join(self._equals(table, each, at[each.number]) for each in table.key_columns)
+
+    def joined_by_key(self, table: TargetTable, staged: str, same: str) -> tuple[str, str]:
+        """The rows `s` and the condition with which to join the table `t`, where `same` matches keys."""
+        return staged, same
 
     def equals_or_both_null(self, held: str, staged: str) -> str:
         """The SQL condition that compares a key's column in a table that has no primary key."""

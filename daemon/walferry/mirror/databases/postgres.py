@@ -97,6 +97,7 @@ class PostgresDatabase(TargetDatabase):
     row_id = "ctid"
     text_type = "text"
     reads_text = True
+    for_each_row = "OFFSET 0"
     batch_size = 50_000
 
     def __init__(self, url: str) -> None:
@@ -301,6 +302,11 @@ class PostgresDatabase(TargetDatabase):
             self.execute("ROLLBACK TO trial; RELEASE trial")
             raise UnfitValueError(target, self.text_type, calls_for_reload=True) from None
         self.execute("RELEASE trial")
+
+    def joined_by_key(self, table: TargetTable, staged: str, same: str) -> tuple[str, str]:
+        """The planner expects few present versions in a history, and would read all of them each time."""
+        found = f"SELECT t.ctid AS id FROM {quoted(*table.location)} t WHERE {same} {self.for_each_row}"
+        return f"(SELECT s.*, found.id FROM {staged} s, LATERAL ({found}) found)", "t.ctid = s.id"
 
     def equals_or_both_null(self, held: str, staged: str) -> str:
         same_hash = f"{postgres_tables.key_hash(held)} = {postgres_tables.key_hash(staged)}"

@@ -96,8 +96,9 @@ class HistoryTable:
         """
         with self._database.hash_joins():
             rows, ends = self._widening(lambda: self._stage(run))
-            if self._table.key:
-                return self._write_keyed(rows, ends, is_copied=run.is_copied, continues=continues)
+        if self._table.key:
+            return self._write_keyed(rows, ends, is_copied=run.is_copied, continues=continues)
+        with self._database.hash_joins():
             changed = self._end_equal(ends) if ends else 0
             if ends and continues:
                 self._delete_unseen(continues)
@@ -107,7 +108,7 @@ class HistoryTable:
 
     def empty(self, moment: Moment) -> int:
         """Ends every present version, and says how many there were."""
-        count = self._end(self._time(str(moment.time)), "", "true")
+        count = self._end(self._time(str(moment.time)), "", IS_PRESENT)
         if count:
             self._delete_unseen(moment)
         return count
@@ -192,17 +193,20 @@ class HistoryTable:
         if ends:
             same = database.has_exact_key(self.shape, key, range(len(key)))
             if continues:
-                # As plain conditions, the planner would expect one such version, and loop over both tables.
-                unseen = (
-                    f"CASE WHEN s.c{len(key) + 1} = {continues.lsn} THEN {self._was_made_at(continues)} END"
-                )
-                database.modify(f"DELETE FROM {self._name} t USING {ends} s WHERE {same} AND {unseen}")
-            changed += self._end(self._time(f"s.c{len(key)}"), ends, same)
+                continued = f"(SELECT * FROM {ends} WHERE c{len(key) + 1} = {continues.lsn})"
+                unseen = f"{same} AND {self._was_made_at(continues)}"
+                found, joined = database.joined_by_key(self.shape, continued, unseen)
+                database.modify(f"DELETE FROM {self._name} t USING {found} s WHERE {joined}")
+            changed += self._end(
+                self._time(f"s.c{len(key)}"), *database.joined_by_key(self.shape, ends, same)
+            )
         if rows and is_copied:
             same = database.has_exact_key(self.shape, key, key_positions(self._table))
             differs = f"{same} AND {self._held_image()} <> {self._staged_image()}"
-            changed += self._end(self._time(f"s.c{len(self._fields)}"), rows, differs)
-            changed += self._insert(rows, f"WHERE NOT EXISTS (SELECT 1 FROM {self._name} t WHERE {same})")
+            found, joined = database.joined_by_key(self.shape, rows, differs)
+            changed += self._end(self._time(f"s.c{len(self._fields)}"), found, joined)
+            held = f"SELECT 1 FROM {self._name} t WHERE {same} {database.for_each_row}"
+            changed += self._insert(rows, f"WHERE NOT EXISTS ({held})")
         elif rows:
             changed += self._insert(rows)
         return changed
@@ -224,9 +228,10 @@ class HistoryTable:
         return added
 
     def _end(self, time: str, staged: str, condition: str) -> int:
+        """Ends the versions that meet the condition, which only present ones may."""
         joined = f"FROM {staged} s" if staged else ""
         return self._database.modify(f"""UPDATE {self._name} t SET _valid_to = greatest(t._valid_from, {time})
-            {joined} WHERE {IS_PRESENT} AND {condition}""")
+            {joined} WHERE {condition}""")
 
     def _insert(self, rows: str, condition: str = "") -> int:
         columns = [*(target for target, _ in self._fields), *_OWN_COLUMNS]
