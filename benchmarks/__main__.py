@@ -43,6 +43,7 @@ SCENARIOS = {
     "verify-renamed": growth.verify_renamed,
     "tables": growth.tables,
     "mirror": mirror.sinks,
+    "mirror-history": mirror.history_and_verify,
     "functions": functions.functions,
     "consumer": consumer.reading,
     "pipelines": pipelines.cpu_per_row,

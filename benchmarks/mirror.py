@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
+import psutil
 import psycopg
 
 from benchmarks import promptness
-from benchmarks.bench import Bench, cpu_seconds, peak_megabytes, time_of
+from benchmarks.bench import POLL_SECONDS, Bench, cpu_seconds, peak_megabytes, time_of
 from benchmarks.contenders import TUNED_JVM, Walferry
 from benchmarks.workloads import ORDERS, Workload
 from tests.support.daemon import Pipeline
@@ -22,6 +23,7 @@ from tests.support.debezium import JSON_CONVERTER, Connect, sink_plugin
 from tests.support.mirroring import MirrorProcess
 from tests.support.postgres import Database
 from tests.support.process import Process
+from tests.support.waiting import wait_until
 
 ROWS = Workload(250_000)
 QUIET_TABLES = 20
@@ -132,6 +134,55 @@ def large_transaction(bench: Bench) -> None:
         db.execute(f"INSERT INTO t0 SELECT {workload.row} FROM generate_series(1, {workload.rows}) n")
         route.publish()
         _record(bench, f"one transaction of {workload.rows:,} rows", route, workload.rows)
+
+
+def history_and_verify(bench: Bench) -> None:
+    """What `--history` and `--verify` cost beside a plain mirror. Each command is measured as a whole."""
+    if MirrorSink.name not in bench.chosen:
+        return
+    workload = bench.scaled(ROWS)
+    with (
+        bench.database(workload) as db,
+        _route(bench, MirrorSink(), db) as plain,
+        _target(bench, plain.sink) as second_target,
+    ):
+        keeping = replace(plain, target=second_target)
+
+        def measure(what: str) -> None:
+            plain.publish()
+            _record_command(bench, f"{what} with no history", plain, "--until-caught-up")
+            _record_command(bench, f"{what} with history", keeping, "--until-caught-up", "--history=t0")
+            _record_command(bench, f"--verify after the {what}", plain, "--verify")
+
+        workload.fill(db)
+        measure("first load")
+        replace(workload, update="qty = qty + 1").change(db, 0, workload.rows)
+        measure("updates")
+
+
+def _record_command(bench: Bench, what: str, route: Route, *arguments: str) -> None:
+    """The target's CPU counts too. Its postmaster is charged with that of each session that has ended."""
+    target = route.target
+    assert target.server.process
+    postmaster = psutil.Process(target.server.process.pid)
+
+    def spent() -> tuple[float, float]:
+        sessions = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s"
+        wait_until(lambda: not target.server.admin.value(sessions, [target.name]), "the session to end")
+        ours, servers = psutil.Process().cpu_times(), postmaster.cpu_times()
+        return ours.children_user + ours.children_system, servers.children_user + servers.children_system
+
+    before, start, megabytes = spent(), time.perf_counter(), 0.0
+    with MirrorProcess(route.pipeline, target.url, *arguments) as process:
+        while process.running:
+            megabytes = max(megabytes, peak_megabytes(process.pid))
+            time.sleep(POLL_SECONDS)
+        seconds = time.perf_counter() - start
+        assert process.wait_exit() == 0, process.output[-3000:]
+    mirrors, targets = (after - earlier for after, earlier in zip(spent(), before, strict=True))
+    figures = {"s": seconds, "CPU, s": mirrors, "the target's CPU, s": targets, "peak memory, MB": megabytes}
+    for unit, value in figures.items():
+        bench.record("mirror-history", route.sink.name, f"{what}, {unit}", value)
 
 
 @contextmanager

@@ -35,8 +35,15 @@ _ROWS_AT_ONCE = 20
 _BEYOND = -1  # in place of the offset of a record that follows the place
 _WITHOUT_ROW = frozenset((header.DELETE, header.MOVED_FROM, header.SWEPT, header.SWEPT_OLD_KEY))
 _RECORDS = """
-    PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;
+    PRAGMA page_size = 32768; PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;
     CREATE TABLE records (number INTEGER, key BLOB, at INTEGER, header BLOB, reread BLOB, value BLOB)"""
+# Python's sqlite3 binds a bytearray at once, but first looks for an adapter for bytes and for None.
+_STORE = "INSERT INTO records VALUES (?, nullif(?, x''), ?, ?, nullif(?, x''), nullif(?, x''))"
+# Only the keys are sorted, and the records are then read in the file's order.
+_LAST_OF_EACH_KEY = """
+    SELECT at, number, key, header, reread, value FROM records WHERE rowid IN (
+        SELECT id FROM (
+            SELECT max(at), rowid AS id FROM records WHERE key IS NOT NULL GROUP BY number, key))"""
 
 
 class Count(enum.IntEnum):
@@ -145,14 +152,16 @@ class TopicScan:
         for messages in self._messages(topic, first, stops):
             records = []
             for message in messages:
-                number, at, value = message.partition(), message.offset(), message.value()
+                number, at = message.partition(), message.offset()
                 if at < stops[number]:
-                    key, headers = message.key(), dict(message.headers() or ())
-                    content, reread = headers.get(header.NAME, b""), headers.get(header.REREAD)
+                    key, value = bytearray(message.key() or b""), bytearray(message.value() or b"")
+                    headers = dict(message.headers() or ())
+                    content = bytearray(headers.get(header.NAME) or b"")
+                    reread = bytearray(headers.get(header.REREAD) or b"")
                     at = at if at < known.offsets[number] else _BEYOND
                     records.append((number, key, at, content, reread, value))
-                    self.bytes_read += len(key or b"") + len(value or b"")
-            file.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", records)
+                    self.bytes_read += len(key) + len(value)
+            file.executemany(_STORE, records)
             if self.bytes_read > most_bytes:
                 raise OverBudgetError
         return has_expired
@@ -200,8 +209,7 @@ class _RowReader:
         self._lsn = header.lsn_of(place.position)
 
     def keyed(self, file: sqlite3.Connection) -> Iterator[tuple[Count, Values, int]]:
-        last = "SELECT max(at), number, key, header, reread, value FROM records WHERE key IS NOT NULL"
-        for at, number, key, content, reread, value in file.execute(f"{last} GROUP BY number, key"):
+        for at, number, key, content, reread, value in file.execute(_LAST_OF_EACH_KEY):
             if at == _BEYOND:
                 yield from self._unknown(key, content)
                 continue

@@ -6,9 +6,9 @@ mirror's own code this uses only the staging of values, and nothing that orders 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 from walferry.consumer import TableSchema
 from walferry.consumer.topic_scan import Count, NotComparableError, TopicScan
@@ -31,6 +31,8 @@ _DIFFERING = f"""
 _COUNTS = f"""
     SELECT key, sum(least(lacking, surplus)) OVER (), sum(lacking) OVER (), sum(surplus) OVER ()
     FROM ({_DIFFERING}) differing ORDER BY key LIMIT {_KEYS_SHOWN}"""
+
+_Part = dict[Count, list[Row]]
 
 
 @dataclass(frozen=True)
@@ -122,26 +124,23 @@ class Comparison:
     def _add_topic(
         self, table: TargetTable, definition: TableSchema, rows: Iterable[tuple[Count, Row, int]]
     ) -> None:
-        add = partial(self._add_rows, table, list(zip(table.columns, definition.columns, strict=True)))
-        parts: dict[Count, list[Row]] = {count: [] for count in Count}
-        held, overhead = 0, len(table.columns) * VALUE_BYTES
-        for count, row, size in rows:
-            parts[count].append(row)
-            held += size + overhead
-            if held >= PART_BYTES:
-                add(parts)
-                held = 0
-        add(parts)
+        """The target hashes each part while the next one is decoded."""
+        fields = list(zip(table.columns, definition.columns, strict=True))
+        with ThreadPoolExecutor(1, "hashing") as hasher:
+            adding = hasher.submit(lambda: None)
+            for part in _parts(rows, len(fields) * VALUE_BYTES):
+                adding.result()
+                adding = hasher.submit(self._add_rows, table, fields, part)
+            adding.result()
 
-    def _add_rows(self, table: TargetTable, fields: Sequence[Field], parts: dict[Count, list[Row]]) -> None:
-        for count, rows in parts.items():
+    def _add_rows(self, table: TargetTable, fields: Sequence[Field], part: _Part) -> None:
+        for count, rows in part.items():
             if rows:
                 staged = f"generate_series(1, {len(rows)})"  # for a table without columns
                 if fields:
                     staged = self._database.stage("compared", fields, rows)
                 hashes = self._hashes(table, [f"s.c{at}" for at in range(len(fields))], count)
                 self._database.modify(f"INSERT INTO {_COMPARED} SELECT {hashes} FROM {staged} s")
-                rows.clear()
 
     def _hashes(self, table: TargetTable, values: Sequence[str], count: Count) -> str:
         digest = self._database.digest(self._database.image(values))
@@ -158,3 +157,15 @@ class Comparison:
         changed, lacking, surplus = map(int, found[0][1:])
         keys = tuple(ascii(key[:_LONGEST_KEY_SHOWN])[1:-1] for key, *_ in found) if table.key else ()
         return Outcome(changed, lacking - changed, surplus - changed, keys)
+
+
+def _parts(rows: Iterable[tuple[Count, Row, int]], overhead: int) -> Iterator[_Part]:
+    part: _Part = {count: [] for count in Count}
+    held = 0
+    for count, row, size in rows:
+        part[count].append(row)
+        held += size + overhead
+        if held >= PART_BYTES:
+            yield part
+            part, held = {count: [] for count in Count}, 0
+    yield part
