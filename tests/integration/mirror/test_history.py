@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.support.mirroring import MirrorProcess, mirror_once
+from tests.support.waiting import wait_until
 
 TABLES = """
     CREATE TYPE mood AS ENUM ('sad', 'ok');
@@ -145,3 +146,32 @@ def test_a_history_is_exact_through_kills_and_can_begin_late_pause_and_be_rename
     for target in (replica, duck):
         assert target.value("SELECT count(*) FROM eu.goods_history") == versions + 2
         assert ("goods_history",) in target.rows("SELECT table_name FROM walferry.mirror_history_gaps")
+
+
+@pytest.mark.extended
+def test_what_kafka_has_compacted_away_lies_in_a_gap_and_erases_no_version(db, pipeline, replica, duck):
+    db.execute(TABLES)
+    pipeline.publish()
+    eager = "segment.ms=100,min.compaction.lag.ms=0,min.cleanable.dirty.ratio=0"
+    pipeline.start(consumer_metadata="true", topic_partitions=1, topic_config=eager)
+    source, both = Recorder(db), (replica, duck)
+    source.run("UPDATE items SET n = 10 WHERE id = 1")
+    catch_up(pipeline, *both)
+    source.run("UPDATE items SET n = 11 WHERE id = 1", "DELETE FROM items WHERE id = 2")
+    lost = source.states[-2][:2]
+    source.run("UPDATE items SET n = 12 WHERE id = 1")
+    pipeline.drain()
+
+    def is_compacted():
+        db.execute("UPDATE items SET n = n + 100 WHERE id = 6")  # only a closed segment is compacted
+        return all(record.after["n"] != 11 for record in pipeline.records("items") if record.after)
+
+    wait_until(is_compacted, "Kafka to compact the topic", 90)
+    catch_up(pipeline, *both)
+    source.look()
+    present = "SELECT id, n, body FROM public.items_history WHERE _valid_to IS NULL ORDER BY id"
+    for target in both:
+        assert [count(target, "items", f"n = {n}") for n in (10, 11, 12)] == [1, 0, 1]
+        assert target.rows(present) == db.rows("SELECT id, n, body FROM items ORDER BY id")
+        assert in_gap(target, *lost)
+        assert source.assert_shown_by(target, outside_gaps=True)

@@ -1,5 +1,7 @@
 """One mirror of two pipelines, between whose tables money moves."""
 
+import pytest
+
 from tests.support.bank import TABLES, Bank, SumWatcher
 from tests.support.daemon import Pipeline
 from tests.support.mirroring import MirrorProcess, mirror_once
@@ -47,6 +49,35 @@ def test_a_mirror_of_the_last_release_takes_on_a_second_pipeline_and_the_sum_hol
     for table in TABLES:
         assert replica.rows(f"TABLE {table} ORDER BY id") == db.rows(f"TABLE {table} ORDER BY id")
     assert replica.value(WRITTEN_BY) == written_by
+
+
+@pytest.mark.extended
+def test_duckdb_follows_two_pipelines_in_whole_transactions_with_history_and_is_verified(
+    pipeline, db, kafka, duck, own_pipeline
+):
+    bank, watcher = Bank(db), SumWatcher(duck)
+    second = own_pipeline(db, kafka, f"{pipeline.name}b")
+    for each, table in zip((pipeline, second), TABLES, strict=True):
+        each.publish(f"FOR TABLE {table}")
+        each.launch(consumer_metadata="true")
+    for each in (pipeline, second):
+        each.daemon.wait_state("streaming")
+    arguments = (f"--pipeline={pipeline.name}", f"--pipeline={second.name}", "--history=savings")
+    assert mirror_once(pipeline, duck.url, *arguments).returncode == 0
+    with bank.transferring(pause=0.02), watcher.watching(pause=0.2):
+        for _ in range(2):
+            with MirrorProcess(pipeline, duck.url, *arguments):
+                watcher.wait_for_changes(3)
+    pipeline.drain()
+    second.drain()
+    duck.execute("INSERT INTO public.savings VALUES (9999, 0, 'extra')")
+    done = mirror_once(pipeline, duck.url, *arguments, "--verify", "--repair")
+    assert (done.returncode, "1 extra" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert watcher.wrong == []
+    for table in TABLES:
+        assert duck.rows(f"FROM public.{table} ORDER BY id") == db.rows(f"TABLE {table} ORDER BY id")
+    present = "SELECT id, balance, owner FROM public.savings_history WHERE _valid_to IS NULL ORDER BY id"
+    assert duck.rows(present) == db.rows("TABLE savings ORDER BY id")
 
 
 def test_pipelines_of_two_databases_are_refused(pipeline, postgres, kafka, replica):
