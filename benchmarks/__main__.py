@@ -22,6 +22,7 @@ from benchmarks import (
     throughput,
 )
 from benchmarks.bench import Bench
+from benchmarks.large_transaction import large_transaction
 from benchmarks.workloads import SHAPES
 from tests.support import debezium, kafka, postgres
 from walferry.settings.records import REGISTRY_FORMATS
@@ -38,6 +39,7 @@ SCENARIOS = {
     **{name: partial(throughput.shape, name) for name in SHAPES},
     "toast-updates": throughput.toast,
     "ten-times": throughput.ten_times,
+    "large-transaction": large_transaction,
     "verify": growth.verify,
     **{f"verify-{name}": partial(growth.verify_registry_format, name) for name in REGISTRY_FORMATS},
     "verify-renamed": growth.verify_renamed,
