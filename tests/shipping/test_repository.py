@@ -53,7 +53,8 @@ def test_wheels_are_built_from_the_oldest_supported_python_on():
 def test_the_compose_file_is_valid_mounts_files_that_exist_and_holds_valid_settings():
     config = run(linter("docker-compose"), "--file=deploy/compose.yaml", "config", "--format=json")
     services = json.loads(config)["services"]
-    sources = [volume["source"] for service in services.values() for volume in service.get("volumes", [])]
+    volumes = [volume for service in services.values() for volume in service.get("volumes", [])]
+    sources = [volume["source"] for volume in volumes if volume["type"] == "bind"]
     assert sources
     assert [source for source in sources if not Path(source).exists()] == []
     assert {port["host_ip"] for service in services.values() for port in service["ports"]} == {"127.0.0.1"}
