@@ -53,6 +53,8 @@ SCENARIOS = {
 }
 ONLY_IF_NAMED = {
     "release": throughput.release,
+    "release-copy": throughput.release_copy,
+    "release-tables": growth.release_tables,
     "mirror-large-transaction": mirror.large_transaction,
     "verify-wrapped": growth.verify_wrapped,
 }

@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import partial
 
 from benchmarks.bench import PATIENCE_SECONDS, Bench, peak_megabytes, time_of
-from benchmarks.contenders import Walferry
+from benchmarks.contenders import Release, Walferry
 from benchmarks.workloads import Workload
 from tests.support.daemon import Pipeline
 from tests.support.process import Process
@@ -13,29 +13,40 @@ from tests.support.registry import schema_registry
 
 
 def tables(bench: Bench) -> None:
-    """walferry makes the topics, copies four rows of each table, and then streams one more of each."""
     for walferry in bench.walferry():
         for count in (500, 5000):
-            workload = bench.scaled(Workload(0, table_count=count))
-            count = workload.table_count
-            record = partial(bench.record, "tables", walferry.name)
-            with (
-                bench.database(workload) as db,
-                bench.job(db, bench.job_name(), workload, make_topics=False) as job,
-                walferry.pipeline(db, job.name, topic_partitions=workload.partitions) as pipeline,
-            ):
-                workload.fill(db)
-                began = time.perf_counter()
-                daemon = pipeline.launch()
-                daemon.wait_state("streaming", timeout=PATIENCE_SECONDS)
-                pipeline.drain(PATIENCE_SECONDS)
-                copied = time.perf_counter()
-                workload.change(db, workload.rows, workload.rows + count)
-                pipeline.drain(PATIENCE_SECONDS)
-                record(f"start and copy {count:,} tables, s", copied - began)
-                record(f"write and stream {count:,} tables, s", time.perf_counter() - copied)
-                record(f"peak memory, {count:,} tables, MB", peak_megabytes(daemon.pid))
-                job.check_arrival(workload.rows + count, daemon)
+            _record_tables(bench, "tables", walferry, count)
+
+
+def release_tables(bench: Bench) -> None:
+    """5,000 tables, beside the latest release."""
+    if present := bench.walferry(", this version"):
+        for walferry in (*present, Release(bench.kafka, ", the release")):
+            _record_tables(bench, "release-tables", walferry, 5000)
+
+
+def _record_tables(bench: Bench, scenario: str, walferry: Walferry, count: int) -> None:
+    """walferry makes the topics, copies four rows of each table, and then streams one more of each."""
+    workload = bench.scaled(Workload(0, table_count=count))
+    record = partial(bench.record, scenario, walferry.name)
+    subject = f"{workload.table_count:,} tables{walferry.note}"
+    with (
+        bench.database(workload) as db,
+        bench.job(db, bench.job_name(), workload, make_topics=False) as job,
+        walferry.pipeline(db, job.name, topic_partitions=workload.partitions) as pipeline,
+    ):
+        workload.fill(db)
+        began = time.perf_counter()
+        daemon = pipeline.launch()
+        daemon.wait_state("streaming", timeout=PATIENCE_SECONDS)
+        pipeline.drain(PATIENCE_SECONDS)
+        copied = time.perf_counter()
+        workload.change(db, workload.rows, workload.rows + workload.table_count)
+        pipeline.drain(PATIENCE_SECONDS)
+        record(f"start and copy {subject}, s", copied - began)
+        record(f"write and stream {subject}, s", time.perf_counter() - copied)
+        record(f"peak memory, {subject}, MB", peak_megabytes(daemon.pid))
+        job.check_arrival(workload.rows + workload.table_count, daemon)
 
 
 def verify(bench: Bench) -> None:

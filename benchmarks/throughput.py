@@ -6,6 +6,7 @@ starts when the first marker is written to Kafka and stops when the last is comm
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -56,6 +57,19 @@ def release(bench: Bench) -> None:
     """The stream's rate beside the latest release's."""
     if present := bench.walferry("this version"):
         _take_turns(bench, "release", [*present, Release(bench.kafka, "the release")])
+
+
+def release_copy(bench: Bench) -> None:
+    """The first copy's rate beside the latest release's, in eight turns each."""
+    if not (present := bench.walferry("this version")):
+        return
+    pair = [*present, Release(bench.kafka, "the release")]
+    workload = bench.scaled(Workload(1_000_000))
+    with _filled_database(bench, workload) as db:
+        for contender in [*pair, *reversed(pair)] * 4:
+            with bench.job(db, bench.job_name(), workload) as job:
+                result = _copy(db, job, workload, contender)
+            bench.record("release-copy", result.contender, f"rows/s, {result.note}", result.rate)
 
 
 def header(bench: Bench) -> None:
@@ -122,10 +136,7 @@ def ten_times(bench: Bench) -> None:
 
 def snapshot(bench: Bench) -> None:
     workload = bench.scaled(Workload(1_000_000))
-    with bench.database(workload) as db:
-        workload.fill(db)
-        db.execute("VACUUM")  # or the first reader would pay for setting the hint bits
-        db.execute("CHECKPOINT")
+    with _filled_database(bench, workload) as db:
         for contender in bench.contenders():
             with bench.job(db, bench.job_name(), workload) as job:
                 result = _copy(db, job, workload, contender)
@@ -137,6 +148,15 @@ def snapshot(bench: Bench) -> None:
                 record(
                     "busiest thread's CPU per row, µs", max(result.usage.threads.values()) / result.rows * 1e6
                 )
+
+
+@contextmanager
+def _filled_database(bench: Bench, workload: Workload) -> Iterator[Database]:
+    with bench.database(workload) as db:
+        workload.fill(db)
+        db.execute("VACUUM")  # or the first reader would pay for setting the hint bits
+        db.execute("CHECKPOINT")
+        yield db
 
 
 def _copy(db: Database, job: Job, workload: Workload, contender: Contender) -> Result:
