@@ -69,6 +69,7 @@ def test_a_table_that_is_published_before_its_grant_waits_for_it(running):
     running.db.execute("INSERT INTO early VALUES (2, 1)")
 
     assert_blocked(running, "rights", "may not read public.early")
+    assert not status(running, 2)[1]["early"]["is_outbox"]
     assert_other_flows(running)
     running.db.execute(re.search(r"GRANT .*?;", running.daemon.status()["detail"])[0])
 
