@@ -143,6 +143,11 @@ def reading_table() -> Iterator[None]:
         raise TableUnavailable("it was altered") from error
 
 
+def scans_ranges(connection: Connection) -> bool:
+    """Whether the server can read a range of tuple ids, so that each chunk has a lock of its own."""
+    return connection.info.server_version >= 140000
+
+
 def lock_wait(connection: Connection, source: SourceTable) -> Wait | None:
     """The wait for a lock that shuts readers out of the table or of a partition, if there is such a lock."""
     lockers = lockers_of(connection, [source.table.oid, *(leaf.oid for leaf in source.published.leaves)])
@@ -183,7 +188,7 @@ class Scanner:
     def __init__(self, connection: Connection, watchdog: Watchdog) -> None:
         self.connection = connection
         self._watchdog = watchdog
-        self._has_ranges = connection.info.server_version >= 140000
+        self._has_ranges = scans_ranges(connection)
         self._unfinished: tuple[Chunk, Iterator[list[memoryview]]] | None = None
 
     def begin(self, exported: str | None = None, *, patient: bool = False) -> XidSnapshot:

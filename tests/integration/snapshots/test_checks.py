@@ -1,5 +1,7 @@
 """The daemon compares each topic with its table by itself."""
 
+from contextlib import closing
+
 import pytest
 from confluent_kafka import Producer, TopicPartition
 
@@ -7,6 +9,10 @@ from tests.support.copies import TOASTED, Writers, create, events, ids, new_reco
 from tests.support.pauses import configure_topic, status
 from tests.support.pipelines import shared_pipeline, succeed
 from tests.support.waiting import wait_until
+from walferry.kafka.clients import Clients
+from walferry.settings import load
+from walferry.state.reader import read_checkpoint
+from walferry.watchdog import Watchdog
 
 EQUAL, DIFFERS = "a topic equals its table", "a topic differs from its table"
 OFTEN = {"verify_every_seconds": 0.5, "verify_bytes_per_day": "100Ti"}
@@ -155,3 +161,43 @@ def test_a_table_beyond_the_budget_is_not_read_and_holds_up_no_other(pipeline, d
     pipeline.start(verify_every_seconds=0.3, verify_bytes_per_day="1Mi")
     await_checks(pipeline, "small", 4)
     assert not events(pipeline, EQUAL, "large")
+
+
+@pytest.mark.extended
+def test_the_budget_that_was_spent_stays_spent_after_a_restart(pipeline, db):
+    def stored_schedule():
+        pipeline.drain()
+        assert pipeline.daemon.stop() == 0
+        with closing(Clients(load(pipeline.environment()), Watchdog(60))) as clients:
+            return read_checkpoint(clients).pipeline_state.checks
+
+    create(db, "t", 10)
+    pipeline.publish()
+    pipeline.configure(verify_every_seconds=0.3, verify_bytes_per_day="48Ki")  # a check costs 32Ki
+    daemon = pipeline.start()
+    daemon.wait_until(lambda: events(pipeline, EQUAL, "t"), "a check")
+    schedule = stored_schedule()
+    assert schedule.budget(load(pipeline.environment()), schedule.began_at) == pytest.approx(16 << 10, abs=1)
+
+    pipeline.start()
+    db.execute("UPDATE t SET n = 1")
+    assert stored_schedule() == schedule
+
+
+@pytest.mark.extended
+@pytest.mark.versions
+def test_a_migration_does_not_wait_for_the_end_of_a_check(pipeline, db):
+    create(db, "t", 30_000)
+    db.execute("UPDATE t SET v = repeat(v, 10)")
+    pipeline.publish()
+    pipeline.start()
+    pipeline.drain()
+    assert pipeline.daemon.stop() == 0
+
+    daemon = pipeline.start(**OFTEN, snapshot_rows_per_second=1000)
+    scanning = """
+        SELECT FROM pg_stat_activity WHERE datname = current_database()
+           AND query ~ '^(COPY|ROLLBACK TO leaf)' AND xact_start < now() - interval '1 s'
+    """
+    daemon.wait_until(lambda: db.rows(scanning), "a scan of half a minute")
+    db.execute("SET LOCAL lock_timeout = '10s'; ALTER TABLE t ADD later int")

@@ -20,8 +20,8 @@ from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Layout, Topics, partition_of
 from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.servers.workers import Workers
-from walferry.postgres.connections import Connections
-from walferry.postgres.scanning import TableUnavailable
+from walferry.postgres.connections import Connection, Connections
+from walferry.postgres.scanning import TableUnavailable, lock_wait, scans_ranges
 from walferry.settings import Settings
 from walferry.state.notes import Note
 from walferry.watchdog import Stopping, Watchdog
@@ -135,6 +135,19 @@ class SweepRead:
             raise TableUnavailable("its topic is missing")
         return layout
 
+    def _give_way(self, scanning: Connection) -> None:
+        """Ends a check whose lock lasts for a whole leaf, since the application queues behind a migration."""
+        if self._budget is None or scans_ranges(scanning):
+            return
+        if lock_wait(self._second_connection, self._table.source):
+            raise TableUnavailable("a migration needs its lock")
+
+    @cached_property
+    def _second_connection(self) -> Connection:
+        connection = self._reads.connections.sql()
+        self._resources.callback(self._reads.connections.close, connection)
+        return connection
+
     @cached_property
     def _comparison(self) -> Comparison:
         reads, clients, layout = self._reads, self._clients, self._layout()
@@ -149,7 +162,13 @@ class SweepRead:
             self._table.plan,
             layout,
             settings=reads.settings,
-            options=ComparisonOptions(self._depth, rate, self._budget, self._truncated_order),
+            options=ComparisonOptions(
+                self._depth,
+                rate,
+                self._budget,
+                self._truncated_order,
+                progress=lambda _phase, _ratio: self._give_way(connection),
+            ),
         )
         self._watchdog.on_abort(comparison.differences.interrupt)
         return self._resources.enter_context(comparison)
