@@ -343,7 +343,7 @@ def _of_stream(facts: Facts, figures: Figures) -> Iterator[Finding]:
             "the stream is not advancing",
             "WAL is waiting, and the pipeline's position has not moved",
             "A large transaction passes by itself.",
-            "if it lasts, look at the daemon, at its WAL sender, and at any standby in"
+            "if it lasts, look at the daemon, at its WAL sender, and at any standby server in"
             " synchronized_standby_slots",
             reason="lagging",
             seconds=facts.sample.unmoved_seconds,
