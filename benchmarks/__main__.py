@@ -31,6 +31,7 @@ SCENARIOS = {
     "stream": throughput.stream,
     "snapshot": throughput.snapshot,
     "backfill": backfill.backfill,
+    "check-latency": backfill.check_latency,
     "faults": faults.faults,
     "latency": promptness.latency,
     "start": promptness.start,
