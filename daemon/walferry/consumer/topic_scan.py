@@ -20,6 +20,7 @@ from walferry.consumer.events import Stopped, Values
 from walferry.consumer.place import Place, load_place
 from walferry.consumer.progress import CheckpointSummary
 from walferry.consumer.rows import RowDecoder
+from walferry.consumer.scratch_file import ScratchFile, StoredRecord
 from walferry.consumer.tables import TableSchema, table_schema
 from walferry.errors import OutageError
 from walferry.kafka.partitions import Compaction
@@ -31,19 +32,11 @@ from walferry.watchdog import Watchdog
 
 _SETTINGS = ("WALFERRY_NAME", "WALFERRY_KAFKA_", "WALFERRY_SCHEMA_REGISTRY_")
 _PATIENCE_SECONDS = 120
-_ROWS_AT_ONCE = 20
-_BEYOND = -1  # in place of the offset of a record that follows the place
-_WITHOUT_ROW = frozenset((header.DELETE, header.MOVED_FROM, header.SWEPT, header.SWEPT_OLD_KEY))
-_RECORDS = """
-    PRAGMA page_size = 32768; PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;
-    CREATE TABLE records (number INTEGER, key BLOB, at INTEGER, header BLOB, reread BLOB, value BLOB)"""
-# Python's sqlite3 binds a bytearray at once, but first looks for an adapter for bytes and for None.
-_STORE = "INSERT INTO records VALUES (?, nullif(?, x''), ?, ?, nullif(?, x''), nullif(?, x''))"
-# Only the keys are sorted, and the records are then read in the file's order.
-_LAST_OF_EACH_KEY = """
-    SELECT at, number, key, header, reread, value FROM records WHERE rowid IN (
-        SELECT id FROM (
-            SELECT max(at), rowid AS id FROM records WHERE key IS NOT NULL GROUP BY number, key))"""
+_RECORDS_IN_A_GROUP = 20_000  # the keys of one group are in memory at once
+_UNWRITTEN_BYTES = 2 << 20
+_TRUNCATE = bytes([header.TRUNCATE])
+_REMOVALS = (header.DELETE, header.MOVED_FROM, header.SWEPT, header.SWEPT_OLD_KEY)
+_WITHOUT_ROW = frozenset((*_REMOVALS, *map(header.with_placeholder, _REMOVALS)))
 
 
 class Count(enum.IntEnum):
@@ -107,13 +100,11 @@ class TopicScan:
         reader = _RowReader(self._decoder, self._history, place, table_id, is_heir=is_heir)
         self.bytes_read = 0
         try:
-            with closing(sqlite3.connect("")) as file:
-                file.executescript(_RECORDS)
+            with closing(sqlite3.connect("")) as connection:
+                file = ScratchFile(connection, self._watchdog.check)
+                file.create()
                 has_expired = self._fetch(place, table, file, most_bytes)
-                rows = reader.keyed(file) if table.key else reader.keyless(file, has_expired=has_expired)
-                while some := list(islice(rows, _ROWS_AT_ONCE)):
-                    self._watchdog.check()
-                    yield from some
+                yield from reader.keyed(file) if table.key else reader.keyless(file, has_expired=has_expired)
         except sqlite3.OperationalError as error:
             raise OutageError(
                 f"the scratch file in which a topic is compared cannot be used: {error}",
@@ -135,7 +126,7 @@ class TopicScan:
         table = table_schema(definition.oid, record, is_guess=False)
         return RowDecoder(table, record, definition.version, self._cluster.registry, text=self._text)
 
-    def _fetch(self, place: Place, table: TableSchema, file: sqlite3.Connection, most_bytes: float) -> bool:
+    def _fetch(self, place: Place, table: TableSchema, file: ScratchFile, most_bytes: float) -> bool:
         """Stores the records before the place, and says whether earlier ones have expired."""
         cluster, topic = self._cluster, table.topic
         layouts, known = cluster.layouts([topic]), place.topics.get(topic)
@@ -149,21 +140,25 @@ class TopicScan:
             raise NotComparableError("some of its records have expired")
         if table.key and policy and time.time() - place.time > policy.lag_seconds:
             stops = cluster.ends(layouts)[topic]  # compaction may have removed what these records replace
+        # A group has all the records of some keys of one partition. A keyless table has only one.
+        shares = {number: (stop - first[number]) // _RECORDS_IN_A_GROUP + 1 for number, stop in stops.items()}
+        partitions, written_at = layout.partitions, 0
         for messages in self._messages(topic, first, stops):
-            records = []
             for message in messages:
                 number, at = message.partition(), message.offset()
                 if at < stops[number]:
-                    key, value = bytearray(message.key() or b""), bytearray(message.value() or b"")
-                    headers = dict(message.headers() or ())
-                    content = bytearray(headers.get(header.NAME) or b"")
-                    reread = bytearray(headers.get(header.REREAD) or b"")
-                    at = at if at < known.offsets[number] else _BEYOND
-                    records.append((number, key, at, content, reread, value))
-                    self.bytes_read += len(key) + len(value)
-            file.executemany(_STORE, records)
+                    key, headers = message.key() or b"", dict(message.headers() or ())
+                    content, reread = headers.get(header.NAME) or b"", headers.get(header.REREAD)
+                    value, is_late = message.value() or None, at >= known.offsets[number]
+                    group = hash(key) % shares[number] * partitions + number if table.key else 0
+                    file.unwritten[group].append((key, value, content, reread, is_late))
+                    self.bytes_read += len(key) + len(message)
             if self.bytes_read > most_bytes:
                 raise OverBudgetError
+            if self.bytes_read - written_at > _UNWRITTEN_BYTES:
+                file.write()
+                written_at = self.bytes_read
+        file.write()
         return has_expired
 
     def _messages(
@@ -208,33 +203,48 @@ class _RowReader:
         self._decoders: dict[bytes, RowDecoder | None] = {}
         self._lsn = header.lsn_of(place.position)
 
-    def keyed(self, file: sqlite3.Connection) -> Iterator[tuple[Count, Values, int]]:
-        for at, number, key, content, reread, value in file.execute(_LAST_OF_EACH_KEY):
-            if at == _BEYOND:
-                yield from self._unknown(key, content)
-                continue
-            row, _ = self._images(content, key, value)
-            if row is None:
-                continue
-            if not content[header.KIND : header.KIND + 1].islower() and UNAVAILABLE in row:
-                row = self._completed(row, file, number, key, at)
-            # A value that was read after the place may be newer than the one that belongs there.
-            if row is None or (reread and header.parse_reread(reread)[0] >= self._lsn):
-                yield from self._unknown(key, content)
-            else:
-                yield Count.PRESENT, row, len(value)
+    def keyed(self, file: ScratchFile) -> Iterator[tuple[Count, Values, int]]:
+        for group, records in file.groups():
+            seen: set[bytes] = set()
+            partial: set[bytes] = set()
+            late: dict[bytes, bytes] = {}
+            for record in records:
+                key, value, content, reread, is_late = record
+                if key in partial:
+                    file.set_aside(group, record)
+                elif key in seen or not key:
+                    continue
+                elif is_late:
+                    late[key] = content
+                else:
+                    seen.add(key)
+                    row, _ = self._images(content, key, value)
+                    if row is None or value is None:
+                        continue
+                    # A value that was read after the place may be newer than the one that belongs there.
+                    is_doubtful = reread and header.parse_reread(reread)[0] >= self._lsn
+                    if is_doubtful:
+                        yield from self._unknown(key, content)
+                    elif not content[header.KIND : header.KIND + 1].islower() and UNAVAILABLE in row:
+                        partial.add(key)
+                        file.set_aside(group, record)
+                    else:
+                        yield Count.PRESENT, row, len(value)
+            for key in late.keys() - seen:
+                yield from self._unknown(key, late[key])
+        for records in file.aside_by_key():
+            yield from self._completed(records)
 
-    def keyless(self, file: sqlite3.Connection, *, has_expired: bool) -> Iterator[tuple[Count, Values, int]]:
-        candidates = "SELECT rowid, header, value FROM records WHERE header = x'' OR substr(header, ?, 1) = ?"
+    def keyless(self, file: ScratchFile, *, has_expired: bool) -> Iterator[tuple[Count, Values, int]]:
         start = 0
-        for row_id, content, value in file.execute(candidates, [header.KIND + 1, bytes([header.TRUNCATE])]):
-            if self._kind(content, None, value) == header.TRUNCATE:
-                start = row_id
+        for count, (_, value, content, _, _) in enumerate(file.oldest_first(), 1):
+            may_truncate = not content or content[header.KIND : header.KIND + 1] == _TRUNCATE
+            if may_truncate and self._kind(content, None, value) == header.TRUNCATE:
+                start = count
         if has_expired and not start:
             raise NotComparableError("some of its records have expired")
         last_order = b""
-        later = "SELECT header, value FROM records WHERE rowid > ? ORDER BY rowid"
-        for content, value in file.execute(later, [start]):
+        for _, value, content, _, _ in islice(file.oldest_first(), start, None):
             order = content[header.ORDER]
             if order and not order.endswith(header.LANDED):
                 if order <= last_order:  # it was published twice
@@ -244,24 +254,26 @@ class _RowReader:
             if UNAVAILABLE in (*(new or ()), *(old or ())):
                 raise NotComparableError("it has no key, and its records leave values out")
             if new is not None:
-                yield Count.PRESENT, new, len(value)
+                yield Count.PRESENT, new, len(value or b"")
             if old is not None:
-                yield Count.REMOVED, old, len(value)
+                yield Count.REMOVED, old, len(value or b"")
 
-    def _completed(
-        self, row: Values, file: sqlite3.Connection, number: int, key: bytes, at: int
-    ) -> Values | None:
-        """The row with the values that it leaves out, if the key's earlier records have them."""
-        file.execute("CREATE INDEX IF NOT EXISTS by_key ON records (number, key, at)")
-        query = "SELECT header, value FROM records WHERE number = ? AND key = ? AND at BETWEEN 0 AND ?"
-        for content, value in file.execute(f"{query} ORDER BY at DESC", [number, key, at - 1]):
+    def _completed(self, records: Iterator[StoredRecord]) -> Iterator[tuple[Count, Values, int]]:
+        """The row of a key's newest record, with the values that it leaves out if earlier ones have them."""
+        key, value, newest, _, _ = next(records)
+        row, _ = self._images(newest, key, value)
+        assert row
+        size = len(value or b"")
+        for _, value, content, _, _ in records:
             earlier, _ = self._images(content, key, value)
             if earlier is None:
-                return None
+                break
             row = tuple(old if new is UNAVAILABLE else new for new, old in zip(row, earlier, strict=True))
+            size += len(value or b"")
             if UNAVAILABLE not in row:
-                return row
-        return None
+                yield Count.PRESENT, row, size
+                return
+        yield from self._unknown(key, newest)
 
     def _unknown(self, key: bytes, content: bytes) -> Iterator[tuple[Count, Values, int]]:
         decoder, table = self._decoder(content), self._present.table
@@ -292,11 +304,11 @@ class _RowReader:
         self, content: bytes, key: bytes | None, value: bytes | None
     ) -> tuple[Values | None, Values | None]:
         """The row after the record, and the one before it if the table has no key."""
-        decoder = self._decoder(content)
+        decoder = self._decoders.get(content[header.VERSION]) or self._decoder(content)
         if value is None or decoder is None:
             return None, None
         kind = self._kind(content, key, value) if decoder is self._present else content[header.KIND]
-        if kind is None or (key is not None and header.plain(kind) in _WITHOUT_ROW):
+        if kind is None or (key is not None and kind in _WITHOUT_ROW):
             return None, None
         change = decoder.change(kind, key, value)
         new, old = change.values, change.old_values if key is None else None
