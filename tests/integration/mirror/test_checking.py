@@ -75,6 +75,41 @@ def test_a_running_mirror_mends_its_target_by_itself_or_when_asked(shop, target)
     assert "Traceback" not in mirror.output
 
 
+def test_a_column_that_was_dropped_in_the_target_is_a_difference_and_is_put_back(shop, replica, duck):
+    for target in (replica, duck):
+        assert mirror_once(shop, target.url).returncode == 0
+        target.execute("ALTER TABLE public.items DROP v; ALTER TABLE public.log RENAME n TO mine")
+    replica.execute("ALTER TABLE items DROP id")
+    shop.db.execute("UPDATE items SET v = 'unread' WHERE id = 9")
+    shop.drain()
+    for target, lost in ((replica, "column id, column v"), (duck, "column v")):
+        status, said = verify(shop, target, "--repair")
+        assert f"items: differs: it lacks {lost}\npublic.log: differs: it lacks column n\n" in said
+        assert (status, target.rows(ITEMS.format("public"))) == (0, shop.db.rows(ITEMS.format("public"))), (
+            said
+        )
+    assert replica.rows("SELECT FROM pg_index WHERE indrelid = 'items'::regclass AND indisprimary")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("locked", "damaged", "column"), [("items", "log", "n"), ("log", "items", "v")])
+def test_a_failed_check_keeps_no_other_table_from_its_own(shop, replica, locked, damaged, column):
+    assert mirror_once(shop, replica.url).returncode == 0
+    replica.execute(f"ALTER TABLE {damaged} DROP {column}")
+    with replica.connect() as other, other.transaction():
+        other.execute(f"LOCK {locked}")
+        status, said = verify(shop, replica)
+        assert (status, f"{damaged}: differs: it lacks column {column}" in said) == (1, True), said
+        assert f"{locked}: not compared: the target says: canceling statement due to lock timeout" in said
+        with MirrorProcess(shop, replica.url, verify_every_seconds="0.3") as mirror:
+            mirror.wait_until(lambda: mirror.logs("loading a table again"), "the repair", 30)
+            failed = mirror.wait_until(lambda: mirror.logs("a check failed, and is tried again later"), "it")
+            mirror.wait_until(lambda: not reasons(replica), "the end of the repair", 30)
+    assert [entry["table"] for entry in failed] == [f"public.{locked}"]
+    values = f"SELECT {column} FROM {damaged} ORDER BY 1"
+    assert replica.rows(values) == shop.db.rows(values)
+
+
 def is_waiting(mirror, cause):
     return (
         f'walferry_mirror_table_waiting{{cause="{cause}",table="public.items"}} 1'

@@ -7,11 +7,10 @@ mirror's own code this uses only the staging of values, and nothing that orders 
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from walferry.consumer import TableSchema
-from walferry.consumer.topic_scan import Count, NotComparableError, TopicScan
+from walferry.consumer.topic_scan import Count, NotComparableError, OverBudgetError, TopicScan
 from walferry.mirror.databases.database import Field, TargetDatabase, UnfitValueError
 from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Row
 from walferry.mirror.model.shapes import TargetTable, quoted
@@ -75,63 +74,76 @@ class Comparison:
         """Raises OverBudgetError once it has read more than `most_bytes` of the topic."""
         self._scan.bytes_read = 0
         self._database.execute(f"DROP TABLE IF EXISTS {self._database.temporary_name(_COMPARED)}")
-        table = self._read_target(table_id)
+        table = self._begin_reading(table_id)
         if isinstance(table, Outcome):
             return table
-        try:
-            place = self._scan.place(self._books.place or "")
-            definition = self._scan.definition(place, table_id)
-            held = {column.source_name: column for column in table.columns}
-            names = [column.name for column in definition.columns]
-            key = tuple(column.source_name for column in table.key_columns)
-            if list(held) != names or key != definition.key:
-                return Outcome(mismatch="it has other columns than its topic, or another key")
-            self._add_topic(table, definition, self._scan.rows(place, table_id, most_bytes))
-        except NotComparableError as error:
-            return Outcome(obstacle=str(error))
-        except (UnfitValueError, self._database.error) as error:
-            if not isinstance(error, UnfitValueError) and self._database.rejection(error) is None:
+        # The target hashes its rows while the topic is fetched, and each part while the next one is decoded.
+        with ThreadPoolExecutor(1, "hashing") as hasher:
+            reading = hasher.submit(self._read_target, table)
+            try:
+                outcome = self._add_topic(table, most_bytes, hasher, reading)
+            except (KeyboardInterrupt, SystemExit):
+                self._database.interrupt()
                 raise
-            return Outcome(mismatch="its topic has a value that its column cannot hold")
-        return self._counted(table)
+            except OverBudgetError:
+                reading.result()
+                raise
+            reading.result()
+        return outcome or self._counted(table)
 
-    def _read_target(self, table_id: int) -> TargetTable | Outcome:
-        """Hashes the table's rows, and leaves the place of that moment in the bookkeeping."""
+    def _begin_reading(self, table_id: int) -> TargetTable | Outcome:
+        """Leaves the place in the bookkeeping. If it gives the table, that moment's transaction is open."""
         database, locked = self._database, None
         while True:  # its name is known only after a first look
             database.begin_reading([locked] if locked else [])
             self._books.load(only=table_id)
             table = self._books.tables.get(table_id)
-            found: TargetTable | Outcome | None = None
+            found: Outcome | None = None
             if table is None:
                 found = Outcome(obstacle="it is no longer mirrored")
             elif reason := self._books.reason(table):
                 found = Outcome(obstacle=reason, is_passing=True)
             elif not database.is_ours(table):
                 found = Outcome(mismatch="it was dropped, renamed or replaced in the target")
-            elif table.location == locked:
-                values = [f"s.{quoted(column.name)}" for column in table.columns]
-                hashes = self._hashes(table, values, Count.REMOVED)
-                rows = database.sql_name(*table.location)
-                database.execute(f"CREATE TEMPORARY TABLE {_COMPARED} AS SELECT {hashes} FROM {rows} s")
-                found = table
-            else:
+            elif table.location != locked:
                 locked = table.location
+            elif lost := database.lost_columns(table):
+                found = Outcome(mismatch=f"it lacks {', '.join(f'column {each.name}' for each in lost)}")
+            else:
+                return table
             database.commit()
             if found:
                 return found
 
+    def _read_target(self, table: TargetTable) -> None:
+        values = [f"s.{quoted(column.name)}" for column in table.columns]
+        hashes, rows = self._hashes(table, values, Count.REMOVED), self._database.sql_name(*table.location)
+        self._database.execute(f"CREATE TEMPORARY TABLE {_COMPARED} AS SELECT {hashes} FROM {rows} s")
+        self._database.commit()
+
     def _add_topic(
-        self, table: TargetTable, definition: TableSchema, rows: Iterable[tuple[Count, Row, int]]
-    ) -> None:
-        """The target hashes each part while the next one is decoded."""
-        fields = list(zip(table.columns, definition.columns, strict=True))
-        with ThreadPoolExecutor(1, "hashing") as hasher:
-            adding = hasher.submit(lambda: None)
-            for part in _parts(rows, len(fields) * VALUE_BYTES):
-                adding.result()
-                adding = hasher.submit(self._add_rows, table, fields, part)
-            adding.result()
+        self, table: TargetTable, most_bytes: float, hasher: ThreadPoolExecutor, hashing: Future[None]
+    ) -> Outcome | None:
+        """Gives an outcome only if the topic's rows cannot be counted against the target's."""
+        try:
+            place = self._scan.place(self._books.place or "")
+            definition = self._scan.definition(place, table.id)
+            held = [column.source_name for column in table.columns]
+            key = tuple(column.source_name for column in table.key_columns)
+            if held != [column.name for column in definition.columns] or key != definition.key:
+                return Outcome(mismatch="it has other columns than its topic, or another key")
+            fields = list(zip(table.columns, definition.columns, strict=True))
+            for part in _parts(self._scan.rows(place, table.id, most_bytes), len(fields) * VALUE_BYTES):
+                hashing.result()
+                hashing = hasher.submit(self._add_rows, table, fields, part)
+            hashing.result()
+        except NotComparableError as error:
+            return Outcome(obstacle=str(error))
+        except (UnfitValueError, self._database.error) as error:
+            if not isinstance(error, UnfitValueError) and self._database.rejection(error) is None:
+                raise
+            return Outcome(mismatch="its topic has a value that its column cannot hold")
+        return None
 
     def _add_rows(self, table: TargetTable, fields: Sequence[Field], part: _Part) -> None:
         for count, rows in part.items():

@@ -22,6 +22,7 @@ log = structlog.get_logger()
 _NOTE = "schedule"
 _SCHEDULE = TypeAdapter(CheckSchedule)
 _LONGEST_WAIT_SECONDS, _RETRY_SECONDS, _INTERRUPT_SECONDS = 10, 60, 0.1
+_RETRY_SHARE = 0.1  # of VERIFY_EVERY_SECONDS, after which a table whose check failed is due again
 
 
 class RoutineChecks:
@@ -41,6 +42,7 @@ class RoutineChecks:
         self._scan: TopicScan | None = None
         self._schedule: CheckSchedule | None = None
         self._last: dict[int, LastCheck] = {}
+        self._retry_times: dict[int, float] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -72,9 +74,7 @@ class RoutineChecks:
             except (WalferryError, Stopped, self._database.error) as error:
                 if self._stopping.is_set():
                     return
-                is_targets = isinstance(error, self._database.error)
-                explained = self._database.explain(error) if is_targets else error
-                log.warning("a check failed, and is tried again later", what=str(explained))
+                log.warning("the checks failed, and are tried again later", what=self._explained(error))
                 self._stopping.wait(_RETRY_SECONDS)
 
     def _check_due_tables(self) -> None:
@@ -86,7 +86,13 @@ class RoutineChecks:
                 schedule, checked = self._load(), set()
                 while (table_id := self._next_table(schedule)) is not None and table_id not in checked:
                     checked.add(table_id)
-                    self._schedule = schedule = self._check(table_id, schedule, scan)
+                    try:
+                        schedule = self._check(table_id, schedule, scan)
+                    except (WalferryError, self._database.error) as error:
+                        if self._stopping.is_set():
+                            return
+                        schedule = self._postpone(table_id, schedule, scan, error)
+                    self._schedule = schedule
             finally:
                 self._scan = None
 
@@ -102,7 +108,12 @@ class RoutineChecks:
         return self._schedule
 
     def _next_table(self, schedule: CheckSchedule) -> int | None:
-        tables = {each: self._last.get(each, LastCheck()) for each in self._health.settled_tables()}
+        ready = (
+            each
+            for each in self._health.settled_tables()
+            if self._retry_times.get(each, 0) <= time.monotonic()
+        )
+        tables = {each: self._last.get(each, LastCheck()) for each in ready}
         return schedule.next_table(self._settings, tables, time.time())
 
     def _check(self, table_id: int, schedule: CheckSchedule, scan: TopicScan) -> CheckSchedule:
@@ -129,3 +140,21 @@ class RoutineChecks:
         self._database.commit()
         self._last[table_id] = check
         return schedule
+
+    def _postpone(
+        self, table_id: int, schedule: CheckSchedule, scan: TopicScan, error: Exception
+    ) -> CheckSchedule:
+        """Gives the table's turn to the others. What its check has read is charged all the same."""
+        table = str(self._books.tables.get(table_id, table_id))
+        log.warning("a check failed, and is tried again later", table=table, what=self._explained(error))
+        delay = max(_RETRY_SECONDS, self._settings.verify_every_seconds * _RETRY_SHARE)
+        self._retry_times[table_id] = time.monotonic() + delay
+        schedule = schedule.charged(self._settings, cost(scan.bytes_read))
+        self._database.reconnect()
+        self._database.begin()
+        self._books.store_note(_NOTE, _SCHEDULE.dump_json(schedule).decode())
+        self._database.commit()
+        return schedule
+
+    def _explained(self, error: Exception) -> str:
+        return str(self._database.explain(error) if isinstance(error, self._database.error) else error)

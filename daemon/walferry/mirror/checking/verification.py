@@ -55,7 +55,11 @@ class Verification:
         while again:
             tables, again = again, []
             for table in tables:
-                outcome = comparison.compare(table.id)
+                try:
+                    outcome = comparison.compare(table.id)
+                except self._database.error as error:
+                    self._database.reconnect()  # it fails too, unless the trouble is this table's
+                    outcome = Outcome(obstacle=self._database.explain(error).what)
                 self._sizes[table.id] = self._scan.bytes_read
                 if outcome.is_passing and (deadline is None or time.monotonic() < deadline):
                     again.append(table)

@@ -63,6 +63,11 @@ class TargetDatabase(ABC):
     def close(self) -> None:
         """Rolls back what is not committed, and gives up the lock."""
 
+    def reconnect(self) -> None:
+        """Begins a new session, whatever state an error has left this one in."""
+        self.close()
+        self.connect()
+
     @abstractmethod
     def interrupt(self) -> None:
         """Makes the statement that another thread is running fail. The session is of no use afterwards."""
@@ -186,6 +191,15 @@ class TargetDatabase(ABC):
     @abstractmethod
     def is_ours(self, table: TargetTable) -> bool:
         """Whether the table with this name is the one that `create` made."""
+
+    @abstractmethod
+    def column_names(self, table: TargetTable) -> list[str]:
+        """Those that the table really has."""
+
+    def lost_columns(self, table: TargetTable) -> list[TargetColumn]:
+        """The mirrored columns that somebody has dropped or renamed in the target."""
+        present = set(map(self.normalise, self.column_names(table)))
+        return [column for column in table.columns if self.normalise(column.name) not in present]
 
     # Rows
 

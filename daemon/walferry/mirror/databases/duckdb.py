@@ -228,6 +228,9 @@ class DuckDatabase(TargetDatabase):
         comments = self._look_up("comment", "duckdb_tables()", table.schema, table.name)
         return any(_MARK in (comment or "") for (comment,) in comments)
 
+    def column_names(self, table: TargetTable) -> list[str]:
+        return [name for name, *_ in self.execute(f"DESCRIBE {self.sql_name(*table.location)}")]
+
     def migrate(self, migration: TargetMigration) -> None:
         """Recreates the table, unless the migration only adds columns.
 

@@ -277,6 +277,10 @@ class PostgresDatabase(TargetDatabase):
     def is_ours(self, table: TargetTable) -> bool:
         return postgres_tables.is_ours(self, table)
 
+    def column_names(self, table: TargetTable) -> list[str]:
+        names = "SELECT attname FROM pg_attribute WHERE attrelid = to_regclass($1) AND NOT attisdropped"
+        return [name for (name,) in self.execute(f"{names} AND attnum > 0", [quoted(*table.location)])]
+
     def check(self, table: TargetTable, writes: Writes, doubtful: Collection[int]) -> None:
         super().check(table, writes, doubtful)
         if table.has_primary_key and _longest_key(writes) > _LONGEST_KEY_BYTES:

@@ -122,6 +122,10 @@ class TargetTables:
         """Empties the table and gives it this definition, whatever it had before."""
         before = self.owned(table)
         self.empty(before)
+        if lost := self._database.lost_columns(before):
+            left = tuple(each for each in before.columns if each not in lost)
+            key = () if any(each in lost for each in before.key_columns) else before.key
+            self.migrate(replace(before, columns=left, key=key), before, is_empty=True)
         # A column that has forgotten its source's type gets its own chosen afresh.
         moved = set(before.key) ^ set(key_numbers(table))
         usual = tuple(

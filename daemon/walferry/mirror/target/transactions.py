@@ -104,6 +104,7 @@ class Target:
             self._books.store_options(self._options)
             self._tables.rename(self._tables.misnamed(followed))
             self._commit()
+        self._begin_repairs()  # before any row is written to a table that lacks a column
         for table in list(self._books.tables.values()):
             definition = followed.get(table.id)
             if definition and table.is_followed and not table.is_frozen:
@@ -304,7 +305,9 @@ class Target:
         for table_id in differing:
             self._books.store_repair_begun(table_id)
             if table := self._books.tables.get(table_id):
-                self._books.store(table.doubted("it differs from its topic"))
+                takes_rows = not (self._database.is_ours(table) and self._database.lost_columns(table))
+                why = "it differs from its topic"
+                self._books.store(table.doubted(why) if takes_rows else table.frozen(why))
         if was_idle and not differing:
             self._rollback()
 
