@@ -97,7 +97,7 @@ class Routes:
             self._table(table, health) | {"fix": _fix_parts(table.fix or ""), "is_outbox": table.is_outbox}
             for table in sorted(health.tables, key=urgency)
         ]
-        return {"tables": [{name: value for name, value in row.items() if value} for row in rows]}
+        return {"tables": [_without_blanks(row) for row in rows]}
 
     def _table(self, table: TableStatus, health: Health) -> Json:
         return {
@@ -112,6 +112,11 @@ class Routes:
             "last_equal_at": table.last_equal_at,
             "records_per_second": round(self._history.table_rates.get(table.table, 0), 1),
         }
+
+
+def _without_blanks(row: Json) -> Json:
+    """A `last_equal_at` of zero stays, since it means never."""
+    return {name: value for name, value in row.items() if value or (name == "last_equal_at" and value == 0)}
 
 
 def _readiness(health: Health) -> Response:
