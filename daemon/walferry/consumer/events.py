@@ -40,7 +40,7 @@ class _Positioned:
         return commit_time_of(self.header)
 
 
-class Change(_Positioned, msgspec.Struct, gc=False):
+class Change(_Positioned, msgspec.Struct, gc=False, eq=False):
     """A change to one row."""
 
     table: TableSchema
@@ -60,6 +60,13 @@ class Change(_Positioned, msgspec.Struct, gc=False):
     """The columns that the update left unchanged, and whose values were read from the table afterwards."""
     header: bytes = b""
     """Its record's order header, which a record from before CONSUMER_METADATA lacks."""
+
+    def __eq__(self, other: object) -> bool:
+        """Two changes are equal if they do the same, wherever they are in the stream."""
+        if not isinstance(other, Change):
+            return NotImplemented
+        compared = (name for name in self.__struct_fields__ if name != "header")
+        return all(getattr(self, name) == getattr(other, name) for name in compared)
 
     @property
     def row(self) -> dict[str, Any] | None:
