@@ -66,9 +66,10 @@ def check_settings_agree(
     if state is None or is_new(state):
         return
     stored, ours = state.definition, define(source, plan, settings)
+    is_altered = (stored.key, stored.columns) != (ours.key, ours.columns)  # which alone can change its keys
     if stored.topic != ours.topic:
         what = f"publishes {stored.name} to topic {stored.topic}, and these settings give topic {ours.topic}"
-    elif stored.shape and ours.shape and stored.shape.key_settings != ours.shape.key_settings:
+    elif not is_altered and _key_settings_differ(stored.shape, ours.shape):
         what = f"writes the keys of {stored.name} in another way than these settings give"
     elif names := _differing_settings(stored.shape, ours.shape):
         what = f"writes the values of {stored.name} differently ({'; '.join(names)})"
@@ -79,6 +80,10 @@ def check_settings_agree(
         fix="run the command with the daemon's settings."
         " If the table has just been altered, first run `walferry status --wait-drained`",
     )
+
+
+def _key_settings_differ(stored: Shape | None, ours: Shape | None) -> bool:
+    return stored is not None and ours is not None and stored.key_settings != ours.key_settings
 
 
 def _differing_settings(stored: Shape | None, ours: Shape | None) -> list[str]:
