@@ -336,7 +336,10 @@ def test_the_chart_ships_the_rules_and_the_dashboard_that_are_under_deploy():
 @extended
 def test_each_threshold_is_a_value_and_the_rules_stay_valid(tmp_path):
     names = yaml.safe_load((CHART / "values.yaml").read_text())["monitoring"]["rules"]["thresholds"]
-    chosen = {name: 71 + index for index, name in enumerate(names)} | {"slotLeftRatio": 0.4}
+    chosen = {name: 71 + index for index, name in enumerate(names)} | {
+        "slotLeftRatio": 0.4,
+        "pauseLeftRatio": 0.3,
+    }
     chosen["retainedBytes"] = 500_000_000_000
     monitoring = {"rules": {"enabled": True, "thresholds": chosen}}
     (rules,) = render(sample("minimal") | {"monitoring": monitoring}, "PrometheusRule")
@@ -345,6 +348,7 @@ def test_each_threshold_is_a_value_and_the_rules_stay_valid(tmp_path):
         "WalferrySlotRetainsMuchWal": "> {retainedBytes}",
         "WalferryPauseHoldsMuchWal": "> {pausedBytes}",
         "WalferrySlotNearInvalidation": "< {slotLeftRatio} ",
+        "WalferryPauseNearLimit": "< {pauseLeftRatio}",
         "WalferryLagging": "> {lagSeconds}",
         "WalferryMirrorLagging": "> {mirrorLagSeconds}",
         "WalferrySweepStalled": "> {sweepSeconds} ",
