@@ -74,12 +74,18 @@ class Silence:
 
 @dataclass(frozen=True)
 class OpenTransaction:
-    """Someone else's transaction: a session's, which has a pid, or a prepared one, which has a gid."""
+    """Someone else's transaction: a session's, which has a pid, or a prepared one, which has a gid.
+
+    One that cannot be ended from here, as on a standby server, is known only by its xid.
+    """
 
     pid: int | None = None
     gid: str | None = None
+    xid: int | None = None
 
     def __str__(self) -> str:
+        if self.xid is not None:
+            return f"transaction {self.xid}"
         if self.pid is not None:
             return f"pid {self.pid}"
         return "a prepared transaction" if self.gid is None else f"prepared transaction {self.gid}"

@@ -18,11 +18,10 @@ _XIDS = 1 << 32
 Writers = dict[int, OpenTransaction]
 """Unfinished transactions, by id."""
 
-INVISIBLE_COMMIT = Wait(
-    "reading",
-    "a commit to become visible",
-    fix="restore the synchronous standby that the commit is waiting for",
-)
+LONGEST_POLL_SECONDS = 0.1
+"""A wait for a commit is reported once its polls are this far apart. Shorter ones happen all the time."""
+
+_MOST_NAMED_COMMITS = 10
 
 
 @dataclass(frozen=True)
@@ -66,13 +65,21 @@ def current_snapshot(connection: Connection) -> XidSnapshot:
     return XidSnapshot.parse(text)
 
 
+def invisible_commits(activity: str, xids: Iterable[int], table: str = "") -> Wait:
+    """The wait for commits that have been streamed, and that no snapshot sees yet."""
+    commits = tuple(OpenTransaction(xid=xid) for xid in sorted(xids)[:_MOST_NAMED_COMMITS])
+    fix = "restore the synchronous standby that the commit is waiting for"
+    return Wait(activity, "a snapshot that sees what is published", table, commits, fix)
+
+
 def await_visible(connection: Connection, xids: Iterable[int], watchdog: Watchdog) -> None:
     """For streamed transactions only. On a standby it returns at once, as they have been replayed."""
     delay = 0.001
     while xids := current_snapshot(connection).unseen(xids):
         watchdog.beat("waiting for a commit to become visible")
-        watchdog.waits.note(INVISIBLE_COMMIT)
-        delay = min(delay * 2, 0.1)
+        delay = min(delay * 2, LONGEST_POLL_SECONDS)
+        if delay == LONGEST_POLL_SECONDS:
+            watchdog.waits.note(invisible_commits("reading", xids))
         watchdog.sleep(delay)
 
 

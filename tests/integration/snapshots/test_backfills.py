@@ -61,7 +61,7 @@ def test_a_commit_that_is_published_but_not_yet_visible_is_never_overwritten(
     daemon = pipeline.start(snapshot_hold_seconds=0.1, snapshot_rows_per_second=300)
     await_backfill(daemon)
     with published_but_invisible(pipeline, 1) as pid:
-        assert await_wait_or_copy(daemon, "copying waits for a snapshot")["xids"]
+        assert await_wait_or_copy(daemon, "copying waits for a snapshot")["transactions"]
         # The next daemon does not know which transactions were published.
         daemon.kill()
         daemon = pipeline.start()

@@ -17,7 +17,7 @@ from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.scanning import Chunk, ChunkLimits, ChunkSizer, ConditionFailed, Scanner
-from walferry.postgres.visibility import INVISIBLE_COMMIT, XidSnapshot
+from walferry.postgres.visibility import LONGEST_POLL_SECONDS, XidSnapshot, invisible_commits
 from walferry.records import CopiedRows
 from walferry.replication.publications import Leaf
 from walferry.watchdog import Watchdog
@@ -188,9 +188,11 @@ class ChunkReads:
             if not unseen and not (self._on_standby and request.needs_exact_cut and before != lsn):
                 break
             scanner.end()
-            self._watchdog.waits.note(INVISIBLE_COMMIT)
+            delay = min(delay * 2, LONGEST_POLL_SECONDS)
+            if delay == LONGEST_POLL_SECONDS:
+                self._watchdog.waits.note(invisible_commits("copying", unseen, request.table.definition.name))
             self._watchdog.beat("waiting for a commit to become visible")
-            self._watchdog.sleep(delay := min(delay * 2, 0.1))
+            self._watchdog.sleep(delay)
         if server.wal_end(connection) < lsn:
             with self._pool.connection() as other:  # this one's transaction must stay open
                 server.hasten_flush(other, lsn)

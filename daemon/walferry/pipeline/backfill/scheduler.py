@@ -142,15 +142,15 @@ class Barriers:
         for oid, barrier in list(self._closed.items()):
             writers = tuple(barrier.writers[xid] for xid in sorted(activity.snapshot.unseen(barrier.writers)))
             if writers:
-                self._note_wait(oid, "open transactions", writers)
+                self._note_wait(oid, writers)
             elif activity.oldest_xid < barrier.horizon:
-                self._note_wait(oid, f"transaction {activity.oldest_xid} on the primary", ())
+                self._note_wait(oid, (OpenTransaction(xid=activity.oldest_xid),), "end it on the primary")
             else:
                 self._awaited[oid] = self._closed.pop(oid)
 
-    def _note_wait(self, oid: int, awaited: str, writers: tuple[OpenTransaction, ...]) -> None:
+    def _note_wait(self, oid: int, writers: tuple[OpenTransaction, ...], fix: str = "") -> None:
         work = "copying" if oid in self._store.copying else "comparing"
-        self._waits.note(Wait(work, awaited, self._store.states[oid].name, writers))
+        self._waits.note(Wait(work, "open transactions", self._store.states[oid].name, writers, fix))
 
 
 class Scheduler:
