@@ -43,7 +43,7 @@ def test_it_follows_a_fault_from_its_cause_to_its_cure_and_shows_no_secret(pipel
         assert PASSWORD not in daemon.get(route).text
         assert db.value("SELECT md5('1')") not in daemon.get(route).text
 
-    set_limit(pipeline, 2_000_000)
+    set_limit(pipeline, 10_000_000)
     await_text(page, "#findings", "All 2 tables are streaming.")
     assert daemon.metric("walferry_paused_held_bytes") == 0
 

@@ -89,8 +89,10 @@ def test_every_query_finds_data_as_a_daemon_and_a_mirror_work_and_fail(
     selectors = {found for expr in ALERTS.values() for found in re.findall(r"\bwalferry_\w+(?:{.*?})?", expr)}
     unanswered = selectors | {target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]}
 
+    target = db.server.create_database()
+
     def start_mirror():
-        options = [f"--to={db.server.create_database().url}", f"--port={mirror_port}"]
+        options = [f"--to={target.url}", f"--port={mirror_port}"]
         log_file = pipeline.folder / "mirror.log"
         return Process([*pipeline.program, "mirror", *options], log_file, env=pipeline.environment())
 
@@ -101,7 +103,8 @@ def test_every_query_finds_data_as_a_daemon_and_a_mirror_work_and_fail(
     def streaming_and_quiet():
         db.execute("UPDATE t SET v = 'streamed' WHERE id = 1")
         healthy = daemon.state == "streaming" and not prometheus.alerts()
-        return all("blocked" in expr or "restarts" in expr for expr in ask()) and healthy
+        of_trouble = ("blocked", "restarts", "table_waiting")
+        return all(any(word in expr for word in of_trouble) for expr in ask()) and healthy
 
     wait_until(lambda: not any("progress" in expr for expr in ask()), "data on the copy")
     mirror = start_mirror()
@@ -114,7 +117,7 @@ def test_every_query_finds_data_as_a_daemon_and_a_mirror_work_and_fail(
     wait_until(lambda: prometheus.alerts().keys() == {"WalferryBlocked"}, "the alert for a blocked daemon")
     labels = prometheus.alerts()["WalferryBlocked"]
     assert (labels["pipeline"], labels["reason"]) == ("walferry", reason)
-    wait_until(lambda: not ask(), f"data for {unanswered}")
+    wait_until(lambda: all("table_waiting" in expr for expr in ask()), f"data for {unanswered}")
 
     daemon.kill()
     wait_until(lambda: prometheus.alerts().keys() == {"WalferryNoLeader"}, "the alert for a dead daemon")
@@ -122,3 +125,7 @@ def test_every_query_finds_data_as_a_daemon_and_a_mirror_work_and_fail(
     mirror.kill()
     labels = wait_until(lambda: prometheus.alerts().get("WalferryMirrorDown"), "the alert for a dead mirror")
     assert (labels["pipeline"], labels["mirror"]) == ("walferry", "reports")
+
+    target.execute("ALTER TABLE t ADD CHECK (v <> 'streamed') NOT VALID; DELETE FROM walferry.mirror_places")
+    cleanup.callback(start_mirror().kill)
+    wait_until(lambda: not ask(), f"data for {unanswered}, from a mirror whose target rejects a row")

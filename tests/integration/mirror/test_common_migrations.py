@@ -75,7 +75,7 @@ def test_running_resumed_and_new_mirrors_equal_the_source(db, pipeline, postgres
     migrate("running")
     with away(pipeline):
         migrate("stopped", "at_once")
-    pipeline.drain(timeout=60)
+    pipeline.drain()
     succeed(pipeline, "status", "--wait-drained")
 
     source, fresh = Source(db, tables, ["secret"]), postgres.create_database()
