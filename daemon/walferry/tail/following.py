@@ -1,16 +1,11 @@
-"""The `tail` command."""
+"""Finds a table's topic, and gives its latest records and then its new ones, as lines."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Annotated
-
-import typer
 
 from walferry import settings
-from walferry.cli.terminal import printable, say
 from walferry.consumer.cluster import KafkaCluster
 from walferry.errors import SetupError
 from walferry.kafka.clients import Clients
@@ -30,17 +25,16 @@ from walferry.watchdog import Watchdog
 _LOOK_SECONDS = 2  # how often it looks whether the table has another topic, or the topic more partitions
 
 
-def tail(
-    table: Annotated[str, typer.Argument(help="A table as schema.table, or one of the pipeline's topics.")],
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new records.")] = False,
-    key: Annotated[
-        str | None, typer.Option(help="""Only this key's records: 7, or 7,2, or id=7, or '{"id":7}'.""")
-    ] = None,
-    limit: Annotated[
-        int, typer.Option("--limit", "-n", min=0, max=100_000, help="How many of the latest to print.")
-    ] = 10,
+def print_records(
+    table: str,
+    key: str | None,
+    limit: int,
+    *,
+    follow: bool,
+    say: Callable[[str], None],
+    remark: Callable[[str], None],
 ) -> None:
-    """Print a table's latest committed records as lines of JSON, oldest first. Needs no PostgreSQL."""
+    """`say` takes each record's line, and `remark` the reason why there is none."""
     loaded = settings.load(os.environ, TailSettings)
     watchdog = Watchdog(loaded.stall_seconds)
     with ExitStack() as stack:
@@ -65,7 +59,7 @@ def tail(
         latest = end.latest(location.topic, limit)
         show(latest)
         if limit and not latest:
-            print(printable(_why_nothing(location.topic, chosen)), file=sys.stderr)
+            remark(_why_nothing(location.topic, chosen))
         while follow:
             show(end.news(_LOOK_SECONDS))
             location = locate(_checkpoint(checkpoints, loaded))

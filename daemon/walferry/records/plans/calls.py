@@ -6,13 +6,9 @@ just what a consumer would: hashed or masked if the field is, and by the same co
 
 from collections.abc import Callable
 
-import msgspec
-from msgspec.structs import astuple
-
 from walferry.errors import SetupError, UnpublishableError
 from walferry.records._kernel import Call, Variant
 from walferry.records.plans.field_types import FieldTypes
-from walferry.records.reading.converters import converter, json_kind
 from walferry.records.schema_records import TypeRecord
 from walferry.records.table import Table
 from walferry.records.transforms import binding
@@ -57,6 +53,12 @@ def _is_constant(name: str, index: int, layout: TableLayout) -> bool:
 
 def _caller(call: FunctionCall, types: dict[str, TypeRecord], table: Table) -> Callable[[bytes], object]:
     """A function from the JSON of the arguments to a computed cell's text, or to a `where` step's verdict."""
+    # A pipeline without functions should not pay for importing these.
+    import msgspec
+    from msgspec.structs import astuple
+
+    from walferry.records.reading.converters import converter, json_kind
+
     kinds = [(name, json_kind(record)) for name, record in types.items()]
     decode = msgspec.json.Decoder(msgspec.defstruct("Arguments", kinds, gc=False)).decode
     found = [converter(record, is_json=True, text=False) for record in types.values()]
