@@ -10,8 +10,6 @@ from pydantic import TypeAdapter, ValidationError
 from walferry.cli.terminal import show_error
 from walferry.errors import SetupError
 from walferry.postgres.connections import Connections
-from walferry.postgres.setup_plan import check_default_role, plan_setup
-from walferry.postgres.setup_script import setup_script
 from walferry.settings import SourceSettings, load
 from walferry.settings.values import Items, Pattern, TablePattern
 
@@ -33,6 +31,10 @@ def setup(
 
     Give it an administrator's WALFERRY_POSTGRES_URL, read the script, and run it with psql.
     """
+    # The daemon has no use for these, and should not pay for importing them.
+    from walferry.postgres.setup_plan import check_default_role, plan_setup
+    from walferry.postgres.setup_script import setup_script
+
     settings = load(os.environ, SourceSettings)
     patterns = _patterns(tables) if tables else settings.tables
     with Connections(settings) as connections:

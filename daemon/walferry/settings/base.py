@@ -20,8 +20,9 @@ class SettingsGroup(BaseSettings):
     before its own, and those of its base classes. So each field holds the value that is in effect.
     """
 
+    # A program uses few of these classes, and each one's validator takes memory.
     model_config = SettingsConfigDict(
-        env_prefix=PREFIX, enable_decoding=False, frozen=True, hide_input_in_errors=True
+        defer_build=True, env_prefix=PREFIX, enable_decoding=False, frozen=True, hide_input_in_errors=True
     )
 
     doubts: list[SetupError] = Field([], exclude=True, repr=False)
