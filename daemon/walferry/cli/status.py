@@ -67,8 +67,9 @@ def _await_drained(servers: Servers, reader: CheckpointReader) -> pipeline.Statu
                 obstacle = found.blocked.detail
             elif not found.requests_waiting:
                 obstacle = _paused_on_request(checkpoint)
+            # A daemon that is streaming again may be about to get past the gap that it reported.
             is_lost = found.gap and found.blocked and not found.blocked.table
-            if found.slot is None or is_lost or wait.has_lasted(obstacle):
+            if found.slot is None or (is_lost and not found.slot.active) or wait.has_lasted(obstacle):
                 return found
             behind = target - min(
                 int(LSN.parse(found.slot.confirmed_lsn)), checkpoint.pipeline_state.position.lsn

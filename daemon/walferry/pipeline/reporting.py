@@ -35,8 +35,8 @@ class Reporter:
         self._changed.update(observations.tables)  # an earlier attempt's, some of which may be gone
         self._phase: Phase | None = None
         self._has_progressed = False
-        if observations.blocker:
-            self.note_obstacle(observations.blocker)
+        if observations.blocker_ahead:
+            self.note_obstacle(observations.blocker_ahead)
 
     def note_obstacle(self, error: WalferryError) -> None:
         """The checkpoint says what stops every table, so that `status` and `doctor` can."""
@@ -84,7 +84,7 @@ class Reporter:
         if phase == self._phase:
             return
         self._phase = phase
-        if phase == "streaming" and not self._observations.blocker:
+        if phase == "streaming" and not self._observations.blocker_ahead:
             lsn, tables = str(LSN(self._main.cursor.lsn)), len(self._store.carried)
             log.info("streaming", slot=self._pipeline_state.origin.slot, lsn=lsn, tables=tables)
         self._observations.enter(phase)

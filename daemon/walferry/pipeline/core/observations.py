@@ -36,6 +36,11 @@ class Observations:
         phase, error = self._current
         return error if phase == "blocked" else None
 
+    @property
+    def blocker_ahead(self) -> WalferryError | None:
+        """The blocker, if it was met in the stream. One that the checks found is past once they pass."""
+        return self.blocker if self._blocked_while_working else None
+
     def facts(self) -> Facts:
         phase, error = self._current
         now = time.monotonic()
@@ -53,7 +58,7 @@ class Observations:
     def enter(self, phase: Phase, error: WalferryError | None = None) -> None:
         if self.phase == "stopping":
             return
-        if phase in WORKING_PHASES and self.phase == "blocked" and self._blocked_while_working:
+        if phase in WORKING_PHASES and self.blocker_ahead:
             # What blocked us lies further on, and an alert must not flap with each new try.
             self._unproven = phase
             return
