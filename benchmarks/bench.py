@@ -124,7 +124,7 @@ class Job:
         return sum(consumer.get_watermark_offsets(each, timeout=60)[1] for each in self.partitions(table))
 
     def check_arrival(self, rows: int, process: Process) -> float:
-        """Gives their mean size, if exactly this many are committed, each under a key of its own."""
+        """Gives their mean size, if exactly this many are committed, under the right number of keys."""
         keys = set()
         count = size = 0
         with closing(self._kafka.consumer({"enable.partition.eof": True})) as consumer:
@@ -140,7 +140,7 @@ class Job:
                         size += len(message)
                         keys.add(hash((message.topic(), message.key())))
                         deadline = time.monotonic() + 120 if count % 10_000 == 0 else deadline
-        if not count == len(keys) == rows:
+        if count != rows or self._workload.key_count(rows) not in (len(keys), None):
             raise AssertionError(
                 f"{rows} rows gave {count} records with {len(keys)} keys:\n{process.output[-3000:]}"
             )

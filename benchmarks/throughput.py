@@ -1,24 +1,36 @@
 """Scenarios that measure rates: a backlog in the WAL, and the copy of a table.
 
-A backlog is written once, behind one slot for each contender. Two marker rows in it, after a quarter of the
+A backlog is written once, behind one slot for each contender. Two marker rows in it, after a tenth of its
 rows and after the last, bound the time that counts, so no contender's start is part of its rate. The clock
 starts when the first marker is written to Kafka and stops when the last is committed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 from benchmarks import walsender
 from benchmarks.bench import Bench, Job, peak_megabytes, time_of
-from benchmarks.contenders import Contender, Release, Walferry, drop_slot
+from benchmarks.contenders import Contender, Debezium, Release, Walferry, drop_slot
 from benchmarks.usage import Usage
-from benchmarks.workloads import SHAPES, TOAST_UPDATES, Workload
+from benchmarks.workloads import COPY, SHAPES, STREAM, TOAST_AGAIN_AND_AGAIN, Workload
 from tests.support.postgres import Database
 from tests.support.registry import schema_registry
 
 FIRST, LAST = Job.MARKS
+_ALONE = "alone"  # the slot that is read by no contender
+_WALSENDER = "SELECT active_pid FROM pg_replication_slots WHERE slot_name = %s"
+
+
+class Part(NamedTuple):
+    """What one slot holds of a backlog. Each is a count of the changes before that place."""
+
+    start: int
+    timed_from: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -45,12 +57,13 @@ def warm_up(bench: Bench) -> None:
 
 
 def stream(bench: Bench) -> None:
-    for result in backlog(bench, bench.scaled(Workload(1_000_000)), bench.contenders()):
+    for result in backlog(bench, bench.scaled(STREAM), bench.contenders()):
         record = partial(bench.record, "stream", result.contender)
         record("rows/s", result.rate)
         if result.megabytes:
             record("CPU per row, µs", result.usage.contender / result.rows * 1e6)
             record("peak memory, MB", result.megabytes)
+        _record_busiest_thread(bench, "stream", result)
 
 
 def release(bench: Bench) -> None:
@@ -90,6 +103,17 @@ def shape(name: str, bench: Bench) -> None:
     for result in backlog(bench, bench.scaled(SHAPES[name]), bench.contenders(but="debezium-defaults")):
         bench.record(name, result.contender, "rows/s", result.rate)
         _record_cores(bench, name, result)
+        _record_busiest_thread(bench, name, result)
+
+
+def _record_busiest_thread(bench: Bench, scenario: str, result: Result) -> None:
+    """On machines of their own, the slower of walferry's busiest thread and the walsender sets the rate."""
+    if result.contender == Walferry.name and result.usage.walsender:
+        ours, theirs = result.usage.busiest_thread, result.usage.walsender
+        record = partial(bench.record, scenario, result.contender)
+        record("busiest thread's CPU per row, µs", ours / result.rows * 1e6)
+        record("its walsender's CPU per row, µs", theirs / result.rows * 1e6)
+        record("busiest thread, % of its walsender", 100 * ours / theirs)
 
 
 def _record_cores(bench: Bench, scenario: str, result: Result) -> None:
@@ -102,27 +126,33 @@ def _record_cores(bench: Bench, scenario: str, result: Result) -> None:
 def toast(bench: Bench) -> None:
     """Each with the placeholder, which is Debezium's default, and with the value, which is walferry's."""
     peers = [each for each in bench.contenders() if each.name == "debezium-tuned"]
-    contenders = [*bench.walferry(unchanged_toast="placeholder"), *peers, *bench.walferry(", read again")]
-    contenders += [peer.rereading(", read again") for peer in peers]
-    for result in backlog(bench, bench.scaled(TOAST_UPDATES), contenders):
-        record = partial(bench.record, "toast-updates", result.contender)
-        record(f"rows/s{result.note}", result.rate)
-        if result.record_bytes:
-            record(f"bytes in a record{result.note}", result.record_bytes)
-        if result.note:
-            _record_cores(bench, "toast-updates", result)
+    plain = replace(TOAST_AGAIN_AND_AGAIN, peers_share=0.5)
+    for result in backlog(bench, bench.scaled(plain), bench.walferry(unchanged_toast="placeholder") + peers):
+        _record_toast(bench, result)
+        _record_busiest_thread(bench, "toast-updates", result)
+    rereading = bench.walferry(", read again") + [peer.rereading(", read again") for peer in peers]
+    fewer = replace(TOAST_AGAIN_AND_AGAIN, rows=640_000, peers_share=0.25)
+    for result in backlog(bench, bench.scaled(fewer), rereading, alone=False):
+        _record_toast(bench, result)
+        _record_cores(bench, "toast-updates", result)
+
+
+def _record_toast(bench: Bench, result: Result) -> None:
+    record = partial(bench.record, "toast-updates", result.contender)
+    record(f"rows/s{result.note}", result.rate)
+    if result.record_bytes:
+        record(f"bytes in a record{result.note}", result.record_bytes)
 
 
 def registry_format(name: str, bench: Bench) -> None:
-    """The stream's rate as Avro or Protobuf, beside its rate as JSON."""
+    """The stream as Avro or Protobuf."""
     if not bench.walferry():
         return
     with schema_registry() as registry:
-        contenders = bench.walferry("JSON") + bench.walferry(
-            name.title(), format=name, schema_registry_url=registry.url
-        )
-        for result in backlog(bench, bench.scaled(Workload(400_000)), contenders, alone=False):
-            bench.record(name, result.contender, f"rows/s as {result.note}", result.rate)
+        contenders = bench.walferry(format=name, schema_registry_url=registry.url)
+        for result in backlog(bench, bench.scaled(STREAM), contenders, alone=False):
+            bench.record(name, result.contender, "rows/s", result.rate)
+            _record_busiest_thread(bench, name, result)
 
 
 def ten_times(bench: Bench) -> None:
@@ -135,7 +165,7 @@ def ten_times(bench: Bench) -> None:
 
 
 def snapshot(bench: Bench) -> None:
-    workload = bench.scaled(Workload(1_000_000))
+    workload = bench.scaled(COPY)
     with _filled_database(bench, workload) as db:
         for contender in bench.contenders():
             with bench.job(db, bench.job_name(), workload) as job:
@@ -145,9 +175,7 @@ def snapshot(bench: Bench) -> None:
             if isinstance(contender, Walferry):  # the JVMs' peaks date from earlier scenarios
                 record = partial(bench.record, "snapshot", contender.name)
                 record("peak memory, MB", result.megabytes)
-                record(
-                    "busiest thread's CPU per row, µs", max(result.usage.threads.values()) / result.rows * 1e6
-                )
+                record("busiest thread's CPU per row, µs", result.usage.busiest_thread / result.rows * 1e6)
 
 
 @contextmanager
@@ -161,7 +189,7 @@ def _filled_database(bench: Bench, workload: Workload) -> Iterator[Database]:
 
 def _copy(db: Database, job: Job, workload: Workload, contender: Contender) -> Result:
     with contender.running(db, job.name, copy=True) as process:
-        time_of(lambda: job.end(committed=False) >= workload.rows // 4, process)
+        time_of(lambda: job.end(committed=False) >= workload.rows // 10, process)
         done = job.end(committed=False)
         start, before = time_of(lambda: True, process), Usage.of(process)
         stop = time_of(lambda: job.end(committed=True) >= workload.rows, process)
@@ -176,43 +204,53 @@ def _copy(db: Database, job: Job, workload: Workload, contender: Contender) -> R
 def backlog(
     bench: Bench, workload: Workload, contenders: Sequence[Contender], *, alone: bool = True
 ) -> Iterator[Result]:
-    bare_slots = ["before", "after"] if alone and "walsender" in bench.chosen else []
-    if not contenders and not bare_slots:
-        return
     names = [bench.job_name() for _ in contenders]
-    quarter = workload.rows // 4
+    parts = {
+        name: _last_part(workload, workload.peers_share if isinstance(contender, Debezium) else 1)
+        for name, contender in zip(names, contenders, strict=True)
+    }
+    if alone and "walsender" in bench.chosen:
+        parts[_ALONE] = _last_part(workload, 1)
+    if not parts:
+        return
     with bench.database(workload) as db:
-        for mark in Job.MARKS:
-            db.execute(f"CREATE TABLE {mark} (id int PRIMARY KEY)")
-        for slot in [*names, *bare_slots]:
-            db.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [slot])
-        for mark, after, last in ((FIRST, 0, quarter), (LAST, quarter, workload.rows)):
-            workload.change(db, after, last)
-            db.execute(f"INSERT INTO {mark} VALUES (1)")
-        db.execute("CHECKPOINT")
-
-        seconds = [_decode(db, slot) for slot in bare_slots[:1]]
+        _write_backlog(db, workload, parts)
         for name, contender in zip(names, contenders, strict=True):
             with bench.job(db, name, workload) as job:
-                yield _catch_up(db, job, workload, contender)
-        seconds += [_decode(db, slot) for slot in bare_slots[1:]]
-        if seconds:  # a ceiling should not be lowered by a bad moment
-            yield Result("walsender", "", workload.rows - quarter, min(seconds))
+                yield _catch_up(db, job, parts[name], contender)
+        if part := parts.get(_ALONE):
+            seconds = walsender.seconds_between(db, _ALONE, FIRST.encode(), LAST.encode())
+            drop_slot(db, _ALONE)
+            yield Result("walsender", "", part.end - part.timed_from, seconds)
 
 
-def _decode(db: Database, slot: str) -> float:
-    seconds = walsender.seconds_between(db, slot, FIRST.encode(), LAST.encode())
-    drop_slot(db, slot)
-    return seconds
+def _last_part(workload: Workload, share: float) -> Part:
+    start = round(workload.rows * (1 - share))
+    return Part(*map(workload.whole, (start, start + (workload.rows - start) // 10, workload.rows)))
 
 
-def _catch_up(db: Database, job: Job, workload: Workload, contender: Contender) -> Result:
+def _write_backlog(db: Database, workload: Workload, parts: Mapping[str, Part]) -> None:
+    """Each part gets a slot of its name."""
+    for mark in Job.MARKS:
+        db.execute(f"CREATE TABLE {mark} (id int PRIMARY KEY)")
+    for after, last in pairwise(sorted({place for part in parts.values() for place in part})):
+        for slot in [name for name, part in parts.items() if part.start == after]:
+            db.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [slot])
+        if any(part.timed_from == after for part in parts.values()):
+            db.execute(f"INSERT INTO {FIRST} VALUES (%s)", [after])
+        workload.change(db, after, last)
+    db.execute(f"INSERT INTO {LAST} VALUES (1)")
+    db.execute("CHECKPOINT")
+
+
+def _catch_up(db: Database, job: Job, part: Part, contender: Contender) -> Result:
     with contender.running(db, job.name, copy=False) as process:
         start = time_of(lambda: job.end(FIRST, committed=False), process)
-        before = Usage.of(process)
+        walsender_pid = db.value(_WALSENDER, [job.name])
+        before = Usage.of(process, walsender_pid)
         stop = time_of(lambda: job.end(LAST, committed=True), process)
-        usage = Usage.of(process) - before
+        usage = Usage.of(process, walsender_pid) - before
         megabytes = peak_megabytes(process.pid)
-        record_bytes = job.check_arrival(workload.rows, process)
-    rows = workload.rows - workload.rows // 4
+        record_bytes = job.check_arrival(part.end - part.start, process)
+    rows = part.end - part.timed_from
     return Result(contender.name, contender.note, rows, stop - start, usage, megabytes, record_bytes)
