@@ -64,7 +64,7 @@ def verify_renamed(bench: Bench) -> None:
 
 
 def verify_wrapped(bench: Bench) -> None:
-    """The kernel does not know this shape, so Python reads the records back."""
+    """The row lies inside another field, and the field that marks a delete follows it."""
     _record_comparisons(bench, "verify-wrapped", transforms="wrap event")
 
 

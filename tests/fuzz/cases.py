@@ -59,6 +59,14 @@ SETTINGS = [
     {"format": "protobuf", "envelope": "flat", "decimal_mode": "logical", "time_mode": "logical"},
     {"format": "avro", "envelope": "flat", "flat_deletes": "rewrite"},
     {"transforms": "flatten _"},
+    {"transforms": "wrap event"},
+    {"format": "json-with-schema", "transforms": "value drop op; wrap inner; wrap outer"},
+    {"format": "avro", "transforms": "value rename after=new; wrap event"},
+    {"format": "protobuf", "transforms": "wrap event"},
+    *(
+        {"format": name, "envelope": "flat", "transforms": "extract v"}
+        for name in ("json", "avro", "protobuf")
+    ),
     {"format": "protobuf", "transforms": "rename v=w; mask note"},
     {"compat": "debezium", "format": "protobuf", "hstore_mode": "map"},
     {"compat": "debezium", "transaction_records": "true"},

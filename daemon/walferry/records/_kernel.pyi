@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar, final
 
 from walferry.records.plans.plan import Plan, Record
@@ -198,6 +198,30 @@ class CopiedRows:
     def records(self, lsn: int, *, limited: bool = True) -> list[Record]:
         """As `Writer.copied` gives them."""
 
+@final
+class RowShape:
+    """Where records have their row, and how they show a delete. A path is the names of nested fields."""
+    def __init__(
+        self,
+        placeholders: dict[tuple[str, ...], int],
+        *,
+        known: Sequence[tuple[str, ...]],
+        delete_mark: tuple[tuple[str, ...], int] | None,
+        delete_gaps: Sequence[tuple[str, ...]],
+        is_envelope: bool,
+    ) -> None:
+        """`placeholders` has each column's path, with the hash of its placeholder, or zero.
+
+        A field beside a column is a part of the row unless it is `known`. A record is a delete if the field
+        of `delete_mark` has that hash, or if it has a null in each of the `delete_gaps`.
+        """
+
+def json_hash(text: bytes, *, exact_numbers: bool) -> int:
+    """The hash of one field's value, as a `JsonHasher` finds it."""
+
+def binary_hash(wire_type: WireType, encoded: bytes) -> int:
+    """The hash of one field's value, as a `BinaryHasher` finds it."""
+
 class RowHasher:
     """Reduces the row in each record's value to a digest."""
     def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
@@ -206,21 +230,7 @@ class RowHasher:
 @final
 class JsonHasher(RowHasher):
     """The hasher of JSON, with or without a schema."""
-    def __init__(
-        self,
-        placeholders: dict[bytes, bytes | None],
-        *,
-        ignored: tuple[bytes, ...],
-        flat: bool,
-        delete_mark: tuple[bytes, bytes] | None,
-        has_schema: bool,
-        exact_numbers: bool,
-    ) -> None:
-        """`placeholders` has each field's name, with the JSON of its placeholder if it has one.
-
-        The `ignored` fields are no part of the row.
-        `delete_mark` is the name and the JSON of a field that makes a flat row a deleted one.
-        """
+    def __init__(self, shape: RowShape, *, has_schema: bool, exact_numbers: bool) -> None: ...
 
 @final
 class WireType:
@@ -237,14 +247,7 @@ class WireType:
 class BinaryHasher(RowHasher):
     """The hasher of Avro and Protobuf."""
     def __init__(
-        self,
-        placeholders: dict[bytes, tuple[WireType, bytes] | None],
-        *,
-        ignored: tuple[bytes, ...],
-        flat: bool,
-        delete_mark: tuple[bytes, tuple[WireType, bytes]] | None,
-        header_size: int,
-        type_for: Callable[[bytes], WireType | None],
+        self, shape: RowShape, *, header_size: int, type_for: Callable[[bytes], WireType | None]
     ) -> None:
         """`type_for` gives the type of the records with some header, or None for another format's."""
 

@@ -9,9 +9,10 @@ import fastavro
 import pytest
 
 from tests.fuzz.cases import SAMPLES
+from tests.support.digests import digests_of_rows
 from tests.support.wire import UNCHANGED, DictRegistry, encoder, insert, planner, run, table, update
 from walferry.errors import UnpublishableError
-from walferry.records import PRESENT, UNREADABLE, Plan
+from walferry.records import PRESENT, UNREADABLE
 from walferry.records.formats.store import HEADER_SIZE
 
 LOOKALIKES = {
@@ -32,7 +33,7 @@ LOOKALIKES = {
 
 def assert_same_groups(plan, values):
     """Gives how many different rows there are."""
-    pairs = set(zip(plan.digests(values), Plan.digests(plan, values), strict=True))
+    pairs = set(zip(plan.digests(values), digests_of_rows(plan, values), strict=True))
     assert len(pairs) == len({ours for ours, _ in pairs}) == len({theirs for _, theirs in pairs})
     assert UNREADABLE not in dict(pairs)
     return len(pairs)
@@ -88,7 +89,7 @@ def test_each_types_values_and_placeholder_are_told_apart(format_name, compat):
         plan, values = stream.plans[1], [record[2] for record in records]
         assert_same_groups(plan, values)
         found = [digest == PRESENT for digest in plan.digests(values)]
-        assert found == [digest == PRESENT for digest in Plan.digests(plan, values)]
+        assert found == [digest == PRESENT for digest in digests_of_rows(plan, values)]
         placeholders += found[-1]
     assert placeholders > len(SAMPLES) / 2
 
@@ -173,4 +174,4 @@ def test_a_record_under_another_kind_of_schema_is_unreadable(format_name, envelo
     plans = planner(registry, format=format_name, envelope=envelope)
     plans.registry.fetch_schema(value := b"\0\0\0\0\1\2\2")
     plan = plans.plan(table())
-    assert plan.digests([value]) == Plan.digests(plan, [value]) == [UNREADABLE]
+    assert plan.digests([value]) == digests_of_rows(plan, [value]) == [UNREADABLE]

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tests.support.digests import digests_of_rows
 from tests.support.wire import (
     UNCHANGED,
     DictRegistry,
@@ -16,7 +17,7 @@ from tests.support.wire import (
     table,
     update,
 )
-from walferry.records import PRESENT, UNREADABLE, Plan
+from walferry.records import PRESENT, UNREADABLE
 
 SOURCE = b',"source":{"version":"any"}}'
 CELLS = [
@@ -70,7 +71,7 @@ def test_two_records_have_one_digest_exactly_if_python_reads_the_same_row_from_t
     chance, plan = random.Random(1), planner().plan(table(id="int4", é="text"))
     rows = [{"id": chance.choice([None, 1]), "é": random_cell(chance)} for _ in range(1500)]
     values = [enveloped(spelt_anyhow(chance, row)) for row in rows * 2]
-    pairs = set(zip(plan.digests(values), Plan.digests(plan, values), strict=True))
+    pairs = set(zip(plan.digests(values), digests_of_rows(plan, values), strict=True))
     assert len(pairs) == len({ours for ours, _ in pairs}) == len({theirs for _, theirs in pairs}) > 200
 
 
@@ -129,17 +130,17 @@ def test_a_flat_row_with_an_envelopes_names_is_still_a_row_once_after_is_dropped
     new = table(before="text", source="text", id="int4")
     stream = encoder(old, new, format=format, envelope="flat")
     values = [each[2] for each in run(stream, insert("a", None, "c", 1, oid=2), insert("a", "c", 1))]
-    for digests in (stream.plans[1].digests(values), Plan.digests(stream.plans[1], values)):
+    for digests in (stream.plans[1].digests(values), digests_of_rows(stream.plans[1], values)):
         assert digests[0] == digests[1] != UNREADABLE
 
 
 def test_a_flat_row_may_start_with_a_json_schema():
     stream = encoder(table(schema="jsonb", id="int4"), envelope="flat", json_mode="embedded")
     values = [each[2] for each in run(stream, insert('{"type":"object"}', 1))]
-    assert UNREADABLE not in stream.plans[1].digests(values) + Plan.digests(stream.plans[1], values)
+    assert UNREADABLE not in stream.plans[1].digests(values) + digests_of_rows(stream.plans[1], values)
 
 
 def test_a_floats_placeholder_is_known_beside_embedded_json():
     stream = encoder(table(id="int4", v="float8[]"), json_mode="embedded", unchanged_toast="placeholder")
     values = [each[2] for each in run(stream, update(1, UNCHANGED))]
-    assert stream.plans[1].digests(values) == Plan.digests(stream.plans[1], values) == [PRESENT]
+    assert stream.plans[1].digests(values) == digests_of_rows(stream.plans[1], values) == [PRESENT]

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.support.digests import digests_of_rows
 from tests.support.wire import DictRegistry, encoder, insert, run, table
-from walferry.records import Plan
 
 SHAPES = [
     {},
@@ -23,7 +23,7 @@ def test_a_record_that_holds_a_dropped_column_differs_from_its_row(value_format,
     values, plan = [value for _, _, value, _ in records], today.plans[1]
     for value in values:
         today.registry.fetch_schema(value)
-    for holding, empty, present in (plan.digests(values), Plan.digests(plan, values)):
+    for holding, empty, present in (plan.digests(values), digests_of_rows(plan, values)):
         assert holding != empty == present
     assert plan.row(values[0]) == {"id": 1, "v": "a", "gone": "secret"}
 

@@ -1,13 +1,13 @@
 """The base class of Avro and Protobuf: Confluent's wire format, and looking up schemas by their ids."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, cast
 
-from walferry.records._kernel import BinaryHasher, RowHasher, Stamp, Template, WireType
-from walferry.records.formats.framing import DeleteMark, Fillable, Format, Placeholders
-from walferry.records.formats.schemas import STRING, Schema, avro_name
+from walferry.records._kernel import BinaryHasher, RowHasher, RowShape, Stamp, Template, WireType, binary_hash
+from walferry.records.formats.framing import Fillable, Format
+from walferry.records.formats.schemas import Schema, avro_name
 from walferry.records.formats.serializing import serialize
 from walferry.records.formats.store import (
     HEADER_SIZE,
@@ -69,25 +69,12 @@ class RegistryFormat(Format, ABC):
         body = self._template(row, {"field": value}, text, b"").fill(Stamp(0), [])
         return self._reader(text, envelope=False)(body)["field"]
 
-    def hasher(
-        self, columns: Placeholders, ignored: Sequence[str], *, flat: bool, delete_mark: DeleteMark | None
-    ) -> RowHasher:
-        return BinaryHasher(
-            {
-                self.field_name(name).encode(): self._typed(schema, marker) if marker else None
-                for name, (schema, marker) in columns.items()
-            },
-            ignored=tuple(name.encode() for name in ignored),
-            flat=flat,
-            delete_mark=delete_mark
-            and (self.field_name(delete_mark[0]).encode(), self._typed(STRING, delete_mark[1])),
-            header_size=HEADER_SIZE,
-            type_for=self._type_for,
-        )
-
-    def _typed(self, schema: Schema, value: object) -> tuple[WireType, bytes]:
+    def hash_of(self, schema: Schema, value: object) -> int:
         [field] = self._wire_type(self.describe(_row_of(schema))).parts
-        return field, serialize(schema, value, self.dialect)
+        return binary_hash(field, serialize(schema, value, self.dialect))
+
+    def hasher(self, shape: RowShape) -> RowHasher:
+        return BinaryHasher(shape, header_size=HEADER_SIZE, type_for=self._type_for)
 
     def _type_for(self, data: bytes) -> WireType | None:
         try:

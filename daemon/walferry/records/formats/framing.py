@@ -5,22 +5,17 @@ A format builds the templates from which keys and values are written, and reads 
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, Protocol
 
-from walferry.records._kernel import Dialect, JsonHasher, RowHasher, Stamp, Template
-from walferry.records.formats.schemas import STRING, Schema, connect_schema
+from walferry.records._kernel import Dialect, JsonHasher, RowHasher, RowShape, Stamp, Template, json_hash
+from walferry.records.formats.schemas import Schema, connect_schema
 from walferry.records.formats.serializing import serialize, template
 
 _SCHEMA = b'{"schema":'
 _PAYLOAD = b',"payload":'
 _SOURCE = b',"source":{"version":'
-
-Placeholders = Mapping[str, tuple[Schema, object]]
-"""Each column of a row, with its schema and the value that stands for an unchanged one, if it has any."""
-DeleteMark = tuple[str, str]
-"""The name of a field, and the text in it that makes a flat row a deleted one."""
 
 
 class Fillable(Protocol):
@@ -92,22 +87,12 @@ class Format:
         """What `read` gives for a field that was written with this value."""
         return self._decode(serialize(schema, value, self.dialect))
 
-    def hasher(
-        self, columns: Placeholders, ignored: Sequence[str], *, flat: bool, delete_mark: DeleteMark | None
-    ) -> RowHasher:
-        """Hashes the rows in a table's envelopes, or in its flat records, without the `ignored` fields."""
-        return JsonHasher(
-            {
-                name.encode(): serialize(schema, marker, self.dialect) if marker else None
-                for name, (schema, marker) in columns.items()
-            },
-            ignored=tuple(name.encode() for name in ignored),
-            flat=flat,
-            delete_mark=delete_mark
-            and (delete_mark[0].encode(), serialize(STRING, delete_mark[1], self.dialect)),
-            has_schema=self.has_schema,
-            exact_numbers=self._exact_numbers,
-        )
+    def hash_of(self, schema: Schema, value: object) -> int:
+        """What `hasher` makes of a field that was written with this value."""
+        return json_hash(serialize(schema, value, self.dialect), exact_numbers=self._exact_numbers)
+
+    def hasher(self, shape: RowShape) -> RowHasher:
+        return JsonHasher(shape, has_schema=self.has_schema, exact_numbers=self._exact_numbers)
 
     def _decode(self, text: bytes) -> Any:
         try:

@@ -66,9 +66,8 @@ class Protobuf(RegistryFormat):
 
     def _wire_type(self, text: str) -> WireType:
         file = parse(text)
-        if file.root == WRAPPER:
-            raise ValueError("the record holds no row")
-        return WireType(self.dialect, "first message", _wire_fields(file, file.root, _DEEPEST))
+        kind = "wrapper" if file.root == WRAPPER else "first message"
+        return WireType(self.dialect, kind, _wire_fields(file, file.root, _DEEPEST))
 
 
 def _wire_fields(file: ProtoFile, message: str, depth: int) -> Iterator[WireType]:

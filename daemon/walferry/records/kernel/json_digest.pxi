@@ -100,44 +100,48 @@ cdef bint put_value(Buffer out, Cursor* json, bint exact_numbers) except -1 nogi
             return True
 
 
-cdef struct Members:  # what an object has beside the row's fields
-    bint after, source, delete_mark
+cdef bint hash_json(Buffer scratch, Cursor* json, bint exact_numbers, int64_t* hashed) except -1 nogil:
+    """A null gives zero, as a missing field does."""
+    scratch.clear()
+    if not put_value(scratch, json, exact_numbers):
+        return False
+    hashed[0] = 0 if holds(scratch, b"null", 4) else hash_of(scratch.data, scratch.size)
+    return True
+
+
+def json_hash(bytes text not None, *, bint exact_numbers):
+    cdef Cursor json = cursor_of(text)
+    cdef int64_t hashed
+    if not hash_json(Buffer(), &json, exact_numbers, &hashed):
+        raise ValueError("a placeholder or a delete mark is not JSON")
+    return hashed
+
+
+cdef inline bint read_name(Buffer name, Cursor* json, bint is_first) except -1 nogil:
+    """All that precedes the value of an object's member."""
+    name.clear()
+    if not (is_first or accept_token(json, c',')):
+        return False
+    return accept_token(json, c'"') and put_string(name, json) and accept_token(json, c':')
 
 
 @cython.final
 cdef class JsonHasher(RowHasher):
     cdef bint has_schema, exact_numbers
 
-    def __cinit__(self, dict placeholders not None, *, delete_mark, bint has_schema, bint exact_numbers, **_others):
-        cdef int field
+    def __cinit__(self, shape, *, bint has_schema, bint exact_numbers):
         self.has_schema, self.exact_numbers = has_schema, exact_numbers
-        for field, name in enumerate(placeholders):
-            if placeholders[name] is not None:
-                self.fields[field].placeholder = self.hash_constant(placeholders[name])
-        if delete_mark is not None:
-            self.mark = self.hash_constant(delete_mark[1])
 
-    cdef int64_t hash_constant(self, bytes text) except? -1:
-        cdef Cursor json = cursor_of(text)
-        cdef int64_t hashed
-        if not self.hash_value(Buffer(), &json, &hashed):
-            raise ValueError("a placeholder or a delete mark is not JSON")
-        return hashed
-
-    cdef int read_records(self, Buffer scratch, tuple values, int64_t* digests) except -1:
-        cdef Py_ssize_t index
-        with nogil:
-            for index in range(PyTuple_GET_SIZE(values)):
-                self.read_record(scratch, <bytes>PyTuple_GET_ITEM(values, index), &digests[index])
-        return 0
-
-    cdef int read_record(self, Buffer scratch, bytes value, int64_t* digest) except -1 nogil:
-        cdef Cursor json
-        if value is not None:
-            json = cursor_within(value)
-            if not (self.find_payload(&json) and self.read_payload(scratch, &json, digest)):
-                digest[0] = <int>Digest.UNREADABLE
-        return 0
+    cdef bint read_record(self, Buffer scratch, Cursor json, PyObject* kind, int64_t* hashes) except -1 nogil:
+        if not self.find_payload(&json):
+            return False
+        if self.shape.is_envelope:
+            return self.read_envelope(scratch, &json, hashes)
+        return (
+            self.read_field(scratch, &json, self.shape.root, hashes)
+            and (not self.has_schema or accept_token(&json, c'}'))
+            and peek_token(&json) < 0
+        )
 
     cdef bint find_payload(self, Cursor* json) noexcept nogil:
         cdef Cursor ahead = json[0]
@@ -146,56 +150,54 @@ cdef class JsonHasher(RowHasher):
         json.at = <const uint8_t*>memmem(json.at, left(json), b',"payload":', 11)
         return json.at != NULL and accept_word(&ahead, b'{"schema":', 10) and accept_word(json, b',"payload":', 11)
 
-    cdef bint read_payload(self, Buffer scratch, Cursor* json, int64_t* digest) except -1 nogil:
-        cdef Members others = Members(False, False, False)
-        if self.flat:
-            if not self.read_row(scratch, json, digest, &others) or (others.after and others.source):
-                return False
-            digest[0] = NO_ROW if others.delete_mark else digest[0]
-            return (not self.has_schema or accept_token(json, c'}')) and peek_token(json) < 0
+    cdef bint read_envelope(self, Buffer scratch, Cursor* json, int64_t* hashes) except -1 nogil:
+        """It stops after the rows, which are less than half of most envelopes."""
         scratch.clear()
+        hashes[self.shape.root.slot] = SOME_STRUCT
         return (
             accept_word(json, b'{"before":', 10)
             and put_value(scratch, json, True)
             and accept_word(json, b',"after":', 9)
-            and self.read_row(scratch, json, digest, &others)
+            and self.read_field(scratch, json, self.after, hashes)
             and accept_word(json, b',"source":{"version":', 21)
         )
 
-    cdef bint read_row(self, Buffer scratch, Cursor* json, int64_t* digest, Members* others) except -1 nogil:
-        cdef int64_t hashes[MOST_COLUMNS + 1]  # the last one takes the fields that are no column's
-        cdef int field = -1
-        cdef bint is_mark
-        cdef int64_t name, value
-        cdef Cursor ahead
-        if accept_word(json, b"null", 4):
-            return True
+    cdef bint read_field(self, Buffer scratch, Cursor* json, KnownField field, int64_t* hashes) except -1 nogil:
+        if hashes[field.slot]:
+            return False
+        if not field.is_struct():
+            return hash_json(scratch, json, self.exact_numbers, &hashes[field.slot])
         if not accept_token(json, c'{'):
-            return False
-        memset(hashes, 0, (self.columns + 1) * sizeof(int64_t))
-        while not accept_token(json, c'}'):
-            scratch.clear()
-            if (field >= 0 and not accept_token(json, c',')) or not accept_token(json, c'"'):
-                return False
-            if not (put_string(scratch, json) and accept_token(json, c':')):
-                return False
-            field = self.find_field(scratch.between(0, scratch.size), field + 1)
-            others.after |= field == self.count and holds(scratch, b"after", 5)
-            ahead = json[0]
-            others.source |= holds(scratch, b"source", 6) and accept_word(&ahead, b'{"version":', 11)
-            is_mark = self.is_delete_mark(field, scratch.between(0, scratch.size))
-            name = hash_of(scratch.data, scratch.size) if field == self.count else 0
-            if not self.hash_value(scratch, json, &value):
-                return False
-            self.note_field(hashes, field, name, value)
-            others.delete_mark |= is_mark and value == self.mark
-        digest[0] = self.digest_of(hashes)
-        return True
+            return accept_word(json, b"null", 4)
+        hashes[field.slot] = SOME_STRUCT
+        return self.read_members(scratch, json, field, hashes)
 
-    cdef bint hash_value(self, Buffer scratch, Cursor* json, int64_t* hashed) except -1 nogil:
-        """A null gives zero, as a missing field does."""
-        scratch.clear()
-        if not put_value(scratch, json, self.exact_numbers):
+    cdef bint read_members(self, Buffer scratch, Cursor* json, KnownField owner, int64_t* hashes) except -1 nogil:
+        cdef Py_ssize_t likeliest = 0
+        cdef bint is_first = True, has_after = False, has_source = False
+        cdef PyObject* known
+        cdef Cursor ahead
+        while not accept_token(json, c'}'):
+            if not read_name(scratch, json, is_first):
+                return False
+            is_first, ahead = False, json[0]
+            known = owner.find(scratch.between(0, scratch.size), &likeliest)
+            has_after |= known == NULL and holds(scratch, b"after", 5)
+            has_source |= holds(scratch, b"source", 6) and accept_word(&ahead, b'{"version":', 11)
+            if known != NULL:
+                if not self.read_field(scratch, json, <KnownField>known, hashes):
+                    return False
+            elif not self.read_unknown(scratch, json, owner, hashes):
+                return False
+        # An envelope is no flat row.
+        return not (has_after and has_source and owner is self.shape.root and owner.holds_columns)
+
+    cdef bint read_unknown(self, Buffer scratch, Cursor* json, KnownField owner, int64_t* hashes) except -1 nogil:
+        """`scratch` has the field's name."""
+        if not owner.holds_columns:
+            return put_value(scratch, json, True)
+        cdef int64_t value, name = hash_of(scratch.data, scratch.size)
+        if not hash_json(scratch, json, self.exact_numbers, &value):
             return False
-        hashed[0] = 0 if holds(scratch, b"null", 4) else hash_of(scratch.data, scratch.size)
+        self.shape.add_unknown(hashes, name, value)
         return True

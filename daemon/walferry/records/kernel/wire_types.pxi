@@ -3,7 +3,7 @@
 
 cdef enum WireKind:
     WIRE_NULL, WIRE_BOOLEAN, WIRE_INTEGER, WIRE_FLOAT, WIRE_DOUBLE, WIRE_STRING, WIRE_BYTES
-    WIRE_UNION, WIRE_ARRAY, WIRE_RECORD, WIRE_MESSAGE, WIRE_FIRST_MESSAGE
+    WIRE_UNION, WIRE_ARRAY, WIRE_RECORD, WIRE_MESSAGE, WIRE_FIRST_MESSAGE, WIRE_WRAPPER
     END_OF_PARTS  # in the form that is hashed
 
 
@@ -25,6 +25,7 @@ cdef dict WIRE_KINDS = {
     "record": (WIRE_RECORD, 0),
     "message": (WIRE_MESSAGE, 2),
     "first message": (WIRE_FIRST_MESSAGE, 2),  # a whole record, which has a zero in place of its length
+    "wrapper": (WIRE_WRAPPER, 2),  # the same, around one value that has no fields
 }
 
 
@@ -105,6 +106,8 @@ cdef class WireType:
         if self.kind == WIRE_UNION:
             branch = self.read_branch(data)
             return branch != NULL and (<WireType>branch).put_value(out, data)
+        if self.kind == WIRE_WRAPPER:
+            return accept(data, 0) and self.put_wrapped(out, data)
         out.put_byte(WIRE_DOUBLE if self.kind == WIRE_FLOAT else self.kind)
         if self.kind in (WIRE_BOOLEAN, WIRE_INTEGER):
             return self.read_integer(data, &number) and out.put(&number, sizeof(number)) == 0
@@ -120,6 +123,11 @@ cdef class WireType:
         cdef Cursor contents
         scratch.clear()
         return self.read_sized(data, &contents) if self.kind == WIRE_MESSAGE else self.put_value(scratch, data)
+
+    cdef bint put_wrapped(self, Buffer out, Cursor* data) except -1 nogil:
+        if not left(data):
+            return out.put_byte(WIRE_NULL) == 0
+        return self.next_field(data, -1) == 0 and (<WireType>self.part(0)).put_value(out, data) and not left(data)
 
     cdef bint put_float(self, Buffer out, Cursor* data) except -1 nogil:
         cdef float single

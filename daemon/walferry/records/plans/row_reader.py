@@ -4,12 +4,11 @@ A field that lies among the row's fields, but that today's records do not have, 
 So a record that still holds a dropped or an excluded column differs from its row.
 """
 
-import enum
 from collections import Counter
 from functools import cached_property
 
-from walferry.records._kernel import RowHasher, Variant
-from walferry.records.formats.schemas import Schema
+from walferry.records._kernel import RowHasher, RowShape, Variant
+from walferry.records.formats.schemas import STRING, Schema
 from walferry.records.plans.envelope import DELETED_FIELD
 from walferry.records.plans.plan import UNAVAILABLE
 from walferry.records.transforms.binding import field_path, look_up
@@ -18,14 +17,6 @@ from walferry.records.transforms.layout import Part, Path
 
 _ENVELOPE_START = [("before",), ("after",), ("source", "version")]  # by which the kernel knows an envelope
 _WITH_A_ROW = (Variant.CREATE, Variant.READ, Variant.UPDATE, Variant.UPDATE_WITH_BEFORE)
-
-
-class _Place(enum.Enum):
-    """Where a value has the row's fields. The kernel reads the first two."""
-
-    AFTER = enum.auto()
-    TOP = enum.auto()
-    ELSEWHERE = enum.auto()
 
 
 class RowReader:
@@ -45,10 +36,9 @@ class RowReader:
         paths = [field_path(path, target) for path, _ in created.leaves()]
         holders = {path[:-1] for path in self._markers if path}
         self._known_fields = {
-            holder: {path[len(holder)] for path in paths if path[: len(holder)] == holder} | {DELETED_FIELD}
-            for holder in holders
+            holder: dict.fromkeys([*_names_in(holder, paths), DELETED_FIELD]) for holder in holders
         }
-        """The names of the fields in each struct that holds a part of the row."""
+        """The names of the fields in each struct that holds a part of the row, in their order."""
 
         self._delete_mark: tuple[Path, str] | None = None
         """A field, such as `op`, with a constant that a delete has and that no record of a row has."""
@@ -56,16 +46,13 @@ class RowReader:
         """Where a delete has a null in place of the new row, if nothing else shows that it is one."""
         self.shows_deletes = True
         """Whether a delete's own record can be told from a row."""
-        if holders == {("after",)} and _is_envelope(paths):
-            self._place, self._delete_gaps = _Place.AFTER, [("after",)]
+        self._is_envelope = holders == {("after",)} and _is_envelope(paths)
+        if self._is_envelope:
+            self._delete_gaps = [("after",)]
             return
         self._learn_deletes(layout)
-        is_marked_at_top = self._delete_mark is None or (
-            len(self._delete_mark[0]) == 1 and self._delete_mark[0] not in self._markers
-        )
-        is_flat = holders == {()} and is_marked_at_top and not self._delete_gaps
-        self._place = _Place.TOP if is_flat else _Place.ELSEWHERE
-        if is_flat and self._delete_mark is None and (DELETED_FIELD,) not in paths:
+        is_marked = self._delete_mark or self._delete_gaps or (DELETED_FIELD,) in paths
+        if holders == {()} and not is_marked:
             self._delete_mark = (DELETED_FIELD,), "true"  # from a time of FLAT_DELETES=rewrite
 
     def _learn_deletes(self, layout: TableLayout) -> None:
@@ -87,6 +74,8 @@ class RowReader:
         if value is None:
             return None
         found = self._read(value)
+        if found is None and self._has_fields:
+            return None
         if self._delete_mark and look_up(found, self._delete_mark[0]) == self._delete_mark[1]:
             return None
         if self._delete_gaps and all(look_up(found, path) is None for path in self._delete_gaps):
@@ -101,27 +90,35 @@ class RowReader:
         return row
 
     def _read(self, value: bytes) -> object:
-        if self._place is _Place.AFTER:
+        if self._is_envelope:
             return self._target.read_envelope(value)
         found = self._target.read(value)
+        if found is None:
+            return None
         if self._has_fields and not isinstance(found, dict):
             raise ValueError("the record holds no row")
-        if self._place is _Place.TOP and "after" in found and "after" not in self._known_fields[()]:
+        if () in self._known_fields and "after" in found and "after" not in self._known_fields[()]:
             source = found.get("source")
             if isinstance(source, dict) and "version" in source:
                 raise ValueError("the record is an envelope, not a flat row")
         return found
 
     @cached_property
-    def hasher(self) -> RowHasher | None:
-        """The kernel's way to `Plan.digests`. Without it, each record goes through `row`, which is slower."""
-        if self._place is _Place.ELSEWHERE:
-            return None
-        columns = {path[-1]: each for path, each in self._markers.items()}
-        [known] = self._known_fields.values()
-        mark = (self._delete_mark[0][0], self._delete_mark[1]) if self._delete_mark else None
-        ignored = sorted(known - columns.keys())
-        return self._target.hasher(columns, ignored, flat=self._place is _Place.TOP, delete_mark=mark)
+    def hasher(self) -> RowHasher:
+        """Gives two records one digest exactly if `row` reads the same row from them."""
+        target, mark = self._target, self._delete_mark
+        placeholders = {
+            path: target.hash_of(schema, marker) if marker else 0
+            for path, (schema, marker) in self._markers.items()
+        }
+        shape = RowShape(
+            placeholders,
+            known=[(*holder, name) for holder, names in self._known_fields.items() for name in names],
+            delete_mark=(mark[0], target.hash_of(STRING, mark[1])) if mark else None,
+            delete_gaps=self._delete_gaps,
+            is_envelope=self._is_envelope,
+        )
+        return target.hasher(shape)
 
     @cached_property
     def _read_back(self) -> list[tuple[str, Path, object]]:
@@ -132,6 +129,10 @@ class RowReader:
             placeholder = self._target.as_read(schema, marker) if marker else None
             fields.append((name if uses[name] == 1 else path[-1], path, placeholder))
         return fields
+
+
+def _names_in(holder: Path, paths: list[Path]) -> list[str]:
+    return [path[len(holder)] for path in paths if path[: len(holder)] == holder]
 
 
 def _is_envelope(paths: list[Path]) -> bool:

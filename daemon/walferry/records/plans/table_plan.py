@@ -250,8 +250,7 @@ class TablePlan(Plan):
         return self._row_reader.row(value)
 
     def digests(self, values: Iterable[bytes | None]) -> list[int | None]:
-        hasher = self._row_reader.hasher
-        return hasher.digests(values) if hasher else super().digests(values)
+        return self._row_reader.hasher.digests(values)
 
     @cached_property
     def _row_reader(self) -> RowReader:
