@@ -1,19 +1,23 @@
 """Random streams of protocol 2, whole and damaged, for the code that puts large transactions together."""
 
+import ctypes
 import random
 import struct
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tests.support.streamed import meaning, reassembled, xlog_data
 from walferry.pipeline.stream.large_transactions import LargeTransactions, NeedsProtocol1
 from walferry.protocol import ProtocolError
+from walferry.protocol.boundaries import PAYLOAD
+from walferry.records import pack_frames, unpack_frames
 
 
 class TrustingChecks:
     """Stands in for a server that has nothing to add to the stream."""
 
-    def check_rollback(self):
+    def check_rollback(self, first_lsn):
         pass
 
     def check_commit(self, subxids):
@@ -114,7 +118,25 @@ def fuzz_streams(seed, cases):
             outcomes["passed"] += 1
         except (ProtocolError, NeedsProtocol1) as refusal:
             outcomes[type(refusal).__name__] += 1
+        _pack_damaged(history.protocol_2, dice)
     return outcomes
+
+
+def _pack_damaged(frames, dice):
+    """The kernel packs whatever the server sends, and unpacks whatever the disk returns."""
+    whole = [bytes(frame) for frame in frames if len(frame) >= PAYLOAD + 5]
+    for start in dice.sample(range(len(whole)), min(3, len(whole))):
+        some = [each[: dice.choice([None, None, dice.randrange(len(each))])] for each in whole[start:][:4]]
+        exact = [(ctypes.c_char * len(each)).from_buffer_copy(each) for each in some]  # with no room to spare
+        try:
+            end, _, packed = pack_frames(exact, 0)
+        except ProtocolError:
+            continue
+        assert unpack_frames(packed) == [each[: PAYLOAD + 1] + each[PAYLOAD + 5 :] for each in some[:end]]
+        place = dice.randrange(len(packed))
+        for damaged in (packed[:place], packed[:place] + dice.randbytes(1) + packed[place + 1 :]):
+            with suppress(ProtocolError):
+                assert sum(len(frame) + 4 for frame in unpack_frames(damaged)) == len(damaged)
 
 
 def _run(frames, dice):

@@ -1,8 +1,10 @@
 """What pgoutput's protocol 2 does not say reliably about a transaction, and the server is asked instead."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from walferry.postgres.connections import Connection
+from walferry.postgres.server import wal_mark
 
 _XIDS_FOR_EACH_QUERY = 20_000
 
@@ -35,9 +37,37 @@ _HAS_RECENT_DDL = """
 """
 _PUBLISHED_SCHEMAS = "UNION ALL SELECT xmin FROM pg_publication_namespace"
 
+# Dropping a listing or a key writes no row. The counter shows a listing that has come and gone.
+_DROPPABLE = """
+    SELECT md5(concat_ws('; ',
+        (SELECT string_agg(oid::text, ',' ORDER BY oid) FROM pg_publication),
+        (SELECT string_agg(oid::text, ',' ORDER BY oid) FROM ({listings}) listing),
+        (SELECT string_agg(indexrelid::text, ',' ORDER BY indexrelid)
+            FROM pg_index JOIN pg_class ON oid = indrelid
+            WHERE (indisprimary OR indisreplident) AND relpersistence = 'p'),
+        pg_stat_get_tuples_inserted('pg_publication_rel'::regclass),
+        pg_stat_get_tuples_inserted(to_regclass('pg_publication_namespace'))
+    ))
+"""
+
+
+class Droppable(NamedTuple):
+    """A digest of the publications, their listings and the tables' keys, and a position just after it."""
+
+    digest: str
+    lsn: int
+
+
+def droppable(connection: Connection) -> Droppable:
+    listings = "SELECT oid FROM pg_publication_rel"
+    if connection.info.server_version >= 150000:
+        listings += " UNION ALL SELECT oid FROM pg_publication_namespace"
+    [(digest,)] = connection.execute(_DROPPABLE.format(listings=listings))
+    return Droppable(digest, wal_mark(connection))
+
 
 def has_recent_ddl(connection: Connection, slot: str) -> bool:
-    """Whether the catalog may have changed while a transaction was open that the slot is still to send."""
+    """Whether a catalog row may have been written during a transaction that the slot is still to send."""
     schemas = _PUBLISHED_SCHEMAS if connection.info.server_version >= 150000 else ""
     [(found,)] = connection.execute(_HAS_RECENT_DDL.format(schemas=schemas), [slot])
     return bool(found)

@@ -17,6 +17,11 @@ _STREAM_COMMIT = struct.Struct(f"!{PAYLOAD}sxIxQQq")
 _MICROS_BEFORE_2000 = 946_684_800 * 10**6
 
 
+def lsn_of(frame: Buffer) -> int:
+    """The position of an XLogData frame. A StreamStart has that of its block's first change."""
+    return int.from_bytes(frame[1:9])
+
+
 def parse_begin(frame: Buffer) -> tuple[int, int, int]:
     """The commit's LSN, its time in microseconds since 1970, and the transaction's id."""
     if len(frame) != _BEGIN.size:

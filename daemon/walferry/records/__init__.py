@@ -6,7 +6,9 @@ from walferry.records._kernel import (
     Incomplete,
     SizeLimit,
     numbered_rows,
+    pack_frames,
     unpack_bucket,
+    unpack_frames,
 )
 from walferry.records.encoder import Encoder
 from walferry.records.formats.store import SchemaStore
@@ -35,5 +37,7 @@ __all__ = [
     "SizeLimits",
     "Table",
     "numbered_rows",
+    "pack_frames",
     "unpack_bucket",
+    "unpack_frames",
 ]

@@ -263,6 +263,13 @@ class BucketBuffers:
     def take(self) -> Iterator[tuple[int, bytes]]:
         """Empties each bucket that has keys, and gives its number and its packed contents."""
 
+def pack_frames(frames: list[memoryview], start: int) -> tuple[int, int, bytes]:
+    """Packs a streamed change and the rows of the same subtransaction that follow it, without their xids.
+
+    Gives the index of the next frame, that xid, and the packed frames.
+    """
+
+def unpack_frames(packed: bytes) -> list[memoryview]: ...
 def unpack_bucket(packed: bytes) -> dict[bytes, int | None]:
     """The last digest of each key."""
 

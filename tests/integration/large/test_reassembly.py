@@ -7,7 +7,9 @@ import pytest
 from tests.integration.large import histories
 from tests.integration.large.histories import fill
 from tests.support.streamed import meaning, reassembled, xlog_data
+from tests.support.waiting import wait_until
 from walferry.pipeline.stream.large_transactions import LargeTransactions, NeedsProtocol1, SourceChecks
+from walferry.postgres import streaming
 from walferry.protocol.boundaries import PAYLOAD
 from walferry.watchdog import Watchdog
 
@@ -20,6 +22,14 @@ class Slot:
     def __init__(self, db):
         self._db = db
         db.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [db.name])
+        counted = "SELECT pg_stat_get_tuples_inserted('pg_publication_rel'::regclass)"
+        wait_until(lambda: db.value(counted) == 3, "the server's statistics")
+        self.open()
+
+    def open(self):
+        """As a new attempt does."""
+        with self.connection() as connection:
+            self._checks = SourceChecks(self, self._db.name, Watchdog(60), streaming.droppable(connection))
 
     @contextmanager
     def connection(self):
@@ -36,8 +46,8 @@ class Slot:
 
     def reassemble(self, frames):
         assert any(frame[PAYLOAD] == ord("S") for frame in frames), "nothing was streamed"
-        checks = SourceChecks(self, self._db.name, Watchdog(60))
-        return reassembled(LargeTransactions(checks, None, keeps_empty=self._db.server.major < 15), frames)
+        large = LargeTransactions(self._checks, None, keeps_empty=self._db.server.major < 15)
+        return reassembled(large, frames)
 
     def assert_needs_protocol_1(self, why):
         with pytest.raises(NeedsProtocol1, match=why):
@@ -88,6 +98,21 @@ def test_a_rollback_to_a_savepoint_beside_ddl_needs_protocol_1_since_the_server_
         db.execute("ALTER TABLE other ADD later int")
         session.execute(f"{fill('t', 1)}; ROLLBACK TO a; INSERT INTO other VALUES (1, 'one', 1); COMMIT")
     slot.assert_needs_protocol_1("at about the time of some DDL")
+
+
+@pytest.mark.parametrize(
+    "dropping", ["ALTER PUBLICATION app DROP TABLE other", "ALTER TABLE other DROP CONSTRAINT other_pkey"]
+)
+def test_a_rollback_to_a_savepoint_beside_ddl_that_only_deletes_catalog_rows_needs_protocol_1(
+    db, slot, dropping
+):
+    with db.connect() as session:
+        session.execute("BEGIN; SAVEPOINT a; INSERT INTO t VALUES (0)")
+        db.execute(dropping)
+        session.execute(f"{fill('t', 1)}; ROLLBACK TO a; INSERT INTO other VALUES (1); COMMIT")
+    slot.assert_needs_protocol_1("a key or a publication has changed")
+    slot.open()
+    slot.assert_needs_protocol_1("began before this stream")
 
 
 def test_a_table_that_is_described_anew_while_a_transaction_is_open_needs_protocol_1(db, slot):

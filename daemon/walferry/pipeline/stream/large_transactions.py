@@ -16,26 +16,27 @@ Some transactions cannot be shown to come out as under protocol 1, and are read 
   So it is asked at the commit about every subtransaction that is left.
 - When it meets a rollback in the middle of a block, it drops the rest, with its note of other transactions'
   DDL, and then decodes by an old catalog. So it is asked at each rollback whether there has been any DDL.
+  A deleted catalog row leaves no trace, so those that matter are compared with what the stream began with.
 - If another transaction has described a table differently meanwhile, the server takes that description to be
   the one that we hold, and the file's would replace it.
 """
 
 import shutil
-import struct
 import tempfile
 import time
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 
 from walferry.compare.differences import scratch_error
 from walferry.health.facts import LargeTransaction
 from walferry.pipeline.servers.workers import ConnectionPool
-from walferry.pipeline.stream.scratch_file import XID, ScratchFile
+from walferry.pipeline.stream.frame_file import FrameFile
 from walferry.postgres import streaming
+from walferry.postgres.streaming import Droppable
 from walferry.protocol import Decoder, ProtocolError, StreamAbort, StreamCommit, StreamStart, StreamStop
-from walferry.protocol.boundaries import PAYLOAD, begin_and_commit
+from walferry.protocol.boundaries import PAYLOAD, begin_and_commit, lsn_of
+from walferry.records import pack_frames
 from walferry.watchdog import Watchdog
 
 MOST_SUBTRANSACTIONS = 1_000_000
@@ -47,7 +48,7 @@ _ROW_KINDS = frozenset(b"IUDT")
 _DESCRIPTION_KINDS = frozenset(b"RY")
 _CONTROL_KINDS = frozenset(b"SEcA")
 _UNPROVEN_KINDS = {ord("M"): "it has a logical message", ord("O"): "it has a replication origin"}
-_xid_of = struct.Struct(f"!{XID.start}xI").unpack_from
+_BODY, _STREAMED_BODY = PAYLOAD + 1, PAYLOAD + 5  # after the kind, a streamed change has an xid
 
 Subject = tuple[int, bytes]
 """What a Relation or a Type message describes: the message's kind, and the oid."""
@@ -60,14 +61,19 @@ class NeedsProtocol1(Exception):
 class SourceChecks:
     """Asks the server what the stream leaves unsaid. Each check passes, or raises `NeedsProtocol1`."""
 
-    def __init__(self, pool: ConnectionPool, slot: str, watchdog: Watchdog) -> None:
-        self._pool, self._slot, self._watchdog = pool, slot, watchdog
+    def __init__(self, pool: ConnectionPool, slot: str, watchdog: Watchdog, initial: Droppable) -> None:
+        """`initial` is from before the stream was opened."""
+        self._pool, self._slot, self._watchdog, self._initial = pool, slot, watchdog, initial
 
-    def check_rollback(self) -> None:
+    def check_rollback(self, first_lsn: int) -> None:
         """Other transactions could be decoded by the old catalog too, so this cannot wait for the commit."""
+        if first_lsn < self._initial.lsn:
+            raise NeedsProtocol1("it began before this stream, and rolled back to a savepoint")
         with self._watchdog.watching(_CHECKING), self._pool.connection() as connection:
             if streaming.has_recent_ddl(connection, self._slot):
                 raise NeedsProtocol1("it rolled back to a savepoint at about the time of some DDL")
+            if streaming.droppable(connection).digest != self._initial.digest:
+                raise NeedsProtocol1("it rolled back to a savepoint, and a key or a publication has changed")
 
     def check_commit(self, subxids: Sequence[int]) -> None:
         with self._watchdog.watching(_CHECKING), self._pool.connection() as connection:
@@ -89,29 +95,37 @@ class _Description:
 class StreamedTransaction:
     """What has arrived of an open transaction, less what its savepoints have undone."""
 
-    def __init__(self, xid: int) -> None:
-        self.xid = xid
+    def __init__(self, xid: int, first_lsn: int) -> None:
+        self.xid, self.first_lsn = xid, first_lsn
         self.began_at = time.monotonic()
-        self.file = ScratchFile()
+        self.file = FrameFile()
         self.doubt: str | None = None
         """Why it must be read again if it commits. Nothing of it is kept then."""
+        self.has_unchecked_block = False
+        """A rollback of many subtransactions needs only one check."""
         self.descriptions: dict[Subject, _Description] = {}
         self.subxids = array("I")
         self._offsets = array("Q")  # where the changes of each of `subxids` start in the file
 
-    def add(self, frames: Sequence[memoryview]) -> None:
-        try:
-            for (xid,), run in groupby(frames, _xid_of):
-                self._add_run(xid, list(run))
-        except struct.error:
-            raise ProtocolError("a streamed change ends before its transaction's id") from None
-
-    def add_description(self, frame: memoryview) -> None:
+    def add(self, xid: int, packed: bytes) -> None:
+        """Stores some frames of one subtransaction, or of the transaction itself."""
+        if len(self.subxids) > MOST_SUBTRANSACTIONS:
+            self.give_up(f"it has over {MOST_SUBTRANSACTIONS:,} subtransactions")
         if self.doubt:
             return
-        subject, version = _described(frame, XID.stop)
-        self.descriptions.setdefault(subject, _Description(self.file.size)).versions.add(version)
-        self.add([frame])
+        if xid != self.xid and xid not in self.subxids[-1:]:
+            self.subxids.append(xid)
+            self._offsets.append(self.file.size)
+        try:
+            self.file.append(packed)
+        except OSError as failure:
+            self.give_up(f"the scratch space failed: {failure}")
+
+    def note_description(self, frame: memoryview) -> None:
+        """Call it before that frame is added."""
+        if not self.doubt:
+            subject, version = _described(frame, _STREAMED_BODY)
+            self.descriptions.setdefault(subject, _Description(self.file.size)).versions.add(version)
 
     def note_described_elsewhere(self, subject: Subject, versions: set[bytes]) -> None:
         if subject in self.descriptions and self.descriptions[subject].versions != versions:
@@ -133,19 +147,6 @@ class StreamedTransaction:
         self.descriptions = {}
         del self.subxids[:], self._offsets[:]
 
-    def _add_run(self, xid: int, frames: list[memoryview]) -> None:
-        if len(self.subxids) > MOST_SUBTRANSACTIONS:
-            self.give_up(f"it has over {MOST_SUBTRANSACTIONS:,} subtransactions")
-        if self.doubt:
-            return
-        if xid != self.xid and xid not in self.subxids[-1:]:
-            self.subxids.append(xid)
-            self._offsets.append(self.file.size)
-        try:
-            self.file.append(frames)
-        except OSError as failure:
-            self.give_up(f"the scratch space failed: {failure}")
-
     def _rank(self, xid: int) -> int:
         """Xids wrap around, but those of subtransactions follow their transaction's."""
         return (xid - self.xid) % (1 << 32)
@@ -159,8 +160,6 @@ class LargeTransactions:
         self._checks, self._scratch_bytes, self._keeps_empty = checks, scratch_bytes, keeps_empty
         self._open: dict[int, StreamedTransaction] = {}
         self._block: StreamedTransaction | None = None  # between a StreamStart and its StreamStop
-        self._rows: list[memoryview] = []  # of that block, and not stored yet
-        self._has_unchecked_block = False  # a rollback of many subtransactions needs only one check
 
     @property
     def is_in_block(self) -> bool:
@@ -178,26 +177,27 @@ class LargeTransactions:
         """If not, frames of these sizes can go past `reassemble`, which would look at each one."""
         return bool(self._open) or not _START_AND_ABORT_BYTES.isdisjoint(frame_sizes)
 
-    def reassemble(self, frames: Sequence[memoryview]) -> Iterator[list[memoryview]]:
+    def reassemble(self, frames: list[memoryview]) -> Iterator[list[memoryview]]:
         """Gives protocol 1's frames, a few at a time. It must be exhausted before the next call."""
         passed: list[memoryview] = []
-        for frame in frames:
+        index = 0
+        while index < len(frames):
+            frame = frames[index]
             kind = frame[PAYLOAD] if len(frame) > PAYLOAD else None
             if kind in _CONTROL_KINDS:
                 if passed:
                     yield passed
                     passed = []
                 yield from self._control(frame)
-            elif self._block is None or kind is None:
+            elif self._block and kind is not None:
+                index = self._store(self._block, frames, index)
+                continue
+            else:
                 if kind in _DESCRIPTION_KINDS:
-                    subject, version = _described(frame, PAYLOAD + 1)
+                    subject, version = _described(frame, _BODY)
                     self._note_passed_on(subject, {version})
                 passed.append(frame)
-            elif kind in _ROW_KINDS:
-                self._rows.append(frame)
-            else:
-                self._take_other(self._block, kind, frame)
-        self._store_rows()
+            index += 1
         if passed:
             yield passed
 
@@ -205,23 +205,21 @@ class LargeTransactions:
         for xid in list(self._open):
             self._forget(xid)
 
-    def _take_other(self, transaction: StreamedTransaction, kind: int, frame: memoryview) -> None:
-        self._store_rows()
-        if kind in _DESCRIPTION_KINDS:
-            transaction.add_description(frame)
-        elif kind in _UNPROVEN_KINDS:
+    def _store(self, transaction: StreamedTransaction, frames: list[memoryview], start: int) -> int:
+        """Takes a frame of a streamed block, with the rows that follow it. Gives the index of the next."""
+        kind = frames[start][PAYLOAD]
+        if kind in _UNPROVEN_KINDS:
             transaction.give_up(_UNPROVEN_KINDS[kind])
-        else:
+            return start + 1
+        if kind in _DESCRIPTION_KINDS:
+            transaction.note_description(frames[start])
+        elif kind not in _ROW_KINDS:
             raise ProtocolError(f"pgoutput sent a message of type {bytes([kind])!r} inside a streamed block")
-
-    def _store_rows(self) -> None:
-        rows, self._rows = self._rows, []
-        if not rows or self._block is None or self._block.doubt:
-            return
-        if shortage := self._shortage(sum(map(len, rows))):
-            self._block.give_up(shortage)
-        else:
-            self._block.add(rows)
+        end, xid, packed = pack_frames(frames, start)
+        if shortage := self._shortage(len(packed)):
+            transaction.give_up(shortage)
+        transaction.add(xid, packed)
+        return end
 
     def _shortage(self, more_bytes: int) -> str | None:
         """Half of the disk's free room is left to sweeps, and to whatever else shares that disk."""
@@ -235,24 +233,23 @@ class LargeTransactions:
         return "it needs more than half of the room in TMPDIR" if wanted > free else None
 
     def _control(self, frame: memoryview) -> Iterator[list[memoryview]]:
-        self._store_rows()
         match Decoder().decode(frame[PAYLOAD:]):
             case StreamStop() if self._block:
-                self._block, self._has_unchecked_block = None, True
+                self._block.has_unchecked_block, self._block = True, None
             case StreamStart(xid, first_segment) if not self._block:
-                self._block = self._transaction(xid, is_new=first_segment)
+                self._block = self._transaction(xid, frame, is_new=first_segment)
             case StreamAbort(xid, subxid) if not self._block:
                 self._abort(xid, subxid)
             case StreamCommit(xid) if not self._block:
-                yield from self._commit(self._transaction(xid, is_new=False), frame)
+                yield from self._commit(self._transaction(xid, frame, is_new=False), frame)
                 self._forget(xid)
             case message:
                 raise ProtocolError(f"pgoutput sent a {type(message).__name__} out of turn")
 
-    def _transaction(self, xid: int, *, is_new: bool) -> StreamedTransaction:
+    def _transaction(self, xid: int, frame: memoryview, *, is_new: bool) -> StreamedTransaction:
         is_known = xid in self._open
         if not is_known:
-            self._open[xid] = StreamedTransaction(xid)
+            self._open[xid] = StreamedTransaction(xid, lsn_of(frame))
         if is_known == is_new:
             self._open[xid].give_up("its first block did not come first")
         return self._open[xid]
@@ -260,11 +257,11 @@ class LargeTransactions:
     def _abort(self, xid: int, subxid: int) -> None:
         if subxid == xid:
             self._forget(xid)
-        elif xid in self._open:
-            if self._has_unchecked_block:
-                self._checks.check_rollback()
-                self._has_unchecked_block = False
-            self._open[xid].roll_back(subxid)
+        elif transaction := self._open.get(xid):
+            if transaction.has_unchecked_block:
+                self._checks.check_rollback(transaction.first_lsn)
+                transaction.has_unchecked_block = False
+            transaction.roll_back(subxid)
 
     def _commit(self, transaction: StreamedTransaction, frame: memoryview) -> Iterator[list[memoryview]]:
         if doubt := transaction.doubt:

@@ -235,7 +235,7 @@ class SlotConnections:
     ) -> None:
         self._prefers_protocol_2 = prefers_protocol_2
         self._settings, self._name = servers.settings, servers.settings.slot
-        self._publications, self._checks = publications, SourceChecks(pool, self._name, servers.watchdog)
+        self._publications, self._pool = publications, pool
         self._main = servers.replication
         self._connections = servers.connections
         self._timeline, self._watchdog, self._wake = timeline, servers.watchdog, wake
@@ -251,7 +251,9 @@ class SlotConnections:
         """Reads the slot itself. A connection streams only once, so an attempt may call this only once."""
         version, limit = self._main.connection.info.server_version, self._settings.scratch_bytes
         if self._prefers_protocol_2 and version >= 140000 and not self._may_meet_origins():
-            self._large = LargeTransactions(self._checks, limit, keeps_empty=version < 150000)
+            initial = streaming.droppable(self._main.connection)
+            checks = SourceChecks(self._pool, self._name, self._watchdog, initial)
+            self._large = LargeTransactions(checks, limit, keeps_empty=version < 150000)
         slot = self._open(self._main, self._name, position, witnessed, self._large)
         self._main_receiver = slot.receiver
         return slot

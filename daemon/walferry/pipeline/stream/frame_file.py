@@ -2,41 +2,32 @@
 
 import struct
 import tempfile
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate, pairwise
 from typing import IO
 
-from walferry.protocol.boundaries import PAYLOAD
+from walferry.records import unpack_frames
 
-XID = slice(PAYLOAD + 1, PAYLOAD + 5)
-"""Where a streamed change names its subtransaction. Without that, the frame is as under protocol 1."""
-
-_COUNT = struct.Struct("I")
+_SIZE = struct.Struct("I")
 _READ_BYTES = 128 << 10
 
 
-class ScratchFile:
+class FrameFile:
     """A file of frames that is unlinked, so that not even `kill -9` leaves it behind.
 
-    It is a series of runs. Each has the number of its frames, their sizes, and then the frames.
+    It is a series of runs. Each has its size, and then its frames as `pack_frames` gave them.
     """
 
     def __init__(self) -> None:
         self.size = 0
         self._file: IO[bytes] | None = None
 
-    def append(self, frames: Sequence[memoryview]) -> None:
-        """Stores streamed frames without their xids."""
+    def append(self, packed: bytes) -> None:
         if self._file is None:
             self._file = tempfile.TemporaryFile(buffering=_READ_BYTES)  # noqa: SIM115 - until close()
-        start, stop = XID.start, XID.stop
-        sizes = array("I", [len(frame) - (stop - start) for frame in frames])
-        self._file.write(_COUNT.pack(len(sizes)) + sizes.tobytes())
-        self._file.writelines([part for frame in frames for part in (frame[:start], frame[stop:])])
+        self._file.writelines([_SIZE.pack(len(packed)), packed])
         self._file.flush()  # so that a full disk shows now, and not in the middle of reading
-        self.size = self._file.tell()
+        self.size += _SIZE.size + len(packed)
 
     def truncate(self, size: int) -> None:
         """Goes back to a size that it once had."""
@@ -52,11 +43,9 @@ class ScratchFile:
             frames: list[memoryview] = []
             until = min(offset + _READ_BYTES, self.size)
             while offset < until:
-                sizes = array("I")
-                sizes.fromfile(file, *_COUNT.unpack(file.read(_COUNT.size)))
-                data = memoryview(file.read(sum(sizes)))
-                frames += [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
-                offset = file.tell()
+                (size,) = _SIZE.unpack(file.read(_SIZE.size))
+                frames += unpack_frames(file.read(size))
+                offset += _SIZE.size + size
             yield frames
 
     def close(self) -> None:
