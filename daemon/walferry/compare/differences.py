@@ -11,6 +11,7 @@ from typing import Literal
 from walferry.compare.buckets import TABLE, TOPIC, Buckets, Digests
 from walferry.errors import SetupError
 from walferry.records import PRESENT
+from walferry.scratch_database import open_scratch_database
 
 Kind = Literal["missing", "stale", "extra", "changing"]
 
@@ -39,10 +40,7 @@ class Differences:
     def __init__(self, scratch_bytes: int | None = None) -> None:
         self.partial_rows = 0
         """Rows on both sides whose record has a placeholder, so that their values were not compared."""
-        # An unnamed database is a file that is already deleted, so not even kill -9 leaves it behind.
-        self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.executescript("""
-            PRAGMA journal_mode = OFF;
+        self._db = open_scratch_database("""
             PRAGMA cache_size = -2000;
             CREATE TABLE differing (key BLOB PRIMARY KEY, held INT, actual INT, changed INT) WITHOUT ROWID;
         """)

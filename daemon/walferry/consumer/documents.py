@@ -148,15 +148,18 @@ class TypedReader(NamedTuple):
     typed_columns: set[str]
 
 
-def typed_reader(table: TableRecord) -> TypedReader | None:
-    """None unless the records are envelopes in plain JSON."""
+def typed_reader(table: TableRecord, *, text: bool) -> TypedReader | None:
+    """None unless the records are envelopes in plain JSON. With `text`, no field is made a value."""
     kinds = {column.name: json_kind(column.type) for column in table.columns}
     if table.value_format != "json" or table.flat or any(map(_ESCAPED_IN_JSON.search, kinds)):
         return None
     typed = {
         each.name: _PARSED_BY_MSGSPEC[each.type.name] | None
         for each in table.columns
-        if each.type.known and each.type.encoding == "string" and each.type.name in _PARSED_BY_MSGSPEC
+        if not text
+        and each.type.known
+        and each.type.encoding == "string"
+        and each.type.name in _PARSED_BY_MSGSPEC
     }
     row = _row_struct(kinds | typed)
     return TypedReader(msgspec.json.Decoder(_NewRow[row]).decode, set(typed))  # type: ignore[valid-type]

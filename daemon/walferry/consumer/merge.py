@@ -11,9 +11,9 @@ the merge never waits for a quiet partition to get another record.
 import time
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from operator import countOf, itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -217,13 +217,15 @@ class Merge:
 
     def _fetch(self) -> bool:
         messages, ends = self._fetcher.poll()
-        for name, run in _runs(messages):
+        runs = _runs(messages)
+        del messages  # so that `_take` holds the last reference to each
+        for name, run in runs:
             if partition := self._active.get(name):
                 _take(partition, run, self.epochs)
         for topic, number, offset in ends:
             if partition := self._active.get((topic, number)):
                 partition.fetched = max(partition.fetched, offset)
-        return bool(messages or ends)
+        return bool(runs or ends)
 
 
 def offsets_at(
@@ -254,17 +256,21 @@ def offsets_at(
     return found
 
 
-def _take(partition: Partition, messages: Iterable[Any], epochs: Mapping[int, int]) -> None:
+def _take(partition: Partition, messages: deque[Any], epochs: Mapping[int, int]) -> None:
     """Queues a partition's fetched records, and drops the repeats.
 
     A record without a header, one from another history, or a copied row that was published again, takes the
     order of the record before it, so that the queue stays sorted.
+
+    Each message is freed as soon as it is taken. If they all stayed until the end, with their headers, they
+    would make the garbage collector go through the whole program's objects many times a second.
     """
     queue, index, last, placed_from = partition.queue, partition.index, partition.last, partition.placed_from
     count, order_slice = len(queue), header.ORDER
     name = None if epochs else header.NAME  # no header is plain if it may need another epoch
     has_inherited = partition.fetched < partition.inherited_end
-    for message in messages:
+    while messages:
+        message = messages.popleft()
         headers, key, value = message.headers(), message.key(), message.value()
         is_plain = headers and len(headers) == 1 and headers[0][0] == name
         content = headers[0][1] if is_plain else _find_header(headers, epochs)
@@ -284,15 +290,13 @@ def _take(partition: Partition, messages: Iterable[Any], epochs: Mapping[int, in
     partition.size += _size(queue[count:])
 
 
-def _runs(messages: Sequence[Any]) -> Iterator[tuple[tuple[str, int], Sequence[Any]]]:
+def _runs(messages: Sequence[Any]) -> list[tuple[tuple[str, int], deque[Any]]]:
     """Each stretch of messages from one partition, found without a Python call for each message."""
     if not messages:
-        return
-    kind, start = type(messages[0]), 0
-    for name, run in groupby(zip(map(kind.topic, messages), map(kind.partition, messages), strict=True)):
-        stop = start + countOf(run, name)
-        yield name, messages[start:stop]
-        start = stop
+        return []
+    kind, rest = type(messages[0]), iter(messages)
+    names = zip(map(kind.topic, messages), map(kind.partition, messages), strict=True)
+    return [(name, deque(islice(rest, countOf(run, name)))) for name, run in groupby(names)]
 
 
 def _find_header(headers: Sequence[tuple[str, bytes]] | None, epochs: Mapping[int, int]) -> bytes:

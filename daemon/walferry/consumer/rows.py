@@ -106,7 +106,7 @@ class RowDecoder:
         self.is_keyless = not record.key
         self._has_old_rows = record.has_old_rows or not record.key
         self._images = self._flat_images if record.flat else self._row.reader.images
-        typed = None if text or self._has_old_rows else typed_reader(record)
+        typed = None if self._has_old_rows else typed_reader(record, text=text)
         names = typed.typed_columns if typed else ()
         self._decode_typed = typed.decode if typed else None
         self._untyped = self._row.without(
@@ -170,6 +170,10 @@ class RowDecoder:
             names.add(reader.field_name(tag[0]))
         if reader.fields(key).keys() != names:
             raise ValueError("the key has other columns")
+
+    def typed_key(self, key: bytes) -> Values:
+        """Python's values, even for a consumer of text."""
+        return self._typed_key.values(self._typed_key.reader.row(key))
 
     def is_present_key(self, key: bytes) -> bool:
         """Whether a row could have this key today. One from before a change of type may have no such row."""

@@ -1,7 +1,7 @@
 """Where a topic's records wait while they are compared, so that memory stays flat.
 
 A statement for each record would cost more than decoding it. So records are stored many to a row, in groups
-that the caller chooses, and SQLite sorts those rows.
+that the caller chooses, and an index finds those rows.
 """
 
 import sqlite3
@@ -9,8 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain, groupby
 from operator import itemgetter
+from typing import Self
 
 import msgspec
+
+from walferry.scratch_database import open_scratch_database
 
 StoredRecord = tuple[bytes, bytes | None, bytes, bytes | None, bool]
 """Its key, its value, its header, its header for values that were read again, and whether it is late,
@@ -18,8 +21,9 @@ which means that it follows the place.
 """
 
 _TABLES = """
-    PRAGMA page_size = 32768; PRAGMA journal_mode = OFF; PRAGMA cache_size = -8000;
+    PRAGMA page_size = 16384; PRAGMA cache_size = -2000;
     CREATE TABLE chunks (grouping INTEGER, records BLOB);
+    CREATE INDEX by_grouping ON chunks (grouping DESC);
     CREATE TABLE aside (grouping INTEGER, key BLOB, record BLOB)"""
 _decode_chunk = msgspec.msgpack.Decoder(list[StoredRecord]).decode
 _decode_record = msgspec.msgpack.Decoder(StoredRecord).decode
@@ -34,8 +38,12 @@ class ScratchFile:
         """The caller appends each record to its group here, and calls `write` when they are many."""
         self._file, self._check = file, check
 
-    def create(self) -> None:
-        self._file.executescript(_TABLES)
+    @classmethod
+    def open(cls, check: Callable[[], None]) -> Self:
+        return cls(open_scratch_database(_TABLES), check)
+
+    def close(self) -> None:
+        self._file.close()
 
     def write(self) -> None:
         chunks = ((group, msgspec.msgpack.encode(records)) for group, records in self.unwritten.items())

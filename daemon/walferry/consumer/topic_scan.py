@@ -6,7 +6,6 @@ records wait in an unlinked file, so memory stays flat.
 """
 
 import enum
-import sqlite3
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -27,14 +26,16 @@ from walferry.kafka.partitions import Compaction
 from walferry.records import header
 from walferry.records.reading.converters import MISFITS
 from walferry.records.reading.values import UNAVAILABLE
+from walferry.scratch_database import explaining_failures
 from walferry.settings import ConsumerSettings, load
 from walferry.watchdog import Watchdog
 
 _SETTINGS = ("WALFERRY_NAME", "WALFERRY_KAFKA_", "WALFERRY_SCHEMA_REGISTRY_")
 _PATIENCE_SECONDS = 120
-_RECORDS_IN_A_GROUP = 20_000  # the keys of one group are in memory at once
-_UNWRITTEN_BYTES = 2 << 20
+_RECORDS_IN_A_GROUP = 50_000  # the keys of one group are in memory at once
+_UNWRITTEN_BYTES = 4 << 20
 _TRUNCATE = bytes([header.TRUNCATE])
+_WHOLE = (header.READ, header.INSERT, header.UPDATE)
 _REMOVALS = (header.DELETE, header.MOVED_FROM, header.SWEPT, header.SWEPT_OLD_KEY)
 _WITHOUT_ROW = frozenset((*_REMOVALS, *map(header.with_placeholder, _REMOVALS)))
 
@@ -100,17 +101,12 @@ class TopicScan:
         reader = _RowReader(self._decoder, self._history, place, table_id, is_heir=is_heir)
         self.bytes_read = 0
         try:
-            with closing(sqlite3.connect("")) as connection:
-                file = ScratchFile(connection, self._watchdog.check)
-                file.create()
+            with (
+                explaining_failures("a topic is compared", "that topic's records"),
+                closing(ScratchFile.open(self._watchdog.check)) as file,
+            ):
                 has_expired = self._fetch(place, table, file, most_bytes)
                 yield from reader.keyed(file) if table.key else reader.keyless(file, has_expired=has_expired)
-        except sqlite3.OperationalError as error:
-            raise OutageError(
-                f"the scratch file in which a topic is compared cannot be used: {error}",
-                fix="set TMPDIR to a writable folder with room for twice that topic's records",
-                reason="target",
-            ) from None
         except MISFITS:
             raise NotComparableError("its topic has a record that fits none of its definitions") from None
 
@@ -142,17 +138,24 @@ class TopicScan:
             stops = cluster.ends(layouts)[topic]  # compaction may have removed what these records replace
         # A group has all the records of some keys of one partition. A keyless table has only one.
         shares = {number: (stop - first[number]) // _RECORDS_IN_A_GROUP + 1 for number, stop in stops.items()}
-        partitions, written_at = layout.partitions, 0
+        partitions, offsets, unwritten, written_at = layout.partitions, known.offsets, file.unwritten, 0
         for messages in self._messages(topic, first, stops):
+            size = 0
             for message in messages:
                 number, at = message.partition(), message.offset()
                 if at < stops[number]:
-                    key, headers = message.key() or b"", dict(message.headers() or ())
-                    content, reread = headers.get(header.NAME) or b"", headers.get(header.REREAD)
-                    value, is_late = message.value() or None, at >= known.offsets[number]
+                    key, content, reread = message.key() or b"", b"", None
+                    for name, each in message.headers() or ():
+                        if name == header.NAME:
+                            content = each or b""
+                        elif name == header.REREAD:
+                            reread = each
                     group = hash(key) % shares[number] * partitions + number if table.key else 0
-                    file.unwritten[group].append((key, value, content, reread, is_late))
-                    self.bytes_read += len(key) + len(message)
+                    unwritten[group].append(
+                        (key, message.value() or None, content, reread, at >= offsets[number])
+                    )
+                    size += len(key) + len(message)
+            self.bytes_read += size
             if self.bytes_read > most_bytes:
                 raise OverBudgetError
             if self.bytes_read - written_at > _UNWRITTEN_BYTES:
@@ -174,7 +177,8 @@ class TopicScan:
             while unread:
                 self._watchdog.check()
                 messages, ends = fetcher.poll()
-                reached = {message.partition(): message.offset() + 1 for message in messages}
+                lasts = {message.partition(): message for message in messages}
+                reached = {number: message.offset() + 1 for number, message in lasts.items()}
                 reached.update((number, offset) for _, number, offset in ends)
                 yield messages
                 for number in unread & reached.keys():
@@ -204,6 +208,7 @@ class _RowReader:
         self._lsn = header.lsn_of(place.position)
 
     def keyed(self, file: ScratchFile) -> Iterator[tuple[Count, Values, int]]:
+        version, change, present = self._present.version.encode(), self._present.change, Count.PRESENT
         for group, records in file.groups():
             seen: set[bytes] = set()
             partial: set[bytes] = set()
@@ -216,6 +221,10 @@ class _RowReader:
                     continue
                 elif is_late:
                     late[key] = content
+                elif content[header.VERSION] == version and content[header.KIND] in _WHOLE and not reread:
+                    seen.add(key)  # most records are of this kind, which needs none of the care below
+                    if value and (row := change(content[header.KIND], key, value).values) is not None:
+                        yield present, row, len(value)
                 else:
                     seen.add(key)
                     row, _ = self._images(content, key, value)

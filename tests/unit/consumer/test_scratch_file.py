@@ -1,6 +1,5 @@
 """The order in which a comparison gets a topic's records back."""
 
-import sqlite3
 from contextlib import closing
 
 import pytest
@@ -10,9 +9,7 @@ from walferry.consumer.scratch_file import ScratchFile
 
 @pytest.fixture
 def file():
-    with closing(sqlite3.connect("")) as connection:
-        scratch = ScratchFile(connection, lambda: None)
-        scratch.create()
+    with closing(ScratchFile.open(lambda: None)) as scratch:
         yield scratch
 
 

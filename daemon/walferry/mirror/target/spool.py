@@ -11,15 +11,15 @@ import hashlib
 import pickle
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from operator import itemgetter
 
-from walferry.consumer import UNAVAILABLE, ColumnSchema, OutageError, TableSchema
+from walferry.consumer import UNAVAILABLE, ColumnSchema, TableSchema
 from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Row, Writes, completed, key_positions
+from walferry.scratch_database import explaining_failures, open_scratch_database
 
 _ROWS = """
-    PRAGMA journal_mode = OFF;
     CREATE TABLE rows (table_id INTEGER, key TEXT, definition INTEGER, row BLOB);
     CREATE INDEX by_key ON rows (table_id, key);
     CREATE INDEX by_table ON rows (table_id)"""
@@ -36,10 +36,7 @@ class Spool:
 
     @cached_property
     def _file(self) -> sqlite3.Connection:
-        # With no name, SQLite uses an unlinked file, which no other process can open.
-        connection = sqlite3.connect("", check_same_thread=False)
-        connection.executescript(_ROWS)
-        return connection
+        return open_scratch_database(_ROWS)
 
     def close(self) -> None:
         if "_file" in vars(self):
@@ -126,16 +123,8 @@ class Spool:
         return self._file.executemany(statement, ((table.id, key) for key in keys)).rowcount if keys else 0
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        raise OutageError(
-            f"the scratch file in which a table is reloaded cannot be used: {error}",
-            fix="set TMPDIR to a writable folder with room for that table's rows",
-            reason="target",
-        ) from None
+def _explained() -> AbstractContextManager[None]:
+    return explaining_failures("a table is reloaded", "that table's rows")
 
 
 def _writes(table: TableSchema, rows: list[Row]) -> Writes:
