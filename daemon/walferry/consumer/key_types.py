@@ -4,8 +4,13 @@ Kafka and the daemon know a row by its key's bytes, and a program knows it by it
 write their keys in one form and yet read them differently, as bytea and text do. A later record then does
 not replace the row that the program got from an earlier one with the same bytes. So such a change calls for
 a rebuild, in which every key is read by its present type.
+
+The reverse happens with a numeric that has no declared scale: `1.50` and `1.5` are two keys, and one value. A
+sweep's delete of the one would remove the program's row for the other. That calls for a rebuild too, which
+leaves out the swept keys.
 """
 
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -53,6 +58,26 @@ def is_spelt_as_today(kind: TypeRecord, field: Any) -> bool:
         places = kind.modifier if kind.modifier >= 0 else _USUAL_PLACES
         return len(field[:-1].partition(".")[2]) == places
     return kind.name not in ("timestamp", "timestamptz") or "T" in field or field.endswith("infinity")
+
+
+def has_free_scale_key(table: TableRecord) -> bool:
+    kinds = _key_types(table).values()
+    return any(each.known and each.name == "numeric" and numeric_modifiers(each)[1] is None for each in kinds)
+
+
+def may_equal_another_key(key: Iterable[object], definitions: Iterable[TableRecord]) -> bool:
+    """For a swept key of free scale: whether a live row may have the same number with other zeros.
+
+    A number without spare zeros is doubted only if the key's type has changed. Otherwise each TRUNCATE of a
+    table that is keyed by whole numbers would cost a rebuild.
+    """
+    texts = (format(value, "f") for value in key if isinstance(value, Decimal))
+    if any("." in text and text.endswith("0") for text in texts):
+        return True
+    return (
+        len({tuple((kind.name, kind.modifier) for kind in _key_types(each).values()) for each in definitions})
+        > 1
+    )
 
 
 def _key_types(table: TableRecord) -> dict[str, TypeRecord]:

@@ -46,7 +46,7 @@ class TablePlace(msgspec.Struct, array_like=True):
     values_read_at: bytes = START
     """The program holds values that were read again from the table, as late as this order."""
     has_retyped_key: bool = False
-    """The program may hold rows under keys of an earlier type, until the table is rebuilt."""
+    """The program may hold rows under keys of an earlier type, or have lost some, until it is rebuilt."""
 
 
 class EpochAlias(msgspec.Struct, array_like=True):

@@ -5,13 +5,13 @@ transactions were delivered long ago. So its old records are all delivered in on
 the same position as the other tables.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from functools import cache
 
 from walferry.consumer.dispatch import Dispatcher
 from walferry.consumer.events import Event, Rebuild
-from walferry.consumer.key_types import has_other_key_form
+from walferry.consumer.key_types import has_free_scale_key, has_other_key_form
 from walferry.consumer.merge import TRUNCATIONS, Merge, MergedRecord, OffsetRange
 from walferry.consumer.place import START, Place
 from walferry.consumer.subscription import (
@@ -22,8 +22,10 @@ from walferry.consumer.subscription import (
     TableReplay,
     describe_partitions,
 )
+from walferry.consumer.swept_keys import SweptKeys
 from walferry.kafka.topics import Layout
 from walferry.records import header
+from walferry.scratch_database import explaining_failures
 
 
 class Replay:
@@ -66,7 +68,7 @@ class Replay:
         checkpoint = horizon.checkpoint
         for oid, known in self._place.tables.items():
             if known.has_retyped_key:
-                self.requested.setdefault(oid, "its key has another type")
+                self.requested.setdefault(oid, "its key has another type, or other digits")
         for oid, reason in list(self.requested.items()):
             table = checkpoint.tables.get(oid)
             if table is None or oid not in self._place.tables:
@@ -132,13 +134,7 @@ class Replay:
         for name, first in offsets.items():
             self._doubt_if_expired(name, first, tables)
         if position > START and any(any(ends.values()) for _, ends in topics.values()):
-            with closing(self._cluster.fetcher()) as fetcher:
-                merge = Merge(fetcher, self._merge.epochs)
-                for name, (first, ends) in topics.items():
-                    merge.add(name, first, START)
-                    merge.set_ends(name, ends)
-                yield from self._read(horizon, merge, position, tables)
-                offsets = {name: merge.delivered(name) for name in topics}
+            offsets = yield from self._read(horizon, topics, position, tables)
         for name, (_, ends) in topics.items():
             self._merge.add(name, offsets[name], position)
             self._merge.set_ends(name, ends)
@@ -151,13 +147,12 @@ class Replay:
         }
         if not layouts:
             return
-        with closing(self._cluster.fetcher()) as fetcher:
-            merge = Merge(fetcher, self._merge.epochs)
-            for name, first in self._cluster.beginnings(layouts).items():
-                self._doubt_if_expired(name, first.values(), tables)
-                merge.add(name, [first[number] for number in range(len(first))], START)
-                merge.set_ends(name, dict(enumerate(ends[name])))
-            yield from self._read(horizon, merge, NEVER, tables)
+        ranges = {}
+        for name, first in self._cluster.beginnings(layouts).items():
+            self._doubt_if_expired(name, first.values(), tables)
+            offsets = [first[number] for number in range(len(first))]
+            ranges[name] = OffsetRange(offsets, dict(enumerate(ends[name])))
+        yield from self._read(horizon, ranges, NEVER, tables)
 
     def _doubt_if_expired(self, name: str, first: Collection[int], tables: Mapping[int, TableReplay]) -> None:
         for oid, (topic, _) in tables.items():
@@ -166,14 +161,55 @@ class Replay:
                 self._dispatcher.doubt(oid, "some of its records expired before they were read")
 
     def _read(
-        self, horizon: Horizon, merge: Merge, limit: bytes, tables: Mapping[int, TableReplay]
-    ) -> Iterator[Event]:
-        describe_partitions(merge, horizon.checkpoint)
-        found = self._history.truncations(START, self._place.position, horizon.checkpoint.headers_froms)
-        merge.add_truncations(
-            each for each in found if each.oid in tables and tables[each.oid].topic in merge.topics
-        )
-        return self._dispatcher.events(self._items(merge, limit, tables), merge.topics)
+        self,
+        horizon: Horizon,
+        ranges: Mapping[str, OffsetRange],
+        limit: bytes,
+        tables: Mapping[int, TableReplay],
+    ) -> Generator[Event, None, dict[str, list[int]]]:
+        """Returns the offsets that it has reached."""
+        with explaining_failures("a table is rebuilt", "that table's keys"), closing(SweptKeys()) as swept:
+            if doubtful := self._free_scale_topics(tables) & ranges.keys():
+                with self._merging(horizon, {name: ranges[name] for name in doubtful}) as merge:
+                    swept.collect(merge, self._records(merge, limit))
+            with self._merging(horizon, ranges) as merge:
+                headers_froms = horizon.checkpoint.headers_froms
+                found = self._history.truncations(START, self._place.position, headers_froms)
+                merge.add_truncations(
+                    each for each in found if each.oid in tables and tables[each.oid].topic in ranges
+                )
+                records = self._records(merge, limit)
+                if doubtful:
+                    records = (each for each in records if not swept.is_swept(merge, each))
+                yield from self._dispatcher.events(self._items(records, merge.topics, tables), merge.topics)
+                return {name: merge.delivered(name) for name in ranges}
+
+    def _free_scale_topics(self, tables: Mapping[int, TableReplay]) -> set[str]:
+        present = self._dispatcher.rebuilding
+        return {
+            tables[oid].topic
+            for oid in tables.keys() & present.keys()
+            if has_free_scale_key(present[oid].record)
+        }
+
+    @contextmanager
+    def _merging(self, horizon: Horizon, ranges: Mapping[str, OffsetRange]) -> Iterator[Merge]:
+        with closing(self._cluster.fetcher()) as fetcher:
+            merge = Merge(fetcher, self._merge.epochs)
+            for name, (first, ends) in ranges.items():
+                merge.add(name, first, START)
+                merge.set_ends(name, ends)
+            describe_partitions(merge, horizon.checkpoint)
+            yield merge
+
+    def _records(self, merge: Merge, limit: bytes) -> Iterator[MergedRecord]:
+        while merge.fill(limit):
+            self._check()
+            while merge.ready:
+                _, index, offset, _, _, _ = item = merge.ready.popleft()
+                if limit != NEVER or offset < merge.partitions[index].end:
+                    merge.offsets[index] = offset + 1
+                    yield item
 
     def _has_other_key_form(self, version: bytes) -> bool:
         definition = self._history.versions[version]
@@ -181,7 +217,7 @@ class Replay:
         return has_other_key_form(definition.table, self._dispatcher.rebuilding[definition.oid].record)
 
     def _items(
-        self, merge: Merge, limit: bytes, tables: Mapping[int, TableReplay]
+        self, records: Iterable[MergedRecord], topics: list[str], tables: Mapping[int, TableReplay]
     ) -> Iterator[MergedRecord | list[Event]]:
         dispatcher = self._dispatcher
         owners: dict[str, list[int]] = {}
@@ -189,31 +225,26 @@ class Replay:
             if oid in tables and table.key:
                 owners.setdefault(tables[oid].topic, []).append(oid)
         present, is_outdated = dispatcher.rebuilding, cache(self._has_other_key_form)
-        while merge.fill(limit):
-            self._check()
-            while merge.ready:
-                item = merge.ready.popleft()
-                _, index, offset, content, key, _ = item
-                if limit == NEVER and offset >= merge.partitions[index].end:
-                    continue
-                merge.offsets[index], topic = offset + 1, merge.topics[index]
-                definition = self._history.versions.get(content[header.VERSION])
-                if definition is None or definition.table is None:
-                    yield dispatcher.undefined(item, topic, tables)
-                elif topic == TRUNCATIONS:
+        for item in records:
+            _, index, _, content, key, _ = item
+            topic = topics[index]
+            definition = self._history.versions.get(content[header.VERSION])
+            if definition is None or definition.table is None:
+                yield dispatcher.undefined(item, topic, tables)
+            elif topic == TRUNCATIONS:
+                yield item
+            elif definition.oid not in tables or tables[definition.oid].topic != topic:
+                if events := dispatcher.inherited(item, topic, tables):
+                    yield events
+                elif key and definition.table.tag is None:
+                    # Another table once had this topic. No later sweep repeats its deletes.
+                    for oid in owners.get(topic, ()):
+                        yield dispatcher.delete_if_key_fits(oid, key)
+            elif definition.oid not in present or present[definition.oid].version == definition.version:
+                yield item
+            elif not is_outdated(content[header.VERSION]):
+                if key is None or present[definition.oid].is_present_key(key):  # or its delete is ignored
                     yield item
-                elif definition.oid not in tables or tables[definition.oid].topic != topic:
-                    if events := dispatcher.inherited(item, topic, tables):
-                        yield events
-                    elif key and definition.table.tag is None:
-                        # Another table once had this topic. No later sweep repeats its deletes.
-                        for oid in owners.get(topic, ()):
-                            yield dispatcher.delete_if_key_fits(oid, key)
-                elif definition.oid not in present or present[definition.oid].version == definition.version:
-                    yield item
-                elif not is_outdated(content[header.VERSION]):
-                    if key is None or present[definition.oid].is_present_key(key):  # or its delete is ignored
-                        yield item
-                elif content[header.KIND] == header.SWEPT_OLD_KEY:
-                    # The key may have the present form, if the table had that once before.
-                    yield dispatcher.delete_if_key_fits(definition.oid, key)
+            elif content[header.KIND] == header.SWEPT_OLD_KEY:
+                # The key may have the present form, if the table had that once before.
+                yield dispatcher.delete_if_key_fits(definition.oid, key)

@@ -2,6 +2,7 @@
 
 import time
 from datetime import datetime
+from decimal import Decimal
 from uuid import UUID
 
 import pytest
@@ -242,6 +243,43 @@ def test_the_sweep_of_a_key_with_fewer_digits_keeps_the_row_that_equals_it(follo
     rekey(cluster, table(id=numeric(5, 2), v="text"), "1.00\ta")
     follow(cluster)
     assert follow.replica.rows("t") == [(1, "a")]
+
+
+@pytest.mark.parametrize("is_new_consumer", [False, True])
+@pytest.mark.parametrize(
+    ("old_type", "old_keys", "new_keys"),
+    [
+        (numeric(5, 2), ["1.50", "2.00", "2.55"], ["1.5", "2.55"]),
+        ("numeric", ["1.50", "2.00", "2.55"], ["1.5", "2.55"]),
+        ("text", ["1.50", "2.00", "2.55"], ["1.5", "2.55"]),
+        (numeric(5, 1), ["1.5", "2.1"], ["1.50", "2.55"]),
+    ],
+)
+def test_the_sweep_of_a_number_keeps_the_row_whose_key_is_that_number_with_other_zeros(
+    follow, old_type, old_keys, new_keys, is_new_consumer
+):
+    cluster = MemoryCluster()
+    cluster.carry(table(id=old_type, v="text"))
+    cluster.transact(*(insert(key, "old") for key in old_keys))
+    if not is_new_consumer:
+        follow(cluster)
+    rekey(cluster, table(id="numeric", v="text"), *(f"{key}\tnew" for key in new_keys))
+    follow(cluster)
+    assert follow.replica.rows("t") == [(Decimal("1.5"), "new"), (Decimal("2.55"), "new")]
+    assert follow.progress.consistent
+    assert not follow(cluster)
+
+
+def test_a_swept_number_comes_back_with_a_later_row_and_a_plain_one_calls_for_no_rebuild(follow):
+    cluster = MemoryCluster()
+    cluster.carry(described := table(id="numeric", v="text"))
+    cluster.transact(insert("10", "a"), insert("2.50", "a"))
+    rekey(cluster, described, "2.50\ta")
+    assert not any(isinstance(event, Rebuild) for event in follow(cluster))
+    rekey(cluster, described, "3\ta")
+    cluster.transact(insert("2.50", "again"))
+    follow(cluster)
+    assert follow.replica.rows("t") == [(Decimal("2.50"), "again"), (3, "a")]
 
 
 @pytest.mark.parametrize("was_rebuilt", [False, True])
