@@ -1,23 +1,29 @@
-"""`walferry.consumer` beside a bare Kafka client with `json.loads`, and what an idle mirror costs.
+"""`walferry.consumer` beside a bare Kafka client with `json.loads`.
 
-Both readers run in this process, and are compared by its processor time, their client's threads included.
+Both run in this process, and take turns to read one topic. Their CPU time includes their client's threads.
 """
 
 import json
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import confluent_kafka
 
-from benchmarks.bench import Bench, cpu_seconds
+from benchmarks.bench import Bench
 from benchmarks.contenders import Walferry
 from benchmarks.workloads import Workload
 from tests.support.daemon import Pipeline
-from tests.support.mirroring import MirrorProcess
 from walferry.consumer import Change, Consumer
 
-ROWS = Workload(2_000_000)
-IDLE_SECONDS = 15
+ROWS = Workload(1_000_000)
+TURNS = 3
+
+
+class Seconds(NamedTuple):
+    wall: float
+    cpu: float
 
 
 def reading(bench: Bench) -> None:
@@ -26,29 +32,25 @@ def reading(bench: Bench) -> None:
     workload = bench.scaled(ROWS)
     feeding = Walferry(bench.kafka, topic_partitions=3, consumer_metadata="true")
     with bench.database(workload) as db, feeding.pipeline(db, bench.job_name()) as pipeline:
-        pipeline.start()
+        daemon = pipeline.start()
         workload.fill(db)
         pipeline.drain(timeout=900)
-        ours, bare = (cpu_of(read, pipeline, workload.rows) for read in (read_typed, read_bare))
-        bench.record("consumer", Walferry.name, "typed rows, CPU per row, µs", ours / workload.rows * 1e6)
-        bench.record("consumer", Walferry.name, "times as fast as a bare client", bare / ours)
-        target = bench.postgres.create_database()
-        with MirrorProcess(pipeline, target.url) as mirror:
-            mirror.wait_until(lambda: mirror.status().get("caught_up"), "the mirror to catch up", 900)
-            time.sleep(IDLE_SECONDS / 2)  # for the work of starting to die down
-            before = cpu_seconds(mirror)
-            time.sleep(IDLE_SECONDS)
-            share = (cpu_seconds(mirror) - before) / IDLE_SECONDS
-        bench.record("consumer", Walferry.name, "an idle mirror, % of a core", share * 100)
-        target.drop()
+        daemon.stop()
+        turns = [timed(read, pipeline, workload.rows) for read in [read_typed, read_bare] * TURNS]
     bench.kafka.delete_topics([each for each in bench.kafka.topics() if each.startswith(f"{pipeline.name}.")])
+    ours, bare = (Seconds(*map(sum, zip(*turns[first::2], strict=True))) for first in (0, 1))
+    rows, record = workload.rows * TURNS, partial(bench.record, "consumer", Walferry.name)
+    record("typed rows, rows/s", rows / ours.wall)
+    record("typed rows, CPU per row, µs", ours.cpu / rows * 1e6)
+    record("times as fast as a bare client", bare.wall / ours.wall)
+    record("times less CPU than a bare client", bare.cpu / ours.cpu)
 
 
-def cpu_of(read: Callable[[Pipeline, int], int], pipeline: Pipeline, rows: int) -> float:
-    began = time.process_time()
+def timed(read: Callable[[Pipeline, int], int], pipeline: Pipeline, rows: int) -> Seconds:
+    began = Seconds(time.perf_counter(), time.process_time())
     if (count := read(pipeline, rows)) != rows:
         raise AssertionError(f"{count} rows were read, and not {rows}")
-    return time.process_time() - began
+    return Seconds(time.perf_counter() - began.wall, time.process_time() - began.cpu)
 
 
 def read_typed(pipeline: Pipeline, _rows: int) -> int:

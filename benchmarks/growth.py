@@ -65,11 +65,11 @@ def verify_renamed(bench: Bench) -> None:
 
 def verify_wrapped(bench: Bench) -> None:
     """The row lies inside another field, and the field that marks a delete follows it."""
-    _record_comparisons(bench, "verify-wrapped", transforms="wrap event")
+    _record_comparisons(bench, "verify-wrapped", 3_000_000, transforms="wrap event")
 
 
-def _record_comparisons(bench: Bench, scenario: str, **settings: object) -> None:
-    workload = bench.scaled(Workload(1_000_000))
+def _record_comparisons(bench: Bench, scenario: str, rows: int = 1_000_000, **settings: object) -> None:
+    workload = bench.scaled(Workload(rows))
     for walferry in bench.walferry("", **settings):
         for measure, value in _copy_and_compare(bench, walferry, workload).items():
             bench.record(scenario, walferry.name, f"{workload.rows:,} rows, {measure}", value)
