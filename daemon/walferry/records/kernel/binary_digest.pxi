@@ -39,6 +39,8 @@ cdef class BinaryHasher(RowHasher):
     ) except -1 nogil:
         cdef PyObject* branch
         cdef Cursor inner
+        if field.is_ignored:
+            return written.skip_value(scratch, data)
         if hashes[field.slot]:
             return False
         if not field.is_struct():

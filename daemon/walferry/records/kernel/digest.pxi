@@ -46,6 +46,7 @@ cdef class KnownField:
     cdef Py_ssize_t slot
     cdef int64_t placeholder  # its hash, or zero if it has none
     cdef bint holds_columns  # so that its unknown fields belong to the row
+    cdef bint is_ignored  # it lies beside a column, and says nothing of the row
 
     def __cinit__(self, bytes name not None, Py_ssize_t slot):
         self.name, self.parts, self.slot = name, (), slot
@@ -80,8 +81,13 @@ cdef class RowShape:
         cdef dict fields = {}
         slots = {path: slot for slot, path in enumerate(placeholders)}
         self.slots, self.is_envelope = len(placeholders) + 1, is_envelope
-        for path in ((), *known, *placeholders, *delete_gaps, *(delete_mark or ())[:1]):
+        needed = [(), *placeholders, *delete_gaps]
+        if delete_mark is not None:
+            needed.append(delete_mark[0])
+        for path in (*known, *needed):
             self.add(path, fields, slots)
+        for path in set(known).difference(needed):
+            (<KnownField>fields[path]).is_ignored = not (<KnownField>fields[path]).is_struct()
         for path, placeholder in placeholders.items():
             (<KnownField>fields[path]).placeholder = placeholder
             if path:

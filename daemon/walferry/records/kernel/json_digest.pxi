@@ -62,15 +62,23 @@ cdef bint put_string(Buffer out, Cursor* json) except -1 nogil:
             return False
 
 
-cdef bint put_word(Buffer out, Cursor* json, bint exact_numbers) except -1 nogil:
+cdef inline Cursor read_word(Cursor* json, bint* has_float_mark) noexcept nogil:
     """A number, true, false or null."""
-    cdef Cursor word = json[0]
+    cdef Cursor rest = json[0]  # a copy stays in registers
+    read_digit_run(&rest)
+    while c'a' <= peek(&rest) <= c'z' or peek(&rest) in (c'-', c'+', c'.', c'E'):
+        has_float_mark[0] |= peek(&rest) in (c'.', c'E', c'e')
+        rest.at += 1
+        read_digit_run(&rest)
+    cdef Cursor word = Cursor(json.at, rest.at)
+    json.at = rest.at
+    return word
+
+
+cdef bint put_word(Buffer out, Cursor* json, bint exact_numbers) except -1 nogil:
     cdef bint is_float = False
+    cdef Cursor word = read_word(json, &is_float)
     cdef double number
-    while at_digit(json) or c'a' <= peek(json) <= c'z' or peek(json) in (c'-', c'+', c'.', c'E'):
-        is_float |= peek(json) in (c'.', c'E', c'e')
-        json.at += 1
-    word.end = json.at
     if is_float and peek(&word) <= c'9' and not exact_numbers and left(&word) <= FLOAT_LENGTH:
         number = float_of(word, False)
         out.put_byte(c'.')
@@ -78,6 +86,15 @@ cdef bint put_word(Buffer out, Cursor* json, bint exact_numbers) except -1 nogil
     else:
         out.put_rest(word)
     return left(&word) > 0
+
+
+cdef inline bint is_punctuation(int token, Py_ssize_t depth) noexcept nogil:
+    """Outside any array or object, only an opening bracket belongs to a value."""
+    return token in (c'{', c'[') or (depth and token in (c'}', c']', c',', c':'))
+
+
+cdef inline int nesting_of(int token) noexcept nogil:
+    return (token in (c'{', c'[')) - (token in (c'}', c']'))
 
 
 cdef bint put_value(Buffer out, Cursor* json, bint exact_numbers) except -1 nogil:
@@ -91,12 +108,40 @@ cdef bint put_value(Buffer out, Cursor* json, bint exact_numbers) except -1 nogi
             if not put_string(out, json):
                 return False
             out.put_byte(END_OF_STRING)
-        elif token in (c'{', c'[') or (depth and token in (c'}', c']', c',', c':')):
-            depth += (token in (c'{', c'[')) - (token in (c'}', c']'))
+        elif is_punctuation(token, depth):
+            depth += nesting_of(token)
             out.put_byte(read_byte(json))
         elif not put_word(out, json, exact_numbers):
             return False
         if not depth:
+            return True
+
+
+cdef bint skip_value(Buffer scratch, Cursor* json) except -1 nogil:
+    """It takes what `put_value` takes, in half the time."""
+    cdef Cursor word, rest = json[0]
+    cdef Py_ssize_t depth = 0
+    cdef bint is_float = False
+    cdef int token
+    scratch.clear()
+    while True:
+        token = peek_token(&rest)
+        if accept(&rest, c'"'):
+            read_plain_run(&rest)
+            if not accept(&rest, c'"'):
+                json[0] = rest
+                if not put_string(scratch, json):
+                    return False
+                rest = json[0]
+        elif is_punctuation(token, depth):
+            depth += nesting_of(token)
+            rest.at += 1
+        else:
+            word = read_word(&rest, &is_float)
+            if not left(&word):
+                return False
+        if not depth:
+            json[0] = rest
             return True
 
 
@@ -152,17 +197,18 @@ cdef class JsonHasher(RowHasher):
 
     cdef bint read_envelope(self, Buffer scratch, Cursor* json, int64_t* hashes) except -1 nogil:
         """It stops after the rows, which are less than half of most envelopes."""
-        scratch.clear()
         hashes[self.shape.root.slot] = SOME_STRUCT
         return (
             accept_word(json, b'{"before":', 10)
-            and put_value(scratch, json, True)
+            and skip_value(scratch, json)
             and accept_word(json, b',"after":', 9)
             and self.read_field(scratch, json, self.after, hashes)
             and accept_word(json, b',"source":{"version":', 21)
         )
 
     cdef bint read_field(self, Buffer scratch, Cursor* json, KnownField field, int64_t* hashes) except -1 nogil:
+        if field.is_ignored:
+            return skip_value(scratch, json)
         if hashes[field.slot]:
             return False
         if not field.is_struct():
@@ -195,7 +241,7 @@ cdef class JsonHasher(RowHasher):
     cdef bint read_unknown(self, Buffer scratch, Cursor* json, KnownField owner, int64_t* hashes) except -1 nogil:
         """`scratch` has the field's name."""
         if not owner.holds_columns:
-            return put_value(scratch, json, True)
+            return skip_value(scratch, json)
         cdef int64_t value, name = hash_of(scratch.data, scratch.size)
         if not hash_json(scratch, json, self.exact_numbers, &value):
             return False
