@@ -155,7 +155,7 @@ class Fuzzer:
         return "converted"
 
     def _hash_damaged(self, stream, plan, value):
-        """The kernel reads whatever a topic holds, and must not take another row for this one."""
+        """The kernel reads whatever a topic holds, and must not take a row for another, or for a delete."""
         damaged = self._damaged(value)
         schemas = stream.registry.schemas
         known = schemas.texts.copy()
@@ -164,6 +164,9 @@ class Fuzzer:
         if digest == damaged_digest and digest not in (None, PRESENT):
             with suppress(ValueError):  # Python also reads the parts that are not compared
                 assert repr(plan.row(damaged)) == repr(plan.row(value))
+        elif damaged_digest is None:
+            with suppress(ValueError):
+                assert plan.row(damaged) is None
         schemas.texts = known  # remembering each made-up id would look like a leak
 
     def _bucket(self, keys, digests):

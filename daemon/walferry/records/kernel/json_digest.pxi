@@ -118,7 +118,7 @@ cdef bint put_value(Buffer out, Cursor* json, bint exact_numbers) except -1 nogi
 
 
 cdef bint skip_value(Buffer scratch, Cursor* json) except -1 nogil:
-    """It takes what `put_value` takes, in half the time."""
+    """It takes what `put_value` takes, and is faster since it copies nothing."""
     cdef Cursor word, rest = json[0]
     cdef Py_ssize_t depth = 0
     cdef bint is_float = False
