@@ -44,6 +44,7 @@ SCENARIOS = {
     "verify": growth.verify,
     **{f"verify-{name}": partial(growth.verify_registry_format, name) for name in REGISTRY_FORMATS},
     "verify-renamed": growth.verify_renamed,
+    "verify-wrapped": growth.verify_wrapped,
     "tables": growth.tables,
     "mirror": mirror.sinks,
     "mirror-history": mirror.history_and_verify,
@@ -57,7 +58,6 @@ ONLY_IF_NAMED = {
     "release-copy": throughput.release_copy,
     "release-tables": growth.release_tables,
     "mirror-large-transaction": mirror.large_transaction,
-    "verify-wrapped": growth.verify_wrapped,
 }
 KNOWN = SCENARIOS | ONLY_IF_NAMED
 
