@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import (
     backfill,
     consumer,
+    distance,
     faults,
     functions,
     growth,
@@ -52,6 +53,11 @@ SCENARIOS = {
     "consumer": consumer.reading,
     "pipelines": pipelines.cpu_per_row,
     "header": throughput.header,
+    "distant-stream": distance.stream,
+    "distant-copy": distance.first_copy,
+    "distant-toast": distance.toast,
+    "distant-latency": distance.latency,
+    "distant-tables": distance.small_tables,
 }
 ONLY_IF_NAMED = {
     "release": throughput.release,

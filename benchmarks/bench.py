@@ -15,9 +15,11 @@ from confluent_kafka.admin import NewTopic
 from benchmarks.contenders import Contender, Debezium, Walferry, drop_slot
 from benchmarks.report import Figure
 from benchmarks.workloads import Workload
-from tests.support.kafka import Kafka
+from tests.support.kafka import Kafka, listener_behind
+from tests.support.ports import free_port
 from tests.support.postgres import Database, Postgres
 from tests.support.process import Process
+from tests.support.proxy import Relay
 from tests.support.waiting import wait_until
 
 POSTGRES_SETTINGS = {
@@ -37,7 +39,9 @@ class Bench:
         self.scale = scale
         self.figures: list[Figure] = []
         self.postgres = cleanup.enter_context(Postgres(settings=POSTGRES_SETTINGS))
-        self.kafka = cleanup.enter_context(Kafka(jvm=KAFKA_JVM))
+        self.postgres_relay = cleanup.enter_context(Relay(self.postgres.port))
+        self.kafka_relay = cleanup.enter_context(Relay(free_port()))
+        self.kafka = cleanup.enter_context(Kafka(properties=listener_behind(self.kafka_relay), jvm=KAFKA_JVM))
         self._numbers = itertools.count()
         self._contenders = [
             Walferry(self.kafka),

@@ -10,6 +10,7 @@ from functools import cache
 from confluent_kafka import Producer
 
 from benchmarks.bench import Bench, Job, cpu_seconds, time_of
+from benchmarks.contenders import Contender
 from benchmarks.workloads import ORDER, Workload
 from tests.support.postgres import Database
 
@@ -21,22 +22,24 @@ ONE_ROW = Workload(1)
 
 
 def latency(bench: Bench) -> None:
+    for contender in bench.contenders() + bench.walferry(", at-least-once", delivery="at-least-once"):
+        for rank, delay in delay_percentiles(bench, contender).items():
+            bench.record("latency", contender.name, f"p{rank}{contender.note}, ms", delay)
+
+
+def delay_percentiles(bench: Bench, contender: Contender) -> dict[int, float]:
+    """The p50 and the p99 from commit to read, in milliseconds."""
     _warm_transactions(bench)
     count = max(200, round(TRANSACTIONS_PER_SECOND * LATENCY_SECONDS * bench.scale))
-    for contender in bench.contenders() + bench.walferry(", at-least-once", delivery="at-least-once"):
-        with (
-            bench.database(ONE_ROW) as db,
-            bench.job(db, bench.job_name(), ONE_ROW) as job,
-        ):
-            db.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [job.name])
-            ONE_ROW.fill(db)
-            with contender.running(db, job.name, copy=False) as process:
-                time_of(lambda job=job: job.end(committed=True), process)
-                delays = _delays(bench, db, job, count)
-                job.check_arrival(count + 1, process)
-        percentiles = statistics.quantiles(delays[-len(delays) // 2 :], n=100, method="inclusive")
-        for rank in (50, 99):
-            bench.record("latency", contender.name, f"p{rank}{contender.note}, ms", percentiles[rank - 1])
+    with bench.database(ONE_ROW) as db, bench.job(db, bench.job_name(), ONE_ROW) as job:
+        db.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [job.name])
+        ONE_ROW.fill(db)
+        with contender.running(db, job.name, copy=False) as process:
+            time_of(lambda: job.end(committed=True), process)
+            delays = _delays(bench, db, job, count)
+            job.check_arrival(count + 1, process)
+    percentiles = statistics.quantiles(delays[-len(delays) // 2 :], n=100, method="inclusive")
+    return {rank: percentiles[rank - 1] for rank in (50, 99)}
 
 
 @cache

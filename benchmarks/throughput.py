@@ -78,10 +78,10 @@ def release_copy(bench: Bench) -> None:
         return
     pair = [*present, Release(bench.kafka, "the release")]
     workload = bench.scaled(Workload(1_000_000))
-    with _filled_database(bench, workload) as db:
+    with filled_database(bench, workload) as db:
         for contender in [*pair, *reversed(pair)] * 4:
             with bench.job(db, bench.job_name(), workload) as job:
-                result = _copy(db, job, workload, contender)
+                result = timed_copy(db, job, workload, contender)
             bench.record("release-copy", result.contender, f"rows/s, {result.note}", result.rate)
 
 
@@ -166,10 +166,10 @@ def ten_times(bench: Bench) -> None:
 
 def snapshot(bench: Bench) -> None:
     workload = bench.scaled(COPY)
-    with _filled_database(bench, workload) as db:
+    with filled_database(bench, workload) as db:
         for contender in bench.contenders():
             with bench.job(db, bench.job_name(), workload) as job:
-                result = _copy(db, job, workload, contender)
+                result = timed_copy(db, job, workload, contender)
             bench.record("snapshot", contender.name, "rows/s", result.rate)
             _record_cores(bench, "snapshot", result)
             if isinstance(contender, Walferry):  # the JVMs' peaks date from earlier scenarios
@@ -179,7 +179,7 @@ def snapshot(bench: Bench) -> None:
 
 
 @contextmanager
-def _filled_database(bench: Bench, workload: Workload) -> Iterator[Database]:
+def filled_database(bench: Bench, workload: Workload) -> Iterator[Database]:
     with bench.database(workload) as db:
         workload.fill(db)
         db.execute("VACUUM")  # or the first reader would pay for setting the hint bits
@@ -187,7 +187,7 @@ def _filled_database(bench: Bench, workload: Workload) -> Iterator[Database]:
         yield db
 
 
-def _copy(db: Database, job: Job, workload: Workload, contender: Contender) -> Result:
+def timed_copy(db: Database, job: Job, workload: Workload, contender: Contender) -> Result:
     with contender.running(db, job.name, copy=True) as process:
         time_of(lambda: job.end(committed=False) >= workload.rows // 10, process)
         done = job.end(committed=False)

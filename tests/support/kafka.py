@@ -19,6 +19,7 @@ from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 from tests.support.fetch import java, maven_libs
 from tests.support.ports import free_port
 from tests.support.process import Process
+from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 VERSION = "4.4.0"
@@ -40,6 +41,16 @@ PROPERTIES = {
 
 def kafka_libs() -> Path:
     return maven_libs("kafka", [f"org.apache.kafka:kafka_2.13:{VERSION}", "org.slf4j:slf4j-simple:1.7.36"])
+
+
+def listener_behind(proxy: Proxy) -> dict[str, str]:
+    """The properties of a second listener for a single broker, whose clients never go around the proxy."""
+    own, controller = "PLAINTEXT://127.0.0.1:{port}", "CONTROLLER://127.0.0.1:{controller_port}"
+    return {
+        "listeners": f"{own},{controller},PROXIED://127.0.0.1:{proxy.target[1]}",
+        "advertised.listeners": f"{own},PROXIED://127.0.0.1:{proxy.port}",
+        "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,PROXIED:PLAINTEXT",
+    }
 
 
 @dataclass(frozen=True)
