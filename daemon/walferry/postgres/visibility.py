@@ -18,9 +18,7 @@ _XIDS = 1 << 32
 Writers = dict[int, OpenTransaction]
 """Unfinished transactions, by id."""
 
-LONGEST_POLL_SECONDS = 0.1
-"""A wait for a commit is reported once its polls are this far apart. Shorter ones happen all the time."""
-
+_LONGEST_PAUSE_SECONDS = 0.1
 _MOST_NAMED_COMMITS = 10
 
 
@@ -65,22 +63,31 @@ def current_snapshot(connection: Connection) -> XidSnapshot:
     return XidSnapshot.parse(text)
 
 
-def invisible_commits(activity: str, xids: Iterable[int], table: str = "") -> Wait:
-    """The wait for commits that have been streamed, and that no snapshot sees yet."""
-    commits = tuple(OpenTransaction(xid=xid) for xid in sorted(xids)[:_MOST_NAMED_COMMITS])
-    fix = "restore the synchronous standby that the commit is waiting for"
-    return Wait(activity, "a snapshot that sees what is published", table, commits, fix)
+class VisibilityWait:
+    """The growing pauses between looks for commits that have been streamed, and that no snapshot sees yet."""
+
+    def __init__(self, watchdog: Watchdog, activity: str, table: str = "") -> None:
+        self._watchdog, self._activity, self._table = watchdog, activity, table
+        self._seconds = 0.001
+
+    def pause(self, unseen: Iterable[int]) -> None:
+        """The wait is reported once its pauses are at their longest. Shorter ones happen all the time."""
+        self._watchdog.beat("waiting for a commit to become visible")
+        self._seconds = min(self._seconds * 2, _LONGEST_PAUSE_SECONDS)
+        if self._seconds == _LONGEST_PAUSE_SECONDS:
+            commits = tuple(OpenTransaction(xid=xid) for xid in sorted(unseen)[:_MOST_NAMED_COMMITS])
+            fix = "restore the synchronous standby that the commit is waiting for"
+            self._watchdog.waits.note(
+                Wait(self._activity, "a snapshot that sees what is published", self._table, commits, fix)
+            )
+        self._watchdog.sleep(self._seconds)
 
 
 def await_visible(connection: Connection, xids: Iterable[int], watchdog: Watchdog) -> None:
     """For streamed transactions only. On a standby it returns at once, as they have been replayed."""
-    delay = 0.001
+    wait = VisibilityWait(watchdog, "reading")
     while xids := current_snapshot(connection).unseen(xids):
-        watchdog.beat("waiting for a commit to become visible")
-        delay = min(delay * 2, LONGEST_POLL_SECONDS)
-        if delay == LONGEST_POLL_SECONDS:
-            watchdog.waits.note(invisible_commits("reading", xids))
-        watchdog.sleep(delay)
+        wait.pause(xids)
 
 
 def open_writers(connection: Connection, leaves: Mapping[int, Iterable[int]]) -> dict[int, Writers]:

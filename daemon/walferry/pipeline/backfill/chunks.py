@@ -17,7 +17,7 @@ from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.scanning import Chunk, ChunkLimits, ChunkSizer, ConditionFailed, Scanner
-from walferry.postgres.visibility import LONGEST_POLL_SECONDS, XidSnapshot, invisible_commits
+from walferry.postgres.visibility import VisibilityWait, XidSnapshot
 from walferry.records import CopiedRows
 from walferry.replication.publications import Leaf
 from walferry.watchdog import Watchdog
@@ -179,7 +179,8 @@ class ChunkReads:
 
     def _take_snapshot(self, scanner: Scanner, request: ChunkRequest) -> ReadMoment:
         """A commit is streamed before it is visible, and can wait for a synchronous standby in between."""
-        connection, delay = scanner.connection, 0.001
+        connection = scanner.connection
+        wait = VisibilityWait(self._watchdog, "copying", request.table.definition.name)
         while True:
             before = server.wal_mark(connection) if self._on_standby else 0
             snapshot = scanner.begin()
@@ -188,11 +189,7 @@ class ChunkReads:
             if not unseen and not (self._on_standby and request.needs_exact_cut and before != lsn):
                 break
             scanner.end()
-            delay = min(delay * 2, LONGEST_POLL_SECONDS)
-            if delay == LONGEST_POLL_SECONDS:
-                self._watchdog.waits.note(invisible_commits("copying", unseen, request.table.definition.name))
-            self._watchdog.beat("waiting for a commit to become visible")
-            self._watchdog.sleep(delay)
+            wait.pause(unseen)
         if server.wal_end(connection) < lsn:
             with self._pool.connection() as other:  # this one's transaction must stay open
                 server.hasten_flush(other, lsn)
