@@ -4,6 +4,9 @@ A lock that is taken after a savepoint goes when that savepoint is rolled back, 
 So each chunk is read under a lock of its own, and a queued ALTER waits for one chunk. The price is that
 the table can change between the snapshot and the lock, which every lock therefore checks.
 
+The lock, that check, the COPY and the rollback are one command, so that a chunk costs one round trip. No row
+is taken before the check has passed.
+
 A chunk is a range of tuple ids. Pages do not bound bytes, since any amount of TOASTed data can stand behind
 one page. So a chunk is also limited in rows and in bytes, and can end in the middle of a page.
 
@@ -16,10 +19,14 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 
 import psycopg
 from psycopg import errors, sql
+from psycopg.adapt import Transformer
 from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
 
 from walferry.errors import SetupError
 from walferry.health.facts import Wait
@@ -29,7 +36,7 @@ from walferry.postgres.failures import naming_table
 from walferry.postgres.server import flush_at_commit
 from walferry.postgres.visibility import XidSnapshot, current_snapshot, lockers_of
 from walferry.replication import copy_data
-from walferry.replication.copying import TIDS_IN_A_PAGE, copy_lines, select_rows
+from walferry.replication.copying import CHUNK_BYTES, TIDS_IN_A_PAGE, select_rows
 from walferry.replication.publications import Leaf, PlannedTable
 from walferry.watchdog import Watchdog
 
@@ -46,6 +53,8 @@ _MOST_PAGES = 1024  # after a stretch of empty pages, the next ones may be full
 Ranges = tuple[tuple[int, int], ...]
 
 _IN_TRANSACTION = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+_POLL_SECONDS = 0.2
+_UNLOCK = "ROLLBACK TO unlocked"
 _CONDITION_SECONDS = 10  # for one chunk: a user's condition may not hold its lock for long
 # An index would give the rows in another order than their tuple ids, by which a chunk is cut.
 _IN_PHYSICAL_ORDER = "SET LOCAL enable_indexscan = off; SET LOCAL enable_bitmapscan = off"
@@ -190,15 +199,17 @@ class Scanner:
         self._watchdog = watchdog
         self._has_ranges = scans_ranges(connection)
         self._unfinished: tuple[Chunk, Iterator[list[memoryview]]] | None = None
+        self._has_savepoint = False
 
     def begin(self, exported: str | None = None, *, patient: bool = False) -> XidSnapshot:
         """A `patient` reader sits out an ordinary ALTER, instead of giving up at once."""
-        self.connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        statements = ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"]
         if exported:
-            self.connection.execute(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(exported))
+            statements.append(f"SET TRANSACTION SNAPSHOT {sql.quote(exported, self.connection)}")
         if patient:
-            self.connection.execute("SET LOCAL lock_timeout = '10s'")
-        return current_snapshot(self.connection)
+            statements.append("SET LOCAL lock_timeout = '10s'")
+        self._has_savepoint = False
+        return current_snapshot(self.connection, after=statements)
 
     def end(self) -> None:
         self._unfinished = None
@@ -218,35 +229,30 @@ class Scanner:
             if self._unfinished:
                 chunk = self._go_on(*self._unfinished, limits)
             elif self._has_ranges:
-                chunk = self._read_range(self._lock(source, leaf, limits.tids), source, leaf, limits, where)
+                chunk = self._read_range(source, leaf, limits, where)
             else:
-                empty = self._lock(source, leaf, range(0))
-                query = select_matching(self.connection, source.published, leaf, None, where)
-                chunk = self._go_on(empty, copy_lines(self.connection, query), limits)
-        if not self._unfinished:
-            self.connection.execute("ROLLBACK TO leaf; RELEASE leaf")
+                rows = _select_matching(source.published, leaf, None, where)
+                chunk = self._go_on(*self._copy(source, leaf, rows, where), limits)
         return replace(chunk, seconds=time.monotonic() - started)
 
-    def _read_range(
-        self, empty: Chunk, source: SourceTable, leaf: Leaf, limits: ChunkLimits, where: str | None
-    ) -> Chunk:
-        if not empty.pages:
-            return empty
-        self.connection.execute(f"SAVEPOINT copying; {self._settings_for(source, where)}")
-        query = select_matching(self.connection, source.published, leaf, limits.tids, where)
-        limited = query + sql.SQL(" LIMIT {}").format(limits.rows)
-        lines, size, is_over = self._take(copy_lines(self.connection, limited), limits)
-        if is_over and len(lines) < limits.rows:
-            return replace(empty, lines=lines, size=size)
-        copy_data.abandon_command(self.connection)
-        self.connection.execute(f"ROLLBACK TO copying; {self._settings_for(source, where)}")
-        query = select_matching(
-            self.connection, replace(source.published, columns=("ctid",)), leaf, limits.tids, where
+    def _read_range(self, source: SourceTable, leaf: Leaf, limits: ChunkLimits, where: str | None) -> Chunk:
+        published = source.published
+        rows = _select_matching(published, leaf, limits.tids, where) + sql.SQL(" LIMIT {}").format(
+            limits.rows
         )
+        empty, copy = self._copy(source, leaf, rows, where)
+        lines, size, is_over = self._take(copy, limits)
         stop = limits.tids.stop
-        for (ctid,) in self.connection.execute(query + sql.SQL(" OFFSET {} LIMIT 1").format(len(lines))):
-            page, offset = map(int, ctid.strip("()").split(","))
-            stop = page * TIDS_IN_A_PAGE + offset
+        if not is_over:
+            copy_data.abandon_command(self.connection)
+            self.connection.execute(_UNLOCK)
+        if not is_over or len(lines) == limits.rows:
+            tids = _select_matching(replace(published, columns=("ctid",)), leaf, limits.tids, where)
+            next_tid = tids + sql.SQL(" OFFSET {} LIMIT 1").format(len(lines))
+            _, copy = self._copy(source, leaf, next_tid, where)
+            for line in chain.from_iterable(copy):
+                page, offset = map(int, bytes(line).strip(b"()\n").split(b","))
+                stop = page * TIDS_IN_A_PAGE + offset
         return replace(empty, tids=range(limits.tids.start, stop), lines=lines, size=size)
 
     def _go_on(self, empty: Chunk, copy: Iterator[list[memoryview]], limits: ChunkLimits) -> Chunk:
@@ -271,43 +277,65 @@ class Scanner:
                 return lines, size, False
         return lines, size, True
 
-    def _settings_for(self, source: SourceTable, where: str | None) -> str:
-        timeout = f"; SET LOCAL statement_timeout = '{_CONDITION_SECONDS}s'" if where else ""
-        return _IN_PHYSICAL_ORDER + timeout if where or source.published.row_filter else ""
+    def _settings_for(self, source: SourceTable, where: str | None) -> Iterator[str]:
+        if self._has_ranges and (where or source.published.row_filter):
+            yield _IN_PHYSICAL_ORDER
+        if self._has_ranges and where:
+            yield f"SET LOCAL statement_timeout = '{_CONDITION_SECONDS}s'"
+        if where:
+            yield _TO_OWN_PATH
 
-    def _lock(self, source: SourceTable, leaf: Leaf, tids: range) -> Chunk:
-        """Gives an empty chunk. A query takes the lock, since LOCK TABLE needs a right to every column."""
-        published = source.published
-        probe = sql.SQL("SAVEPOINT leaf; " + _PROBE).format(
+    def _copy(
+        self, source: SourceTable, leaf: Leaf, query: sql.Composed, where: str | None
+    ) -> tuple[Chunk, Iterator[list[memoryview]]]:
+        """Gives an empty chunk, and the query's lines. The leaf is locked until the server has sent them."""
+        published, pgconn = source.published, self.connection.pgconn
+        # A query takes the lock, since LOCK TABLE needs a right to every column.
+        probe = sql.SQL(_PROBE).format(
             rows=select_rows(published, leaf),
             name=sql.Identifier(leaf.schema, leaf.name).as_string(self.connection),
             leaf=leaf.oid,
             root=published.oid,
             columns=list(published.columns),
         )
+        copy = sql.SQL("COPY ({}) TO STDOUT").format(query)
+        statements = [probe, *map(sql.SQL, self._settings_for(source, where)), copy, sql.SQL(_UNLOCK)]
+        if not self._has_savepoint:
+            statements.insert(0, sql.SQL("SAVEPOINT unlocked"))
+            self._has_savepoint = True
+        copy_data.send_command(pgconn, sql.SQL("; ").join(statements).as_bytes(self.connection))
+        empty = self._check_probe(source, leaf)
+        self._next_result(ExecStatus.COPY_OUT)
+        return empty, iter(partial(copy_data.read_copy_data, pgconn, _POLL_SECONDS, CHUNK_BYTES), None)
+
+    def _next_result(self, status: ExecStatus) -> PGresult:
+        """The server holds back its answers until the first rows, which a filter can delay for long."""
+        return copy_data.await_result(self.connection.pgconn, status, self._watchdog.check)
+
+    def _check_probe(self, source: SourceTable, leaf: Leaf) -> Chunk:
         with reading_table():
             try:
-                cursor = self.connection.execute(probe)
+                columns = self._next_result(ExecStatus.TUPLES_OK)
+                facts = self._next_result(ExecStatus.TUPLES_OK)
             except errors.LockNotAvailable:
                 self.end()
                 if wait := lock_wait(self.connection, source):
                     self._watchdog.waits.note(wait)
                 raise
-        cursor.nextset()
-        result = cursor.pgresult
-        found = [(result.ftype(n), result.ftablecol(n)) for n in range(result.nfields)] if result else []
-        cursor.nextset()
-        if (row := cursor.fetchone()) is None:
+        if not facts.ntuples:
             raise TableUnavailable("it was dropped, and another table has its name")
-        filenode, filenode_now, oid_now, pages, leaf_numbers, root_numbers = row
+        loader = Transformer(self.connection)
+        loader.set_pgresult(facts)
+        filenode, filenode_now, oid_now, pages, leaf_numbers, root_numbers = loader.load_row(0, tuple)
+        found = [(columns.ftype(n), columns.ftablecol(n)) for n in range(columns.nfields)]
         # Names alone would not do: two columns can swap theirs, and one of them may be hidden.
         expected = list(zip((column.type.oid for column in source.table.columns), leaf_numbers, strict=False))
-        planned = [source.definition.attributes[name].number for name in published.columns]
+        planned = [source.definition.attributes[name].number for name in source.published.columns]
         if oid_now != leaf.oid or found != expected or root_numbers != planned:
             raise TableUnavailable("it was altered")
         if filenode != filenode_now:
             raise TableUnavailable("it was rewritten, and would read as empty")
-        return Chunk(leaf.oid, filenode, pages, tids, [], 0, 0)
+        return Chunk(leaf.oid, filenode, pages, range(0), [], 0, 0)
 
 
 class ConditionFailed(Exception):
@@ -317,14 +345,9 @@ class ConditionFailed(Exception):
         super().__init__(f"--where failed with {type(error).__name__} (SQLSTATE {error.sqlstate})")
 
 
-def select_matching(
-    connection: Connection, table: PlannedTable, leaf: Leaf, tids: range | None, where: str | None
-) -> sql.Composed:
-    """The query for the rows that meet a checked condition. It must come next in the open transaction."""
-    if not where:
-        return select_rows(table, leaf, tids)
-    connection.execute(_TO_OWN_PATH)
-    return select_rows(table, leaf, tids, f"{_BACK_TO_OUR_PATH} AND ({where}\n)")
+def _select_matching(table: PlannedTable, leaf: Leaf, tids: range | None, where: str | None) -> sql.Composed:
+    """The query for the rows that meet a checked condition. It must come right after `_TO_OWN_PATH`."""
+    return select_rows(table, leaf, tids, f"{_BACK_TO_OUR_PATH} AND ({where}\n)" if where else None)
 
 
 def check_condition(connection: Connection, source: SourceTable, where: str) -> None:

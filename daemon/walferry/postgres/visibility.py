@@ -58,8 +58,9 @@ class XidSnapshot:
         return " AND ".join(conditions)
 
 
-def current_snapshot(connection: Connection) -> XidSnapshot:
-    [(text,)] = connection.execute("SELECT pg_current_snapshot()::text")
+def current_snapshot(connection: Connection, after: Iterable[str] = ()) -> XidSnapshot:
+    """The statements `after` which it is taken share its round trip."""
+    [(text,)] = connection.execute("; ".join([*after, "SELECT pg_current_snapshot()::text"])).set_result(-1)
     return XidSnapshot.parse(text)
 
 

@@ -7,6 +7,8 @@ end or the error in libpq.
 
 import select
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import psycopg
@@ -19,6 +21,7 @@ ANSWER_SECONDS = 30.0
 
 BATCH_BYTES = 1 << 20
 
+_CHECK_SECONDS = 0.2
 _COPYING = (ExecStatus.COPY_IN, ExecStatus.COPY_OUT, ExecStatus.COPY_BOTH)
 
 
@@ -85,6 +88,21 @@ def wait_for_result(pgconn: PGconn, deadline: float | None) -> bool:
             return False
         pgconn.consume_input()
     return True
+
+
+def await_result(pgconn: PGconn, status: ExecStatus, check: Callable[[], None]) -> PGresult:
+    """Skips to the command's next result of this kind. While it waits, it keeps calling `check`."""
+    while True:
+        while not wait_for_result(pgconn, time.monotonic() + _CHECK_SECONDS):
+            check()
+        if (result := pgconn.get_result()) is None:
+            raise psycopg.OperationalError("the command ended without the result that was expected")
+        if result.status == status:
+            return result
+        if result.status == ExecStatus.FATAL_ERROR:
+            with suppress(psycopg.OperationalError):  # a server that exits hangs up after saying why
+                read_results(pgconn, ANSWER_SECONDS)
+            raise error_from_result(result)
 
 
 def send_copy_data(pgconn: PGconn, payload: bytes) -> None:

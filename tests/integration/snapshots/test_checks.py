@@ -197,7 +197,7 @@ def test_a_migration_does_not_wait_for_the_end_of_a_check(pipeline, db):
     daemon = pipeline.start(**OFTEN, snapshot_rows_per_second=1000)
     scanning = """
         SELECT FROM pg_stat_activity WHERE datname = current_database()
-           AND query ~ '^(COPY|ROLLBACK TO leaf)' AND xact_start < now() - interval '1 s'
+           AND query ~ 'FROM ONLY' AND xact_start < now() - interval '1 s'
     """
     daemon.wait_until(lambda: db.rows(scanning), "a scan of half a minute")
     db.execute("SET LOCAL lock_timeout = '10s'; ALTER TABLE t ADD later int")

@@ -104,6 +104,9 @@ class Chunks(Reads):
     def release(self, held):
         held.session = None
 
+    def release_exported(self):
+        """Each of its chunks has a session of its own."""
+
     def _read(self, request, held):
         postgres, random = self._postgres, self._world.random
         if held.session is None:

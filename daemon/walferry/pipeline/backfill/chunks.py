@@ -3,6 +3,7 @@
 A chunk is a range of one leaf's pages. The worker also converts its rows.
 """
 
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -129,6 +130,9 @@ class ChunkReads:
     ) -> None:
         self._workers, self._pool, self._topics, self._registry = workers, pool, topics, registry
         self._watchdog, self._on_standby = watchdog, on_standby
+        self._spares: list[HeldSnapshot] | None = []
+        """The first copy's sessions that no job is using. None once that copy is over."""
+        self._spares_lock = threading.Lock()
 
     def read(self, request: ChunkRequest, held: HeldSnapshot | None) -> Future[ChunkResult]:
         return self._workers.submit(
@@ -139,21 +143,53 @@ class ChunkReads:
         """No job may be using it."""
         self._workers.finally_run(partial(self._end, held))
 
+    def release_exported(self) -> None:
+        """The first copy is over, although a job that it has abandoned may still be running."""
+        with self._spares_lock:
+            spares, self._spares = self._spares or [], None
+        for spare in spares:
+            self.release(spare)
+
     def _read(self, request: ChunkRequest, held: HeldSnapshot | None) -> ChunkResult:
-        own = held or HeldSnapshot()
-        try:
-            scanner, moment = own.session or self._begin(request, own)
+        if held:
+            scanner, moment = held.session or self._begin(request, held)
             chunk = self._scan(scanner, request)
-            if not held and not request.exported:
-                scanner.commit()
-                if self._on_standby:  # which shows a commit a moment before its position moves past it
-                    moment = replace(moment, lsn=server.wal_mark(scanner.connection))
-        finally:
-            if not held:
-                self._end(own)
+        elif request.exported:
+            chunk, moment = self._read_exported(request)
+        else:
+            chunk, moment = self._read_anew(request)
         if self._registry and (chunk.lines or moment.topic_has_records):
             self._registry.register(request.table.plan)
         return converted(request, chunk, moment)
+
+    def _read_exported(self, request: ChunkRequest) -> tuple[Chunk, ReadMoment]:
+        """The session is kept for the next chunk of any table, which then costs only one round trip."""
+        with self._spares_lock:
+            spare = self._spares.pop() if self._spares else HeldSnapshot()
+        try:
+            scanner, moment = spare.session or self._begin(request, spare)
+            chunk = self._scan(scanner, request)
+        except Exception:
+            self._end(spare)
+            raise
+        with self._spares_lock:
+            if self._spares is not None:
+                self._spares.append(spare)
+                return chunk, moment
+        self._end(spare)
+        return chunk, moment
+
+    def _read_anew(self, request: ChunkRequest) -> tuple[Chunk, ReadMoment]:
+        own = HeldSnapshot()
+        try:
+            scanner, moment = self._begin(request, own)
+            chunk = self._scan(scanner, request)
+            scanner.commit()
+            if self._on_standby:  # which shows a commit a moment before its position moves past it
+                moment = replace(moment, lsn=server.wal_mark(scanner.connection))
+        finally:
+            self._end(own)
+        return chunk, moment
 
     def _scan(self, scanner: Scanner, request: ChunkRequest) -> Chunk:
         try:

@@ -370,6 +370,7 @@ class Copies:
             if backfill.exported and oid not in self._active:
                 self._start_over(oid)
         if not any(backfill.exported for backfill in self._turns.values()):
+            self._reads.release_exported()
             self._first.release()
             self._first = None
 
