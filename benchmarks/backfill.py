@@ -1,19 +1,24 @@
 """A large table is copied again or checked, while another table's changes are timed from commit to read."""
 
 import json
+import os
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+
+import psutil
 
 from benchmarks.bench import Bench, Job, peak_megabytes, time_of
 from benchmarks.contenders import Walferry
 from benchmarks.workloads import ORDERS, Workload
 from tests.support.daemon import Pipeline
 from tests.support.postgres import Database
+from tests.support.process import Process
 
 TRANSACTIONS_PER_SECOND = 100
 KEYED = Workload(2_000_000)
@@ -42,18 +47,20 @@ def backfill(bench: Bench) -> None:
             with _copying(bench, walferry, workload, "(id serial PRIMARY KEY)") as (pipeline, job):
                 first = _copy_rate(pipeline, workload.rows, 0)
                 pipeline.drain()
-                with _changing(bench, pipeline, job) as delays:
-                    asking = pipeline.command("snapshot", "t0")
-                    assert asking.returncode == 0, asking.stderr
-                    began, again = time.time(), _copy_rate(pipeline, workload.rows, workload.rows)
-                    ended = time.time()
+                again, p99 = _copy_again(bench, pipeline, job, workload.rows)
                 figures = {
                     "first copy, rows/s": first,
                     "again, rows/s": again,
                     "again, % of the first": 100 * again / first,
-                    "another table's p99, ms": delays.p99(began, ended),
+                    "another table's p99, ms": p99,
                     "peak memory, MB": peak_megabytes(pipeline.daemon.pid),
                 }
+                if kind == "keyed":
+                    pipeline.drain()
+                    with _slowed(pipeline):
+                        rate, p99 = _copy_again(bench, pipeline, job, workload.rows * 3 // 4)
+                    figures["on a slow host, rows/s"] = rate
+                    figures["on a slow host, another table's p99, ms"] = p99
             for measure, value in figures.items():
                 bench.record("backfill", walferry.name, f"{kind}, {measure}", value)
 
@@ -92,7 +99,32 @@ def _copying(
             yield pipeline, job
 
 
-def _copy_rate(pipeline: Pipeline, rows: int, earlier: int) -> float:
+def _copy_again(bench: Bench, pipeline: Pipeline, job: Job, rows: int) -> tuple[float, float]:
+    """Gives the rate of a backfill until it has copied this many rows, and the other table's p99."""
+    earlier = pipeline.daemon.metric("walferry_records_total", op="r")
+    with _changing(bench, pipeline, job) as delays:
+        asking = pipeline.command("snapshot", "t0")
+        assert asking.returncode == 0, asking.stderr
+        began, rate = time.time(), _copy_rate(pipeline, rows, earlier)
+        ended = time.time()
+    return rate, delays.p99(began, ended)
+
+
+@contextmanager
+def _slowed(pipeline: Pipeline) -> Iterator[None]:
+    """From now on the daemon has one core, which it shares with a busy loop until the block ends."""
+    core = {min(os.sched_getaffinity(0))}
+    busy_loop = Process([sys.executable, "-c", "while True: pass"], pipeline.folder / "busy.log")
+    try:
+        for thread in (busy_loop.pid, *(each.id for each in psutil.Process(pipeline.daemon.pid).threads())):
+            with suppress(ProcessLookupError):  # it has just ended
+                os.sched_setaffinity(thread, core)
+        yield
+    finally:
+        busy_loop.kill()
+
+
+def _copy_rate(pipeline: Pipeline, rows: int, earlier: float) -> float:
     def copied() -> float:
         return pipeline.daemon.metric("walferry_records_total", op="r") - earlier
 
