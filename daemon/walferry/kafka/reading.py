@@ -17,7 +17,6 @@ __all__ = ["Message", "TopicReader", "UncommittedReader", "read_small_topics"]
 _PATIENCE_SECONDS = 120  # a dead producer's open transaction must time out within it
 _QUIET_SECONDS = 0.5
 _FEW_RECORDS = 1000
-_SMALL_TOPICS_BYTES = 32 << 20
 _SMALL_TOPICS_SECONDS = 2
 _NEEDLESS = (KafkaError.GROUP_AUTHORIZATION_FAILED,)  # we join no group
 
@@ -135,7 +134,9 @@ class UncommittedReader:
             consumer.close()
 
 
-def read_small_topics(clients: Clients, layouts: Mapping[str, Layout]) -> dict[str, list[Message]]:
+def read_small_topics(
+    clients: Clients, layouts: Mapping[str, Layout], most_bytes: int
+) -> dict[str, list[Message]]:
     """All the records of those topics that have few, with one consumer and a few requests for all of them.
 
     A topic is left out if its records turn out large, or if an open transaction hides its end for long.
@@ -148,7 +149,7 @@ def read_small_topics(clients: Clients, layouts: Mapping[str, Layout]) -> dict[s
     size, progressed = 0, time.monotonic()
     with closing(clients.consumer(10)) as consumer:
         consumer.assign([TopicPartition(name, number, 0) for name, number in unread])
-        while unread and size < _SMALL_TOPICS_BYTES and time.monotonic() - progressed < _SMALL_TOPICS_SECONDS:
+        while unread and size < most_bytes and time.monotonic() - progressed < _SMALL_TOPICS_SECONDS:
             for message in consumer.consume(100, 0.01):
                 name, number, error = message.topic() or "", message.partition() or 0, message.error()
                 progressed = time.monotonic()

@@ -1,6 +1,7 @@
 """Models of the workers that read tables and topics. Each takes the steps that its real one takes in SQL."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from tests.unit.simulation.catalog import denied
@@ -154,6 +155,37 @@ class Comparisons(Reads):
     def open(self, table, *, depth, truncated_order, budget=None):
         return Comparison(self._world, self._lanes, table, depth)
 
+    def open_small_tables(self):
+        return SmallTables(self._world, self._lanes)
+
+
+class SmallTables(Reads):
+    """Stands in for `SmallTablesRead`. Any table may turn out too large for it."""
+
+    bytes_read = 0
+
+    def equal(self, candidates, budget):
+        return self._lanes.start("sweep", self._equal(candidates))
+
+    def close(self):
+        """Its job runs on."""
+
+    def _equal(self, candidates):
+        small = [each for each in candidates if self._world.random.random() < 0.5]
+        comparisons = {
+            each.plan.table.oid: Comparison(self._world, self._lanes, each, "values") for each in small
+        }
+        for comparison in comparisons.values():
+            comparison.fold_topic()
+        yield
+        snapshot, equal = self._postgres.snapshot(), {}
+        for oid, comparison in comparisons.items():
+            yield
+            with suppress(TableUnavailable):
+                if not comparison.differs_under(snapshot):
+                    equal[oid] = 0
+        return equal
+
 
 class Comparison(Reads):
     """Stands in for `SweepRead`, around the real `Differences`."""
@@ -225,19 +257,26 @@ class Comparison(Reads):
     def close(self):
         """Its jobs run on, and the end of the run closes its scratch space."""
 
-    def _compare(self):
+    def fold_topic(self):
+        self._differences.add_records(*self._read_topic())
+
+    def differs_under(self, snapshot):
         postgres, differences = self._postgres, self._differences
-        heap = postgres.heaps[self._plan.table.oid]
-        differences.add_records(*self._read_topic())
-        yield from _await_visible(postgres, postgres.writers(heap))
+        file = _locked_file(postgres, postgres.heaps[self._plan.table.oid], snapshot)
+        records = self._plan.copied(_lines(file.seen_by(snapshot.sees)), 0, limited=False)
+        differences.add_rows([each[1] for each in records], [self._digest(each[2]) for each in records])
+        differences.compare()
+        return differences.count() > 0
+
+    def _compare(self):
+        postgres = self._postgres
+        self.fold_topic()
+        yield from _await_visible(postgres, postgres.writers(postgres.heaps[self._plan.table.oid]))
         snapshot, lsn = postgres.snapshot(), postgres.lsn
         yield
-        lines = _lines(_locked_file(postgres, heap, snapshot).seen_by(snapshot.sees))
-        records = self._plan.copied(lines, 0, limited=False)
-        differences.add_rows([each[1] for each in records], [self._digest(each[2]) for each in records])
+        differs = self.differs_under(snapshot)
         postgres.flush()
-        differences.compare()
-        return lsn, differences.count() > 0
+        return lsn, differs
 
     def _read_topic(self):
         records, self._offset, entries = self._topic.kept(self._offset), len(self._topic.records), []

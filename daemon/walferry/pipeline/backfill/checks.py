@@ -7,9 +7,13 @@ partition's history along, so that is left to an operator. `check_schedule.py` d
 A difference is real only if nothing else explains it. So a check counts only if its table's state has stayed
 as it was until two things have happened: the stream has passed the scan, and the catalog has been read
 since. Any migration, TRUNCATE or pause that the scan could have seen has changed that state by then.
+
+Tables that may be small are first tried together, as `compare/small_tables.py` describes. Each that is not
+found equal in that way gets a check of its own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import psycopg
@@ -17,8 +21,9 @@ import structlog
 
 from walferry.check_schedule import CheckSchedule, LastCheck, cost
 from walferry.compare.comparison import Findings, OverBudget, why_incomparable
+from walferry.compare.small_tables import SMALL_TABLE_BYTES, TABLES_AT_ONCE, Candidate
 from walferry.metrics import Counters
-from walferry.pipeline.backfill.sweep_reads import SweepRead, SweepReads
+from walferry.pipeline.backfill.sweep_reads import SmallTablesRead, SweepRead, SweepReads
 from walferry.pipeline.backfill.sweeps import Steps, result_of
 from walferry.pipeline.core.context import Context
 from walferry.pipeline.core.faults import MAYBE_OF_A_TABLE
@@ -62,8 +67,22 @@ class _Check:
     awaited: Callable[[], bool] = lambda: True
 
 
+@dataclass
+class _JointCheck:
+    """The check of many small tables that is under way."""
+
+    tables: dict[int, tuple[CarriedTable, TableState]]
+    """As they were when it began."""
+    read: SmallTablesRead
+    equal: Future[dict[int, int]]
+
+    @property
+    def expected_cost(self) -> int:
+        return sum(cost(state.last_check.size) for _, state in self.tables.values())
+
+
 class Checks:
-    """Checks one table at a time on the sweep worker, while no copy or sweep has anything to do."""
+    """Makes one check at a time on the sweep worker, while no copy or sweep has anything to do."""
 
     def __init__(
         self,
@@ -78,10 +97,14 @@ class Checks:
         self._pipeline_state = context.pipeline_state
         self._main, self._catalog, self._reads = main, catalog, reads
         self._current: _Check | None = None
+        self._joint: _JointCheck | None = None
+        self._left_over: set[int] = set()  # by a joint check, and so due for one of their own
         self._choose_at = 0.0
 
     def step(self) -> bool:
         """Returns whether a check has taken a step."""
+        if self._joint:
+            return self._step_joint(self._joint)
         if self._current is None:
             self._start()
         elif not self._still_counts(self._current):
@@ -109,6 +132,7 @@ class Checks:
             check.steps.close()
             check.read.close()
             self._charge(cost(check.read.bytes_read) - cost(check.state.last_check.size))
+        self._close_joint([])
 
     @property
     def _schedule(self) -> CheckSchedule:
@@ -128,12 +152,11 @@ class Checks:
                 return True
         return False
 
+    def _is_unchanged(self, oid: int, table: CarriedTable, state: TableState) -> bool:
+        return self._store.states.get(oid) is state and self._store.carried.get(oid) is table
+
     def _still_counts(self, check: _Check) -> bool:
-        store = self._store
-        is_unchanged = (
-            store.states.get(check.oid) is check.state and store.carried.get(check.oid) is check.table
-        )
-        return is_unchanged and not self._has_other_work()
+        return self._is_unchanged(check.oid, check.table, check.state) and not self._has_other_work()
 
     def _start(self) -> None:
         settings, store, now = self._settings, self._store, self._clock.time()
@@ -154,13 +177,62 @@ class Checks:
         }
         if (oid := schedule.next_table(settings, candidates, now)) is None:
             return
-        table, state = store.carried[oid], store.states[oid]
-        read = self._reads.open(
-            table,
-            depth="values",
-            truncated_order=state.truncated_order,
-            budget=schedule.budget(settings, now),
-        )
+        if self._may_be_small(oid):
+            self._start_joint(filter(self._may_be_small, [oid, *candidates]), schedule.budget(settings, now))
+        else:
+            self._start_own(oid, schedule.budget(settings, now))
+
+    def _may_be_small(self, oid: int) -> bool:
+        return oid not in self._left_over and self._store.states[oid].last_check.size <= SMALL_TABLE_BYTES
+
+    def _start_joint(self, oids: Iterable[int], budget: int) -> None:
+        """With as many of these tables as the budget covers."""
+        store, room = self._store, budget
+        tables: dict[int, tuple[CarriedTable, TableState]] = {}
+        for oid in dict.fromkeys(oids):
+            room -= cost(store.states[oid].last_check.size)
+            if room < 0 or len(tables) == TABLES_AT_ONCE:
+                break
+            tables[oid] = store.carried[oid], store.states[oid]
+        candidates = [
+            Candidate(table.source, table.plan, state.truncated_order.encode())
+            for table, state in tables.values()
+        ]
+        read = self._reads.open_small_tables()
+        self._joint = _JointCheck(tables, read, read.equal(candidates, budget))
+        self._charge(self._joint.expected_cost)  # in advance, so that a crash does not make it free
+
+    def _step_joint(self, joint: _JointCheck) -> bool:
+        if self._has_other_work():
+            self._close_joint([])
+            return False
+        if not joint.equal.done():
+            return False
+        try:
+            sizes = joint.equal.result()
+        except MAYBE_OF_A_TABLE:  # the tables' own checks meet it again, and say whose it is
+            sizes = {}
+        self._left_over |= joint.tables.keys() - sizes.keys()
+        for oid, size in sizes.items():
+            if self._is_unchanged(oid, *joint.tables[oid]):
+                self._store.apply(oid, transitions.checked, LastCheck(self._clock.time(), size))
+                self._note_equal(oid, size)
+        self._close_joint(sizes.values())
+        self._choose_at = 0
+        return True
+
+    def _close_joint(self, sizes: Collection[int]) -> None:
+        """`sizes` are those of the tables that it found equal. The others cost only what was read of them."""
+        if joint := self._joint:
+            self._joint = None
+            joint.read.close()
+            spent = sum(map(cost, sizes)) + joint.read.bytes_read - sum(sizes)
+            self._charge(spent - joint.expected_cost)
+
+    def _start_own(self, oid: int, budget: int) -> None:
+        table, state = self._store.carried[oid], self._store.states[oid]
+        self._left_over.discard(oid)
+        read = self._reads.open(table, depth="values", truncated_order=state.truncated_order, budget=budget)
         self._charge(cost(state.last_check.size))  # in advance, so that a crash does not make it free
         self._current = _Check(oid, table, state, read, self._check(read))
 
@@ -184,7 +256,7 @@ class Checks:
         self._store.apply(check.oid, transitions.checked, LastCheck(due_since, check.state.last_check.size))
 
     def _conclude(self, check: _Check, findings: Findings) -> None:
-        oid, table, name = check.oid, check.table, check.state.name
+        oid, table = check.oid, check.table
         self._store.apply(oid, transitions.checked, LastCheck(self._clock.time(), check.read.bytes_read))
         counts = {str(kind): count for kind, count in findings.counts.items()}
         is_judged_whole = not findings.unjudged.keys() - {"changing"}  # the stream has just written those
@@ -195,8 +267,11 @@ class Checks:
         if counts:
             self._report_difference(check, findings, counts)
         elif is_judged_whole:
-            log.info("a topic equals its table", table=name, bytes=check.read.bytes_read)
-            self._store.apply(oid, transitions.found_equal, self._clock.time())
+            self._note_equal(oid, check.read.bytes_read)
+
+    def _note_equal(self, oid: int, size: int) -> None:
+        log.info("a topic equals its table", table=self._store.states[oid].name, bytes=size)
+        self._store.apply(oid, transitions.found_equal, self._clock.time())
 
     def _report_difference(self, check: _Check, findings: Findings, counts: dict[str, int]) -> None:
         oid, table = check.oid, check.table

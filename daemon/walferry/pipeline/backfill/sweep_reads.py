@@ -6,12 +6,13 @@ for the last. That goes for a tombstone too. The only cure is to delete it, toge
 partition.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import cached_property
 
 from walferry.compare.comparison import Comparison, ComparisonOptions, Depth, Findings
+from walferry.compare.small_tables import Candidate, SmallTables
 from walferry.errors import SetupError
 from walferry.kafka.clients import Clients
 from walferry.kafka.reading import TopicReader
@@ -24,14 +25,64 @@ from walferry.postgres.connections import Connection, Connections
 from walferry.postgres.scanning import TableUnavailable, lock_wait, scans_ranges
 from walferry.settings import Settings
 from walferry.state.notes import Note
-from walferry.watchdog import Stopping, Watchdog
+from walferry.watchdog import Stopping, Waits, Watchdog
 
 _KEYS_AT_ONCE = 4000
 _CHECKS_WAIT_SECONDS = 5  # for open writers, so that one idle transaction holds up no other check
 
 
-class SweepRead:
-    """One sweep's jobs, which run one after another. It can be stopped without ending the attempt."""
+class _StoppableRead:
+    """Jobs with connections of their own, which can be stopped without ending the attempt."""
+
+    def __init__(self, reads: "SweepReads", waits: Waits | None) -> None:
+        self._reads = reads
+        self._watchdog = Watchdog(reads.settings.stall_seconds, waits)
+        self._resources = ExitStack()
+        reads.attempt.on_abort(self._stop)
+
+    def close(self) -> None:
+        self._reads.attempt.forget(self._stop)
+        self._stop()
+        self._reads.worker.finally_run(self._resources.close)
+
+    def _stop(self) -> None:
+        self._watchdog.abort(Stopping())
+
+    @cached_property
+    def _clients(self) -> Clients:
+        return self._resources.enter_context(closing(Clients(self._reads.settings, self._watchdog)))
+
+    def _connect(self) -> Connection:
+        connection = self._reads.connections.sql()
+        self._resources.callback(self._reads.connections.close, connection)
+        return connection
+
+
+class SmallTablesRead(_StoppableRead):
+    """The regular check of many small tables at once."""
+
+    def __init__(self, reads: "SweepReads") -> None:
+        super().__init__(reads, waits=None)
+        self._small: SmallTables | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        return self._small.bytes_read if self._small else 0
+
+    def equal(self, candidates: Sequence[Candidate], budget: int) -> Future[dict[int, int]]:
+        """Gives the oid of each table that it found equal, with the bytes that this took."""
+        settings, registry = self._reads.settings, self._reads.registry
+
+        def compare() -> dict[int, int]:
+            self._small = SmallTables(self._connect(), self._clients, registry, settings, budget)
+            equal = self._small.equal(candidates, settings.snapshot_rows_per_second)
+            return {plan.table.oid: comparison.bytes_read for plan, comparison in equal}
+
+        return self._reads.worker.submit(None, compare)
+
+
+class SweepRead(_StoppableRead):
+    """One sweep's jobs, which run one after another."""
 
     def __init__(
         self,
@@ -43,16 +94,11 @@ class SweepRead:
         budget: int | None,
     ) -> None:
         """A regular check has a `budget` of bytes. Nobody waits for it, so it reports no waits of its own."""
-        self._budget = budget
-        self._reads, self._table, self._depth = reads, table, depth
+        super().__init__(reads, reads.attempt.waits if budget is None else None)
+        self._table, self._depth, self._budget = table, depth, budget
         self._truncated_order = truncated_order.encode()
         self._topic = table.plan.topic or ""
-        self._watchdog = Watchdog(
-            reads.settings.stall_seconds, reads.attempt.waits if budget is None else None
-        )
-        self._resources = ExitStack()
         self._last_key: bytes | None = None
-        reads.attempt.on_abort(self._stop)
 
     @property
     def bytes_read(self) -> int:
@@ -118,18 +164,6 @@ class SweepRead:
 
         return self._reads.worker.submit(None, delete)
 
-    def close(self) -> None:
-        self._reads.attempt.forget(self._stop)
-        self._stop()
-        self._reads.worker.finally_run(self._resources.close)
-
-    def _stop(self) -> None:
-        self._watchdog.abort(Stopping())
-
-    @cached_property
-    def _clients(self) -> Clients:
-        return self._resources.enter_context(closing(Clients(self._reads.settings, self._watchdog)))
-
     def _layout(self) -> Layout:
         if (layout := Topics(self._clients).layouts([self._topic]).get(self._topic)) is None:
             raise TableUnavailable("its topic is missing")
@@ -144,15 +178,12 @@ class SweepRead:
 
     @cached_property
     def _second_connection(self) -> Connection:
-        connection = self._reads.connections.sql()
-        self._resources.callback(self._reads.connections.close, connection)
-        return connection
+        return self._connect()
 
     @cached_property
     def _comparison(self) -> Comparison:
         reads, clients, layout = self._reads, self._clients, self._layout()
-        connection = reads.connections.sql()
-        self._resources.callback(reads.connections.close, connection)
+        connection = self._connect()
         rate = reads.settings.snapshot_rows_per_second
         comparison = Comparison(
             connection,
@@ -192,6 +223,9 @@ class SweepReads:
         self, table: CarriedTable, *, depth: Depth, truncated_order: str, budget: int | None = None
     ) -> SweepRead:
         return SweepRead(self, table, depth=depth, truncated_order=truncated_order, budget=budget)
+
+    def open_small_tables(self) -> SmallTablesRead:
+        return SmallTablesRead(self)
 
 
 def misplaced_ends(clients: Clients, topic: str, layout: Layout) -> dict[int, int]:

@@ -7,14 +7,14 @@ from functools import partial
 
 from psycopg import sql
 
-from walferry.compare.comparison import Comparison, ComparisonOptions, OverBudget, Progress, why_incomparable
+from walferry.compare.comparison import Comparison, ComparisonOptions, Progress, why_incomparable
+from walferry.compare.small_tables import TABLES_AT_ONCE, Candidate, SmallTables
 from walferry.errors import SetupError
-from walferry.kafka.reading import read_small_topics
 from walferry.kafka.topics import Layout
 from walferry.pipeline.schema.definitions import define
 from walferry.pipeline.servers import Servers
 from walferry.postgres.catalog import SourceTable
-from walferry.postgres.scanning import Scanner, TableUnavailable
+from walferry.postgres.scanning import TableUnavailable
 from walferry.postgres.table_checks import unsent_columns
 from walferry.records import Plan
 from walferry.replication.copying import select_rows
@@ -24,8 +24,6 @@ from walferry.state.reader import CheckpointReader
 from walferry.state.table_definition import Shape
 from walferry.state.transitions import is_new
 
-_TABLES_AT_ONCE = 200
-_SMALL_TABLE_BYTES = 2 << 20
 _KEYS_LOOKED_INTO = 100
 _SECOND_LOOKS = 3
 _WRITERS_SECONDS = 10  # an idle transaction has published nothing, so it need not be waited for
@@ -105,8 +103,8 @@ def verify_tables(
     progress: Progress,
 ) -> Iterator[Report]:
     """Small tables that turn out equal share their requests. Each of the others gets a full comparison."""
-    for start in range(0, len(tables), _TABLES_AT_ONCE):
-        some = tables[start : start + _TABLES_AT_ONCE]
+    for start in range(0, len(tables), TABLES_AT_ONCE):
+        some = tables[start : start + TABLES_AT_ONCE]
         progress("comparing small tables", start / len(tables))
         equal = dict(_small_equal_tables(servers, some))
         for source, plan in some:
@@ -124,37 +122,16 @@ def _label(progress: Progress, table: str, phase: str, ratio: float) -> None:
 def _small_equal_tables(
     servers: Servers, tables: Sequence[tuple[SourceTable, Plan]]
 ) -> Iterator[tuple[int, Report]]:
-    comparable = [(source, plan) for source, plan in tables if not why_incomparable(source, plan)]
-    layouts = servers.topics.layouts(plan.topic for _, plan in comparable if plan.topic)
-    records = read_small_topics(servers.clients, layouts)
-    scanner = Scanner(servers.sql, servers.watchdog)
-    scanner.begin()
-    try:
-        for source, plan in comparable:
-            if plan.topic not in records:
-                continue
-            comparison = _comparison(servers, source, plan, layouts[plan.topic], budget=_SMALL_TABLE_BYTES)
-            try:
-                with comparison:
-                    if comparison.equals(records[plan.topic], scanner):
-                        report = Report(str(plan.table), plan.topic)
-                        _conclude(comparison, plan, report)
-                        yield plan.table.oid, report
-            except (TableUnavailable, OverBudget):  # it is left to the full comparison
-                scanner.end()
-                scanner.begin()
-    finally:
-        scanner.end()
+    candidates = [Candidate(source, plan) for source, plan in tables if not why_incomparable(source, plan)]
+    small = SmallTables(servers.sql, servers.clients, servers.registry, servers.settings)
+    for plan, comparison in small.equal(candidates):
+        report = Report(str(plan.table), plan.topic)
+        _conclude(comparison, plan, report)
+        yield plan.table.oid, report
 
 
 def _comparison(
-    servers: Servers,
-    source: SourceTable,
-    plan: Plan,
-    layout: Layout,
-    *,
-    budget: int | None = None,
-    progress: Progress = lambda _phase, _ratio: None,
+    servers: Servers, source: SourceTable, plan: Plan, layout: Layout, progress: Progress
 ) -> Comparison:
     return Comparison(
         servers.sql,
@@ -164,7 +141,7 @@ def _comparison(
         plan,
         layout,
         settings=servers.settings,
-        options=ComparisonOptions(budget=budget, progress=progress),
+        options=ComparisonOptions(progress=progress),
     )
 
 
@@ -179,7 +156,7 @@ def _verify_table(
         report.rows = report.missing
         report.notes.append("the topic does not exist")
     else:
-        with _comparison(servers, source, plan, layout, progress=progress) as comparison:
+        with _comparison(servers, source, plan, layout, progress) as comparison:
             try:
                 _compare(
                     servers,
