@@ -111,15 +111,16 @@ class Loop:
         if not self._committed_at:  # a pause for one refused topic must not be lost to another's refusal
             self._commit()
         progressed |= streams.step(stop_at_commit=self._batch.is_full, hold_main=self.scheduler.holds_stream)
+        is_behind = streams.is_behind  # the changes that arrive while a chunk lands are no backlog
         if streams.is_between_transactions:
             self._follower.pass_position(streams.main.cursor.lsn)
             # The stream goes first, but even behind a backlog the copies get one turn for each commit.
-            if not streams.is_behind or self._batch.is_full or not self._batch.has_records:
+            if not is_behind or self._batch.is_full or not self._batch.has_records:
                 progressed |= self.scheduler.land()
             streams.send_heartbeat()
         if streams.restart or self._faults.obstacle():
             return True
-        if self._is_commit_due():
+        if self._is_commit_due(is_behind=is_behind):
             self._commit()
         else:
             self._publisher.poll()
@@ -138,13 +139,13 @@ class Loop:
         self._state_has_changed |= took_request
         return took_request
 
-    def _is_commit_due(self) -> bool:
+    def _is_commit_due(self, *, is_behind: bool) -> bool:
         batch, streams = self._batch, self.streams
         if batch.is_overdue or not streams.is_between_transactions:
             return batch.is_overdue
         if batch.is_full or self._state_has_changed:
             return True
-        if batch.has_records and streams.is_behind:
+        if batch.has_records and is_behind:
             return False
         # A position alone is stored at leisure, since a busy server has a new one all the time.
         rested = self._clock.monotonic() - self._committed_at >= min(1, self._settings.check_seconds / 2)

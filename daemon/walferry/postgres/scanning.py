@@ -110,21 +110,21 @@ class ChunkSizer:
     """Learns from each chunk how many pages and rows fill the next one."""
 
     def __init__(self, size: int, most_rows: int | None = None) -> None:
-        self._size, self._most_rows = size, most_rows or size
+        self.size = size
+        """The bytes that a chunk should have. A new value counts from the next `learn`."""
+        self._most_rows = most_rows or size
         self._pages, self._rows = _FIRST_PAGES, _FIRST_ROWS
 
     def limits(self, gap: range) -> ChunkLimits:
         stop = (gap.start // TIDS_IN_A_PAGE + self._pages) * TIDS_IN_A_PAGE
-        return ChunkLimits(
-            range(gap.start, min(stop, gap.stop)), min(self._rows, self._most_rows), self._size
-        )
+        return ChunkLimits(range(gap.start, min(stop, gap.stop)), min(self._rows, self._most_rows), self.size)
 
     def learn(self, tids: range, rows: int, size: int, seconds: float) -> None:
         """`size` is the most bytes that these rows took at any time."""
         pages = max(1, len(tids) / TIDS_IN_A_PAGE)
         fitting = min(self._pages * 8, _MOST_PAGES, pages * _CHUNK_SECONDS / max(seconds, 1e-4))
         if rows:
-            self._rows = max(1, self._size * rows // max(size, 1))
+            self._rows = max(1, self.size * rows // max(size, 1))
             fitting = min(fitting, 0.85 * pages * min(self._rows, self._most_rows) / rows)
         self._pages = max(1, int(fitting))
 

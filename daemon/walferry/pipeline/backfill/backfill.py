@@ -151,12 +151,16 @@ class Backfill:
         # An outbox's key names an aggregate, and a new event of it does not replace the older ones.
         return surviving(records, job.keys) if plan.key else records
 
-    def land(self, records: list[Record]) -> int:
-        """The first job's records have been published. Gives how many of them are rows."""
+    def land(self, records: list[Record], chunk_bytes: int) -> int:
+        """The first job's records have been published. Gives how many of them are rows.
+
+        `chunk_bytes` is the size for the chunks that are requested from now on.
+        """
         result = self.jobs.pop(0).future.result()
         chunk, sample = result.chunk, records[::16]
         rows = min(len(records), len(result.rows))
         record_size = sum(len(record[2] or b"") + LINE_OVERHEAD for record in sample) // max(len(sample), 1)
+        self._sizer.size = chunk_bytes
         self._sizer.learn(chunk.tids, result.rows_read, max(chunk.size, record_size * rows), chunk.seconds)
         self.progress, self.moment = with_chunk(self.progress, chunk, rows), result.moment
         return rows

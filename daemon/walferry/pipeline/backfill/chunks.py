@@ -26,7 +26,9 @@ from walferry.watchdog import Watchdog
 LineFilter = Callable[[list[memoryview]], list[memoryview]]
 
 _ALL_BYTES = 20 << 20
-_LARGEST_CHUNK_BYTES = 5 << 20  # the stream waits while the loop publishes one
+_LARGEST_CHUNK_BYTES = 5 << 20
+_SMALLEST_CHUNK_BYTES = 256 << 10
+_LANDING_SECONDS = 0.04  # the stream waits while the loop publishes a chunk
 _MOST_CHUNKS = 64
 _CREDIT_SECONDS = 0.2  # of a rest, this much may be made up for under a limit on the rate
 
@@ -78,11 +80,12 @@ def converted(request: ChunkRequest, chunk: Chunk, moment: ReadMoment) -> ChunkR
 
 
 class Allowance:
-    """How many chunks the copies may have in hand, and how fast they may read."""
+    """How many chunks the copies may have in hand, how large those are, and how fast they may be read."""
 
     def __init__(self, workers: int, rows_per_second: int, clock: Clock) -> None:
         self.workers = workers
-        self.chunk_bytes = min(_LARGEST_CHUNK_BYTES, _ALL_BYTES // (workers + 2))
+        self._largest_bytes = min(_LARGEST_CHUNK_BYTES, _ALL_BYTES // (workers + 2))
+        self.chunk_bytes = self._largest_bytes
         self._rate, self._clock = rows_per_second, clock
         self._not_before = 0.0
 
@@ -94,7 +97,7 @@ class Allowance:
         sizes = [self._size_of(future) for future in chunks]
         if self._rate:
             return not sizes and self._clock.monotonic() >= self._not_before
-        return len(sizes) < _MOST_CHUNKS and sum(sizes) + self.chunk_bytes <= _ALL_BYTES
+        return len(sizes) < _MOST_CHUNKS and sum(sizes) + self._largest_bytes <= _ALL_BYTES
 
     def note_rows(self, count: int) -> None:
         if self._rate:
@@ -102,10 +105,15 @@ class Allowance:
                 max(self._not_before, self._clock.monotonic() - _CREDIT_SECONDS) + count / self._rate
             )
 
+    def note_landing(self, seconds: float) -> None:
+        """Fits chunks to the host's speed. It takes small steps, since any one landing can be held up."""
+        step = 0.8 if seconds > _LANDING_SECONDS else 1.05
+        self.chunk_bytes = min(max(int(self.chunk_bytes * step), _SMALLEST_CHUNK_BYTES), self._largest_bytes)
+
     def _size_of(self, future: Future[ChunkResult]) -> int:
         if future.done() and not future.exception():
             return future.result().chunk.size
-        return self.chunk_bytes
+        return self._largest_bytes
 
 
 class HeldSnapshot:

@@ -168,6 +168,7 @@ class Copies:
         """Lands about one chunk's worth, between two transactions. Says whether there was any."""
         self._follow_tables()
         room, landed = self._allowance.chunk_bytes // 2, False
+        started = self._clock.monotonic()
         for oid in list(self._active):
             if room <= 0:
                 break
@@ -175,6 +176,8 @@ class Copies:
             if size is not None:
                 room -= size
                 landed = True
+        if landed and not self.holds_stream:
+            self._allowance.note_landing(self._clock.monotonic() - started)
         return landed
 
     def _take_turn(self, oid: int, backfill: Backfill) -> bool:
@@ -264,7 +267,7 @@ class Copies:
         self._batch.note_read(result.moment.lsn)
         self._batch.note_landing(lsn if records else 0)
         self._batch.add(records)
-        if rows := backfill.land(records):
+        if rows := backfill.land(records, self._allowance.chunk_bytes):
             self._batch.counts[backfill.table.definition.name, "r"] += rows
         self._store.apply(oid, transitions.floor_raised, lsn)
         self._allowance.note_rows(result.rows_read)
