@@ -1,6 +1,7 @@
 """The producer: sending records, and making a batch of them durable together with a checkpoint."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import groupby, islice
@@ -41,6 +42,7 @@ _FEW_TOPICS = 50
 # A tombstone under this key means nothing. It adds the state topic to the transaction in the same request as
 # the data's partitions, which saves the checkpoint a round trip to the coordinator.
 _ENLISTING_KEY = b"committing"
+_TIMED_COMMITS = 8
 _CHECKPOINT_RECORDS_AT_ONCE = 500  # memory that the queue has once taken is seldom given back
 _DRAINED_SHARE = 0.75  # of a full queue, which is left when sending goes on
 _DRAIN_SECONDS = 0.01
@@ -57,6 +59,7 @@ class Publisher:
         self._known_topics: set[str] = set()
         self._clients, self._transactional = clients, transactional
         self._in_transaction, self._committed_at = False, 0.0
+        self._round_trips: deque[float] = deque(maxlen=_TIMED_COMMITS)
         self._rejections: list[tuple[KafkaError, str | None]] = []
         debug = clients.settings.librdkafka.get("debug")
         self._outcomes = CommitOutcomes(debug.get_secret_value() if debug else "")
@@ -96,6 +99,11 @@ class Publisher:
             }
         self._producer = clients.producer(defaults, fixed)
 
+    @property
+    def round_trip_seconds(self) -> float:
+        """The least that Kafka has lately taken to answer a request of a commit."""
+        return min(self._round_trips, default=0)
+
     def fence(self) -> None:
         """Ends the previous producer: what it left open is aborted, and it can commit nothing more."""
         if self._transactional:
@@ -126,7 +134,9 @@ class Publisher:
 
     def _begin(self) -> None:
         self._check_epoch()
-        time.sleep(max(0, self._committed_at + _REST_SECONDS - time.monotonic()))
+        # Its answer and our next request are on their way for most of a round trip, which is rest too.
+        rested_at = self._committed_at + _REST_SECONDS - self.round_trip_seconds / 2
+        time.sleep(max(0, rested_at - time.monotonic()))
         self._producer.begin_transaction()
         self._in_transaction = True
 
@@ -183,16 +193,21 @@ class Publisher:
 
     def commit(self, checkpoint: Iterable[Record]) -> None:
         """The checkpoint leaves only once Kafka has the data, so nothing can commit it without them."""
-        if self._in_transaction:
+        has_records = self._in_transaction
+        if has_records:
             self.send([(self._clients.settings.state_topic, _ENLISTING_KEY, None, None)])
         unsent = iter(checkpoint)
         while piece := list(islice(unsent, _CHECKPOINT_RECORDS_AT_ONCE)):
             self._flush()
             self.send(piece)
+        started = time.monotonic()
         if not self._transactional:
             self._flush()
+            self._round_trips.append(time.monotonic() - started)
         else:
             self._persist(self._producer.commit_transaction, "commit")
+            if has_records:  # then this took two: one for the checkpoint, and one to end the transaction
+                self._round_trips.append((time.monotonic() - started) / 2)
             self._in_transaction, self._committed_at = False, time.monotonic()
             self._producer.poll(0)
             # This commit stands either way, so the error waits for the next call.

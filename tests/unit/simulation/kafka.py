@@ -82,6 +82,8 @@ class Committed:
 class Producer:
     """Stands in for `Publisher`. It goes by the partitions that the topics had when it was made."""
 
+    round_trip_seconds = 0
+
     def __init__(self, world):
         self.uncommitted_topics = set()
         self.rejected_topic = None

@@ -9,6 +9,7 @@ from walferry.state.checkpoint import PipelineState
 
 _BACKLOG_SECONDS = 0.5  # how long a batch grows while more is waiting
 _SECONDS_FOR_EACH_TOPIC = 0.005  # or longer, since each topic in a transaction costs the broker a millisecond
+_BACKLOG_ROUND_TRIPS = 80  # or longer, since the loop stands still for the four or five of a commit
 
 Keys = set[bytes | None]
 
@@ -41,7 +42,11 @@ class Batch:
     @property
     def is_full(self) -> bool:
         """Well before it is overdue, so that only a long transaction is ever committed in parts."""
-        wanted = max(_BACKLOG_SECONDS, len(self._publisher.uncommitted_topics) * _SECONDS_FOR_EACH_TOPIC)
+        wanted = max(
+            _BACKLOG_SECONDS,
+            len(self._publisher.uncommitted_topics) * _SECONDS_FOR_EACH_TOPIC,
+            self._publisher.round_trip_seconds * _BACKLOG_ROUND_TRIPS,
+        )
         return self.age >= min(wanted, self._publisher.longest_batch_seconds / 3)
 
     @property
