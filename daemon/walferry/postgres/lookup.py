@@ -1,11 +1,17 @@
-"""Reading some columns of some rows again, by key."""
+"""Reading some columns of some rows again, by key.
+
+Each query goes in one command with its lock and with all that must be asked of the server afterwards, so
+that it costs one round trip.
+"""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 
 import psycopg
 from psycopg import errors, sql
+from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
 
 from walferry.errors import SetupError
@@ -13,10 +19,12 @@ from walferry.fixes import Command, Fix
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
 from walferry.postgres.failures import naming_table
-from walferry.postgres.scanning import TableUnavailable, reading_table
-from walferry.postgres.server import flush_at_commit
+from walferry.postgres.scanning import TableUnavailable, reading_table, roll_back
+from walferry.postgres.server import FLUSH_AT_COMMIT
+from walferry.postgres.visibility import XidSnapshot
 from walferry.records import Table, numbered_rows
-from walferry.replication.copying import copy_lines
+from walferry.replication import copy_data
+from walferry.replication.copying import CHUNK_BYTES
 
 Values = dict[str, bytes | None]
 _Wanted = list[tuple[int, tuple[bytes, ...]]]
@@ -38,6 +46,25 @@ _STORABLE_OUT_OF_LINE = """
     SELECT attrelid, attname FROM pg_attribute
     WHERE attrelid IN (SELECT unnest(%s::oid[])) AND attnum > 0 AND attlen = -1 AND attstorage <> 'p'
 """
+# The lock comes before the snapshot, or a table that is rewritten in between would read as empty.
+_READ = f"""
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SELECT {{columns}} FROM {{table}} t WHERE {{narrowing}} LIMIT 0;
+    COPY ({{query}}) TO STDOUT;
+    {FLUSH_AT_COMMIT};
+    COMMIT;
+    SELECT pg_current_snapshot(), pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0'
+    WHERE NOT pg_is_in_recovery()
+"""
+
+
+@dataclass(frozen=True)
+class Afterwards:
+    """How a primary stood right after a query."""
+
+    snapshot: XidSnapshot
+    wal_mark: int
+    wal_end: int
 
 
 def readable_columns(source: SourceTable, then: Table, columns: Sequence[str]) -> list[str]:
@@ -57,9 +84,13 @@ def look_up(
     key: Sequence[str],
     columns: Sequence[str],
     keys: Sequence[tuple[bytes, ...]],
+    note: Callable[[Afterwards], None] = lambda _afterwards: None,
 ) -> Iterator[tuple[int, Values]]:
-    """For each of `keys` that has a published row: its index, and the values as text, in order."""
-    query, wanted = _LookUp(connection, source, key, columns), list(enumerate(keys))
+    """For each of `keys` that has a published row: its index, and the values as text, in order.
+
+    On a primary, `note` is called after each query.
+    """
+    query, wanted = _LookUp(connection, source, key, columns, note), list(enumerate(keys))
     with reading_table(), naming_table(source.table.schema, source.table.name):
         try:
             yield from query.rows(wanted)
@@ -115,8 +146,14 @@ class _LookUp:
     """The queries that read some columns of one table by its key."""
 
     def __init__(
-        self, connection: Connection, source: SourceTable, key: Sequence[str], columns: Sequence[str]
+        self,
+        connection: Connection,
+        source: SourceTable,
+        key: Sequence[str],
+        columns: Sequence[str],
+        note: Callable[[Afterwards], None],
     ) -> None:
+        self._note = note
         self._connection, self._source, self._key, self._columns = connection, source, key, tuple(columns)
         published, definition = source.published, source.definition
         self._is_partitioned = not published.leaves or published.leaves[0].oid != published.oid
@@ -139,8 +176,6 @@ class _LookUp:
 
     def _read(self, wanted: _Wanted) -> Iterator[tuple[int, Values]]:
         narrowing = self._narrowing(wanted)
-        # The lock comes before the snapshot, or a table that is rewritten in between would read as empty.
-        locking = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT {} FROM {} t WHERE {} LIMIT 0"
         columns = sql.SQL(", ").join(sql.Identifier("t", name) for name in self._columns)
         # LIMIT keeps the planner to one index probe for each key, in the keys' order.
         query = sql.SQL(
@@ -155,18 +190,26 @@ class _LookUp:
             narrowing=narrowing,
             filter=sql.SQL(self._source.published.row_filter or "true"),
         )
-        with self._connection.transaction():
-            locked = self._connection.execute(sql.SQL(locking).format(columns, self._relation, narrowing))
-            locked.nextset()
-            self._check_numbers(locked.pgresult)
-            for lines in copy_lines(self._connection, query):
+        command = sql.SQL(_READ).format(
+            columns=columns, table=self._relation, narrowing=narrowing, query=query
+        )
+        pgconn = self._connection.pgconn
+        try:
+            copy_data.send_command(pgconn, command.as_bytes(self._connection))
+            self._check_numbers(copy_data.await_result(pgconn, ExecStatus.TUPLES_OK))
+            copy_data.await_result(pgconn, ExecStatus.COPY_OUT)
+            while (lines := copy_data.receive(pgconn, copy_data.ANSWER_SECONDS, CHUNK_BYTES)) is not None:
                 for number, values in numbered_rows(lines, self._columns):
                     yield wanted[number - 1][0], values
-            flush_at_commit(self._connection)
+            last = copy_data.end_of_copy(pgconn, ExecStatus.TUPLES_OK)
+        finally:
+            roll_back(self._connection)
+        if last.ntuples:
+            snapshot, wal_mark, wal_end = copy_data.row_values(last)
+            self._note(Afterwards(XidSnapshot.parse(snapshot.decode()), int(wal_mark), int(wal_end)))
 
-    def _check_numbers(self, result: PGresult | None) -> None:
+    def _check_numbers(self, result: PGresult) -> None:
         """Since the last look at the catalog, a hidden column may have taken one of these names."""
-        assert result
         attributes = self._source.definition.attributes
         for place, name in enumerate(self._columns):
             is_same_table = result.ftable(place) == self._source.published.oid

@@ -33,7 +33,7 @@ from walferry.health.facts import Wait
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import SEARCH_PATH, Connection
 from walferry.postgres.failures import naming_table
-from walferry.postgres.server import flush_at_commit
+from walferry.postgres.server import FLUSH_AT_COMMIT
 from walferry.postgres.visibility import XidSnapshot, current_snapshot, lockers_of
 from walferry.replication import copy_data
 from walferry.replication.copying import CHUNK_BYTES, TIDS_IN_A_PAGE, select_rows
@@ -152,6 +152,13 @@ def reading_table() -> Iterator[None]:
         raise TableUnavailable("it was altered") from error
 
 
+def roll_back(connection: Connection) -> None:
+    """Ends the connection's command and its transaction, if it has them."""
+    copy_data.abandon_command(connection)
+    if connection.info.transaction_status in _IN_TRANSACTION:
+        connection.execute("ROLLBACK")
+
+
 def scans_ranges(connection: Connection) -> bool:
     """Whether the server can read a range of tuple ids, so that each chunk has a lock of its own."""
     return connection.info.server_version >= 140000
@@ -213,14 +220,11 @@ class Scanner:
 
     def end(self) -> None:
         self._unfinished = None
-        copy_data.abandon_command(self.connection)
-        if self.connection.info.transaction_status in _IN_TRANSACTION:
-            self.connection.execute("ROLLBACK")
+        roll_back(self.connection)
 
     def commit(self) -> None:
         """Ends the snapshot after a whole chunk, and flushes the WAL that reading it has written."""
-        flush_at_commit(self.connection)
-        self.connection.execute("COMMIT")
+        self.connection.execute(f"{FLUSH_AT_COMMIT}; COMMIT")
 
     def read(self, source: SourceTable, leaf: Leaf, limits: ChunkLimits, where: str | None = None) -> Chunk:
         """After an error, only `end` may follow."""

@@ -13,6 +13,15 @@ from walferry.watchdog import Watchdog
 _WAL_END = """(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                     ELSE pg_current_wal_flush_lsn() END - '0/0')::bigint"""
 
+FLUSH_AT_COMMIT = """
+    SELECT CASE WHEN pg_is_in_recovery() THEN NULL
+                WHEN pg_current_wal_insert_lsn() > pg_current_wal_flush_lsn() THEN pg_current_xact_id() END
+"""
+"""Reading writes WAL too, when it prunes a page. A transaction flushes that only if it has an id.
+
+Otherwise the next `wal_mark` on a quiet server would have to wait for the WAL writer's next round.
+"""
+
 
 @dataclass(frozen=True)
 class Database:
@@ -88,17 +97,6 @@ def hasten_flush(connection: Connection, lsn: int) -> None:
     """An open transaction's WAL can stay unflushed for long. An empty commit after it moves it along."""
     if wal_end(connection) < lsn:
         connection.execute("SELECT pg_current_xact_id()")
-
-
-def flush_at_commit(connection: Connection) -> None:
-    """Reading writes WAL too, when it prunes a page. A transaction flushes that only if it has an id.
-
-    Otherwise the next `wal_mark` on a quiet server would have to wait for the WAL writer's next round.
-    """
-    connection.execute(
-        "SELECT CASE WHEN pg_is_in_recovery() THEN NULL"
-        " WHEN pg_current_wal_insert_lsn() > pg_current_wal_flush_lsn() THEN pg_current_xact_id() END"
-    )
 
 
 def reachable_mark(connection: Connection) -> int:

@@ -29,10 +29,16 @@ def read_copy_data(pgconn: PGconn, timeout: float, max_bytes: int) -> list[memor
     """Like `receive`, and at the end of the copy also reads its results and raises the server's error."""
     payloads = receive(pgconn, timeout, max_bytes)
     if payloads is None:
-        results = read_results(pgconn, ANSWER_SECONDS)
-        if not results or results[-1].status != ExecStatus.COMMAND_OK:
-            raise psycopg.OperationalError("the copy stopped before the server had completed it")
+        end_of_copy(pgconn, ExecStatus.COMMAND_OK)
     return payloads
+
+
+def end_of_copy(pgconn: PGconn, status: ExecStatus) -> PGresult:
+    """Reads the results after a copy's data, and gives the command's last, which must be of this kind."""
+    results = read_results(pgconn, ANSWER_SECONDS)
+    if not results or results[-1].status != status:
+        raise psycopg.OperationalError("the copy stopped before the server had completed it")
+    return results[-1]
 
 
 def receive(pgconn: PGconn, timeout: float, max_bytes: int) -> list[memoryview] | None:
@@ -90,7 +96,7 @@ def wait_for_result(pgconn: PGconn, deadline: float | None) -> bool:
     return True
 
 
-def await_result(pgconn: PGconn, status: ExecStatus, check: Callable[[], None]) -> PGresult:
+def await_result(pgconn: PGconn, status: ExecStatus, check: Callable[[], None] = lambda: None) -> PGresult:
     """Skips to the command's next result of this kind. While it waits, it keeps calling `check`."""
     while True:
         while not wait_for_result(pgconn, time.monotonic() + _CHECK_SECONDS):

@@ -7,6 +7,7 @@ so the stream can be committed, or one table paused, exactly where the queue sta
 A look-up is how a worker reads those TOAST values, which PostgreSQL leaves out of an update.
 """
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -21,7 +22,7 @@ from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.postgres import server
 from walferry.postgres.catalog import SourceTable
 from walferry.postgres.connections import Connection
-from walferry.postgres.lookup import Values, look_up, readable_columns
+from walferry.postgres.lookup import Afterwards, Values, look_up, readable_columns
 from walferry.postgres.scanning import TableUnavailable, lock_wait
 from walferry.postgres.server import TimelineCheck
 from walferry.postgres.visibility import await_visible
@@ -31,6 +32,7 @@ from walferry.state.table_state import Position
 from walferry.watchdog import Watchdog
 
 _WIDEST_WINDOW = 2000
+_FRESH_SECONDS = 60  # transaction ids wrap around, so an old snapshot says nothing of a new one
 _LOCK_SECONDS = 1.5  # for how long one table's lock may keep the others waiting
 
 Transaction = tuple[int, int, float]
@@ -60,6 +62,9 @@ class Lookups:
         self, worker: Workers, pool: ConnectionPool, timeline: TimelineCheck, watchdog: Watchdog
     ) -> None:
         self._worker, self._pool, self._timeline, self._watchdog = worker, pool, timeline, watchdog
+        self._latest: Afterwards | None = None
+        """From the worker's last query."""
+        self._latest_at = 0.0
 
     def read(self, changes: Sequence[Incomplete], sources: Mapping[int, SourceTable]) -> Future[LookupResult]:
         return self._worker.submit("reading unchanged values again", partial(self._read, changes, sources))
@@ -75,8 +80,12 @@ class Lookups:
         return self._worker.submit("looking at locks", ask)
 
     def _read(self, changes: Sequence[Incomplete], sources: Mapping[int, SourceTable]) -> LookupResult:
+        xids, earlier, self._latest = {change.xid for change in changes}, self._latest, None
+        if earlier and time.monotonic() - self._latest_at < _FRESH_SECONDS:
+            xids = earlier.snapshot.unseen(xids)  # in a backlog none is left, which saves a round trip
         with self._pool.connection() as connection:
-            await_visible(connection, {change.xid for change in changes}, self._watchdog)
+            if xids:
+                await_visible(connection, xids, self._watchdog)
             return self._look_up(connection, changes, sources)
 
     def _look_up(
@@ -93,7 +102,7 @@ class Lookups:
                 continue
             keys = [changes[index].identity for index in indexes]
             try:
-                for number, values in look_up(connection, source, plan.table.key, readable, keys):
+                for number, values in look_up(connection, source, plan.table.key, readable, keys, self._note):
                     if size <= MOST_BYTES:
                         found[indexes[number]] = values
                     size += sum(map(len, filter(None, values.values())))
@@ -103,10 +112,15 @@ class Lookups:
                 return LookupResult(failed_oid=plan.table.oid, error=table_error(failure, str(plan.table)))
         if size > MOST_BYTES and len(changes) > 1:
             return LookupResult(size=size)
-        lsn = server.wal_mark(connection)
-        server.await_flush(connection, lsn, self._watchdog)  # until then, a crash could undo these values
+        latest = self._latest
+        lsn = latest.wal_mark if latest else server.wal_mark(connection)
+        if latest is None or latest.wal_end < lsn:
+            server.await_flush(connection, lsn, self._watchdog)  # until then, a crash could undo these values
         self._timeline.check()
         return LookupResult(found, size, lsn)
+
+    def _note(self, afterwards: Afterwards) -> None:
+        self._latest, self._latest_at = afterwards, time.monotonic()
 
 
 @dataclass(slots=True)
