@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -138,6 +140,23 @@ def test_a_stream_that_does_not_advance_is_reported_although_every_server_answer
     db.execute("ALTER SYSTEM RESET synchronized_standby_slots")
     db.execute("SELECT pg_reload_conf()")
     await_recovery(daemon, "lagging")
+
+
+@pytest.mark.extended
+def test_an_open_transaction_on_a_quiet_server_leaves_no_lag(own_postgres, kafka, own_pipeline, cleanup):
+    db = own_postgres(autovacuum="off").create_database()
+    pipeline = publish_t(own_pipeline(db, kafka))
+    pipeline.start()
+    pipeline.drain()
+    # This process would otherwise have the WAL flushed every 15 seconds.
+    writer = db.value("SELECT pid FROM pg_stat_activity WHERE backend_type = 'background writer'")
+    os.kill(writer, signal.SIGSTOP)
+    cleanup.callback(os.kill, writer, signal.SIGCONT)
+
+    with db.connect(autocommit=False) as application:
+        application.execute("INSERT INTO t SELECT n, repeat('x', 900) FROM generate_series(1000, 1200) n")
+        written = db.value("SELECT pg_current_wal_insert_lsn()::text")
+        wait_until(lambda: pipeline.has_confirmed(written), "the stream to pass the open transaction's WAL")
 
 
 def test_figures_are_unknown_while_the_role_cannot_sign_in(own_postgres, kafka, own_pipeline):

@@ -10,6 +10,7 @@ from walferry.postgres.connections import Connection
 from walferry.replication import ReplicationConnection, Slot, SqlSlots
 from walferry.watchdog import Watchdog
 
+_WAL_PAGE_BYTES = 8192
 _WAL_END = """(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                     ELSE pg_current_wal_flush_lsn() END - '0/0')::bigint"""
 
@@ -104,6 +105,12 @@ def reachable_mark(connection: Connection) -> int:
     lsn = wal_mark(connection)
     hasten_flush(connection, lsn)
     return lsn
+
+
+def flush_cut_record(connection: Connection, flushed: int) -> None:
+    """Without a commit only whole pages are flushed, and no stream can pass a record that is cut there."""
+    if flushed % _WAL_PAGE_BYTES == 0:
+        hasten_flush(connection, wal_mark(connection))
 
 
 def await_flush(connection: Connection, lsn: int, watchdog: Watchdog) -> None:

@@ -61,4 +61,6 @@ class Monitor:
                 self._confirmed_lsn, self._moved_at = slot.confirmed_lsn, now
             lag = self._clock.lag_at(now, wal_end, slot.confirmed_lsn)
             sample = SourceSample(wal_end, slot, lag, unmoved_seconds=min(lag, now - self._moved_at))
+            if sample.unmoved_seconds:
+                server.flush_cut_record(connection, wal_end)
         self._latest, self._sampled_at = sample, now
