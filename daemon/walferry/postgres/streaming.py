@@ -37,7 +37,7 @@ _HAS_RECENT_DDL = """
 """
 _PUBLISHED_SCHEMAS = "UNION ALL SELECT xmin FROM pg_publication_namespace"
 
-# Dropping a listing or a key writes no row. The counter shows a listing that has come and gone.
+# Dropping a listing or a key writes no row. The counters show one that has come and gone, but they lag.
 _DROPPABLE = """
     SELECT md5(concat_ws('; ',
         (SELECT string_agg(oid::text, ',' ORDER BY oid) FROM pg_publication),
@@ -45,6 +45,7 @@ _DROPPABLE = """
         (SELECT string_agg(indexrelid::text, ',' ORDER BY indexrelid)
             FROM pg_index JOIN pg_class ON oid = indrelid
             WHERE (indisprimary OR indisreplident) AND relpersistence = 'p'),
+        pg_stat_get_tuples_inserted('pg_index'::regclass),
         pg_stat_get_tuples_inserted('pg_publication_rel'::regclass),
         pg_stat_get_tuples_inserted(to_regclass('pg_publication_namespace'))
     ))
@@ -52,7 +53,7 @@ _DROPPABLE = """
 
 
 class Droppable(NamedTuple):
-    """A digest of the publications, their listings and the tables' keys, and a position just after it."""
+    """A digest of the publications, their listings and the indexes, and a position just after it."""
 
     digest: str
     lsn: int

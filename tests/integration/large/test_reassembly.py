@@ -29,7 +29,7 @@ class Slot:
     def open(self):
         """As a new attempt does."""
         with self.connection() as connection:
-            self._checks = SourceChecks(self, self._db.name, Watchdog(60), streaming.droppable(connection))
+            self.initial = streaming.droppable(connection)
 
     @contextmanager
     def connection(self):
@@ -46,8 +46,8 @@ class Slot:
 
     def reassemble(self, frames):
         assert any(frame[PAYLOAD] == ord("S") for frame in frames), "nothing was streamed"
-        large = LargeTransactions(self._checks, None, keeps_empty=self._db.server.major < 15)
-        return reassembled(large, frames)
+        checks = SourceChecks(self, self._db.name, Watchdog(60), self.initial)
+        return reassembled(LargeTransactions(checks, None, keeps_empty=self._db.server.major < 15), frames)
 
     def assert_needs_protocol_1(self, why):
         with pytest.raises(NeedsProtocol1, match=why):
@@ -110,9 +110,19 @@ def test_a_rollback_to_a_savepoint_beside_ddl_that_only_deletes_catalog_rows_nee
         session.execute("BEGIN; SAVEPOINT a; INSERT INTO t VALUES (0)")
         db.execute(dropping)
         session.execute(f"{fill('t', 1)}; ROLLBACK TO a; INSERT INTO other VALUES (1); COMMIT")
-    slot.assert_needs_protocol_1("a key or a publication has changed")
+    slot.assert_needs_protocol_1("an index or a listing has changed")
     slot.open()
     slot.assert_needs_protocol_1("began before this stream")
+
+
+def test_a_key_that_has_come_and_gone_since_the_stream_began_is_seen(db, slot):
+    counted = "SELECT pg_stat_get_tuples_inserted('pg_index'::regclass)"
+    before = db.value(counted)
+    db.execute("ALTER TABLE unpublished ADD PRIMARY KEY (id)")
+    db.execute("ALTER TABLE unpublished DROP CONSTRAINT unpublished_pkey")
+    wait_until(lambda: db.value(counted) > before, "the server's statistics")
+    with db.connect() as connection:
+        assert streaming.droppable(connection).digest != slot.initial.digest
 
 
 def test_a_table_that_is_described_anew_while_a_transaction_is_open_needs_protocol_1(db, slot):

@@ -73,7 +73,7 @@ class SourceChecks:
             if streaming.has_recent_ddl(connection, self._slot):
                 raise NeedsProtocol1("it rolled back to a savepoint at about the time of some DDL")
             if streaming.droppable(connection).digest != self._initial.digest:
-                raise NeedsProtocol1("it rolled back to a savepoint, and a key or a publication has changed")
+                raise NeedsProtocol1("it rolled back to a savepoint, and an index or a listing has changed")
 
     def check_commit(self, subxids: Sequence[int]) -> None:
         with self._watchdog.watching(_CHECKING), self._pool.connection() as connection:
