@@ -73,6 +73,9 @@ class Findings:
     unjudged: dict[Kind, str]
     """The keys that differ and may do so rightly, described and counted."""
     misplaced: int
+    """The records outside their keys' partitions that can mislead a consumer."""
+    misplaced_keys: frozenset[int] | None
+    """As `MisplacedKeys.checksums` gives them."""
 
 
 def why_incomparable(source: SourceTable, plan: Plan) -> str:
@@ -132,7 +135,7 @@ class Comparison:
         """If not, the scan may have missed a commit that the topic has, as under synchronous replication."""
         self.bytes_read = 0
         self._budget = options.budget
-        self.rows = self.unreadable = self.truncates = self.misplaced = 0
+        self.rows = self.unreadable = self.truncates = 0
         self._connection, self._clients, self._registry = connection, clients, registry
         self._watchdog, self._source, self._plan, self._layout = clients.watchdog, source, plan, layout
         self._depth, self._rate, self._progress = options.depth, options.rate, options.progress
@@ -160,7 +163,7 @@ class Comparison:
         for lines in self._chunks(scanner):
             self.differences.add_rows(*self._hashed(lines))
         self.differences.compare()
-        return not (self.differences.count() or self.misplaced)
+        return not (self.differences.count() or self.differences.misplaced.count())
 
     def _read_topic(self) -> None:
         if self._registry:
@@ -192,7 +195,8 @@ class Comparison:
             doubts["extra"] = "that the table lacks, as the topic has truncate records"
         unjudged = {kind: f"keys {why}: {counts.pop(kind)}" for kind, why in doubts.items() if kind in counts}
         examples = {kind: self.differences.keys(kind, _EXAMPLES) for kind in counts}
-        return Findings(counts, examples, unjudged, self.misplaced)
+        misplaced = self.differences.misplaced
+        return Findings(counts, examples, unjudged, misplaced.count(), misplaced.checksums())
 
     def _has_expired(self) -> bool:
         topics, name = Topics(self._clients), self._plan.topic or ""
@@ -262,7 +266,7 @@ class Comparison:
         return messages, digests
 
     def _placed(self, messages: list[Message], digests: list[int | None]) -> _Entries:
-        """A record outside its key's partition has no order against the others, and is only counted."""
+        """A record outside its key's partition has no order against the others, and is kept apart."""
         keys = [key or b"" for key in map(Message.key, messages)]
         self.unreadable += digests.count(UNREADABLE)
         if self._depth == "every key":
@@ -278,8 +282,8 @@ class Comparison:
             if partition == own_partition:
                 placed[0].append(key)
                 placed[1].append(digest)
-            else:
-                self.misplaced += 1
+            elif self._depth == "values":
+                self.differences.misplaced.add_record(key, partition or 0, has_row=digest is not None)
         return placed
 
     def _scan_digests(

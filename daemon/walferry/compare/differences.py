@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Literal
 
 from walferry.compare.buckets import TABLE, TOPIC, Buckets, Digests
+from walferry.compare.misplaced import MisplacedKeys
 from walferry.errors import SetupError
 from walferry.records import PRESENT
 from walferry.scratch_database import open_scratch_database
@@ -45,6 +46,7 @@ class Differences:
             CREATE TABLE differing (key BLOB PRIMARY KEY, held INT, actual INT, changed INT) WITHOUT ROWID;
         """)
         self._seen = Buckets(self._db)
+        self.misplaced = MisplacedKeys(self._db)
         if scratch_bytes:
             [(page_bytes,)] = self._db.execute("PRAGMA page_size")
             self._db.execute(f"PRAGMA max_page_count = {max(1, scratch_bytes // page_bytes)}")
@@ -61,12 +63,15 @@ class Differences:
 
     def add_rows(self, keys: Collection[bytes], digests: Iterable[int | None]) -> None:
         self._seen.add(TABLE, keys, digests)
+        self.misplaced.add_rows(keys)
 
     def compare(self) -> None:
         for in_topic, in_table in self._seen.take():
             if in_topic != in_table:
                 found = self._disagreements(in_topic, in_table)
                 self._db.executemany("INSERT INTO differing VALUES (?, ?, ?, 0)", found)
+        extra = f"INSERT OR IGNORE INTO differing VALUES (?, {PRESENT}, NULL, 0)"
+        self._db.executemany(extra, self.misplaced.extra_keys())
 
     def _disagreements(
         self, in_topic: Digests, in_table: Digests
@@ -107,7 +112,7 @@ class Differences:
 
     def needs_row(self, key: bytes | None) -> bool:
         query = "SELECT 1 FROM differing WHERE key = ? AND actual IS NOT NULL"
-        return self._db.execute(query, (key,)).fetchone() is not None
+        return self._db.execute(query, (key,)).fetchone() is not None or self.misplaced.has(key)
 
     def count_rekeyed(self) -> int:
         """Rows that the topic holds whole, but under other key bytes than ours."""

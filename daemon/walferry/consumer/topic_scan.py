@@ -23,6 +23,7 @@ from walferry.consumer.scratch_file import ScratchFile, StoredRecord
 from walferry.consumer.tables import TableSchema, table_schema
 from walferry.errors import OutageError
 from walferry.kafka.partitions import Compaction
+from walferry.kafka.topics import partitions_of
 from walferry.records import header
 from walferry.records.reading.converters import MISFITS
 from walferry.records.reading.values import UNAVAILABLE
@@ -141,10 +142,11 @@ class TopicScan:
         partitions, offsets, unwritten, written_at = layout.partitions, known.offsets, file.unwritten, 0
         for messages in self._messages(topic, first, stops):
             size = 0
-            for message in messages:
+            keys = [message.key() or b"" for message in messages]
+            for message, key, own in zip(messages, keys, partitions_of(keys, partitions), strict=True):
                 number, at = message.partition(), message.offset()
-                if at < stops[number]:
-                    key, content, reread = message.key() or b"", b"", None
+                if at < stops[number] and (number == own or not key):  # a misplaced record is no row
+                    content, reread = b"", None
                     for name, each in message.headers() or ():
                         if name == header.NAME:
                             content = each or b""

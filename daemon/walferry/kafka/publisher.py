@@ -123,6 +123,21 @@ class Publisher:
             raise self._rejection(error.args[0], topic) from error
         self.poll()
 
+    def send_to(self, partition: int, records: Iterable[Record]) -> None:
+        """Sends them without their headers, and to this partition whatever their keys."""
+        self.send([])
+        for topic, key, value, _ in records:
+            self.uncommitted_topics.add(topic)
+            while True:
+                try:
+                    self._producer.produce(topic, value, key, partition)
+                    break
+                except BufferError:
+                    self._make_room()
+                except KafkaException as error:
+                    self.poll()
+                    raise self._rejection(error.args[0], topic) from error
+
     def abort_in_state_topic(self) -> None:
         """Has Kafka write an abort marker to the state topic, which ends any transaction of ours there."""
         if self._transactional:

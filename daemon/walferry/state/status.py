@@ -69,15 +69,16 @@ def status_of(state: TableState) -> TableStatus:
         phase, detail = "sweeping", detail or _why_busy(state, verb)
     elif state.lost_events:
         phase, detail, fix = "incomplete", "some of its events were never published", resending_fix(state)
-    elif state.stale and state.has_misplaced:
-        phase, detail = "stale", state.stale
-        fix = Fix(
-            "once consumers have caught up, delete the misplaced records and all before them with ",
-            table_command("verify --repair", name, is_lossy=True),
-        )
     elif state.incomplete or state.stale:
         phase, detail = ("incomplete", state.incomplete) if state.incomplete else ("stale", state.stale)
         fix = Fix("run ", table_command("snapshot", name))
+    elif state.misplaced:
+        phase = "stale"
+        detail = f"a new plain consumer can miss rows until the next check ({state.misplaced:,} misplaced)"
+        fix = Fix(
+            "wait until Kafka has removed the misplaced records; or delete them and all before them with ",
+            table_command("verify --repair", name, is_lossy=True),
+        )
     else:
         phase = "streaming"
         if move:

@@ -238,8 +238,12 @@ class TableState:
     """When its topic was last found to equal it, or was made to, in seconds since 1970."""
     difference: str | None = None
     """What its last regular check found, if that was a difference."""
-    has_misplaced: bool = False
-    """It is stale because a check found records outside their keys' partitions."""
+    misplaced: int = 0
+    """How many records outside their keys' partitions can mislead a plain consumer. Ours passes over them."""
+    misplaced_keys: frozenset[int] | None = frozenset()
+    """The checksums of the rows that had such a record at the last check, or None if they were too many."""
+    resent_keys: frozenset[int] = frozenset()
+    """Those of the check before. The unfinished repair publishes those rows too."""
     work_is_check: bool = False
     """Its unfinished work covers every row, and so counts as a check once it ends."""
     lost_from_xid: int | None = None
@@ -273,6 +277,11 @@ class TableState:
     def owns_topic(self) -> bool:
         """Whether it keeps other pipelines from its topic."""
         return not (self.move and self.move.stage in ("released", "waiting"))
+
+    @property
+    def had_misplaced(self) -> bool:
+        """Whether the last check found misplaced records, which the next must follow up."""
+        return bool(self.misplaced) or self.misplaced_keys != frozenset()
 
     @property
     def has_work(self) -> bool:

@@ -120,7 +120,7 @@ def admitted(earlier: TableState | None, definition: TableDefinition) -> TableSt
 
 def redefined(state: TableState, definition: TableDefinition) -> TableState:
     if definition.topic != state.definition.topic and state.definition.is_planned:
-        state = _changed(state, former_topic=state.definition.topic)
+        state = _changed(_without_misplaced(state), former_topic=state.definition.topic)
         state = _holding_its_topics(state)
     if state.pause:
         state = _with_pause(state, topics=state.pause.topics | definition.topics)
@@ -237,15 +237,24 @@ def found_different(state: TableState, what: str) -> TableState:
     return _changed(state, difference=what)
 
 
-def found_misplaced(state: TableState, what: str) -> TableState:
-    return _changed(state, stale=what, has_misplaced=True)
+def found_misplaced(state: TableState, count: int) -> TableState:
+    return _changed(state, misplaced=count)
+
+
+def misplaced_keys_noted(state: TableState, keys: frozenset[int] | None) -> TableState:
+    return _changed(state, misplaced_keys=keys, resent_keys=state.misplaced_keys or frozenset())
+
+
+def _without_misplaced(state: TableState) -> TableState:
+    return _changed(state, misplaced=0, misplaced_keys=frozenset())
 
 
 def work_counted(state: TableState, now: float) -> TableState:
     """A whole copy, or a comparison that has mended all that it found, counts as a check."""
     if not (state.work_is_check and is_whole(state)):
         return state
-    return _changed(state, work_is_check=False, equal_at=now, last_check=replace(state.last_check, at=now))
+    state = _changed(state, work_is_check=False, last_check=replace(state.last_check, at=now))
+    return state if state.misplaced else _changed(state, equal_at=now)
 
 
 # Copies and sweeps
@@ -271,7 +280,7 @@ def copy_requested(
         state = _changed(state, given_up=None)
     elif is_all:
         state = _changed(state, is_cancelled=False, given_up=None, stale=None, copies=state.copies + 1)
-        state = _changed(state, work_is_check=True, has_misplaced=False)
+        state = _changed(state, work_is_check=True)
     return _with_work(state, copying=Copy(leaves=wanted, leaf_count=len(wanted) + finished, where=where))
 
 
@@ -305,7 +314,7 @@ def repair_requested(state: TableState) -> TableState:
 
 def sweep_finished(state: TableState, generation: int) -> TableState:
     """If the generation rose while the sweep ran, as when another was asked for, a sweep stays pending."""
-    return _changed(state, sweep=None) if generation == state.generation else state
+    return _changed(state, sweep=None, resent_keys=frozenset()) if generation == state.generation else state
 
 
 def relocation_requested(state: TableState) -> TableState:
@@ -313,7 +322,7 @@ def relocation_requested(state: TableState) -> TableState:
 
 
 def relocated(state: TableState) -> TableState:
-    return _with_work(state, relocating=False)
+    return _with_work(_without_misplaced(state), relocating=False)
 
 
 def cancelled(state: TableState) -> TableState:

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 import pytest
-from confluent_kafka import Producer, TopicPartition
+from confluent_kafka import TopicPartition
 
 from tests.support.copies import TOASTED, Writers, create, events, ids, new_records, produce, publish
 from tests.support.pauses import configure_topic, status
@@ -97,22 +97,6 @@ def test_a_regclass_whose_object_was_renamed_is_published_again(checked):
         checked.db.execute("ALTER TABLE named RENAME TO renamed")
         await_mended(checked, "naming")
     assert [each.after for each in records] == [{"id": 1, "what": "public.renamed"}]
-
-
-def test_a_record_in_another_partition_than_its_keys_costs_no_history_until_an_operator_says_so(checked, t):
-    third = next(record for record in checked.records(t) if record.key == {"id": 3})
-    producer = Producer(checked.kafka.config)
-    producer.produce(checked.topic(t), third.raw_value, third.raw_key, 1 - third.partition)
-    assert producer.flush(60) == 0
-    checked.daemon.wait_until(lambda: events(checked, "a table is stale", t), "a stale table")
-    table = status(checked)[1][t]
-    assert (table["state"], len(checked.records(t))) == ("stale", 101)
-    assert f"walferry verify --repair public.{t}" in table["fix"]
-
-    succeed(checked, "verify", "--repair", f"public.{t}")
-    assert await_mended(checked, t)["counts"] == {"misplaced": 1}
-    assert {record.partition for record in checked.records(t) if record.key == third.key} == {third.partition}
-    checked.assert_mirrors(t)
 
 
 @pytest.mark.parametrize(("table", "column"), [("hashed", "token"), ("private", "email")])

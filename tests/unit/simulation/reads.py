@@ -190,7 +190,7 @@ class SmallTables(Reads):
 class Comparison(Reads):
     """Stands in for `SweepRead`, around the real `Differences`."""
 
-    bytes_read = 0
+    bytes_read = misplaced = 0
 
     def __init__(self, world, lanes, table, depth):
         super().__init__(world, lanes)
@@ -218,7 +218,7 @@ class Comparison(Reads):
                 kind: n for kind in ("missing", "stale", "extra") if (n := self._differences.count(kind))
             }
             yield
-            return Findings(counts, {}, {}, 0)
+            return Findings(counts, {}, {}, 0, frozenset())
 
         return self._lanes.start("sweep", read())
 
@@ -229,7 +229,7 @@ class Comparison(Reads):
 
         return self._lanes.start("sweep", read())
 
-    def wanted(self, lines):
+    def wanted(self, resent, lines):
         records = self._plan.copied(lines, 0, limited=False)
         return [
             line for line, each in zip(lines, records, strict=True) if self._differences.needs_row(each[1])

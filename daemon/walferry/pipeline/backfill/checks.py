@@ -1,8 +1,8 @@
 """The regular check of each topic against its table, with nobody asking.
 
 A check only reads, so its table stays whole for consumers meanwhile. If it finds a difference, it asks for
-the same remedy as a migration would, which only adds records. Deleting a misplaced record takes its
-partition's history along, so that is left to an operator. `check_schedule.py` decides whose turn it is.
+the same remedy as a migration would, which only adds records. It asks again at each check while
+a misplaced record can mislead: see `compare/misplaced.py`. `check_schedule.py` decides whose turn it is.
 
 A difference is real only if nothing else explains it. So a check counts only if its table's state has stayed
 as it was until two things have happened: the stream has passed the scan, and the catalog has been read
@@ -29,7 +29,7 @@ from walferry.pipeline.core.context import Context
 from walferry.pipeline.core.faults import MAYBE_OF_A_TABLE
 from walferry.pipeline.core.table_store import CarriedTable
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
-from walferry.pipeline.schema.remedies import after_difference, deletes_truncated_keys
+from walferry.pipeline.schema.remedies import after_difference, after_many_misplaced, deletes_truncated_keys
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.postgres.scanning import TableUnavailable
 from walferry.settings import Settings
@@ -183,7 +183,9 @@ class Checks:
             self._start_own(oid, schedule.budget(settings, now))
 
     def _may_be_small(self, oid: int) -> bool:
-        return oid not in self._left_over and self._store.states[oid].last_check.size <= SMALL_TABLE_BYTES
+        state = self._store.states[oid]
+        needs_own_check = oid in self._left_over or state.had_misplaced
+        return not needs_own_check and state.last_check.size <= SMALL_TABLE_BYTES
 
     def _start_joint(self, oids: Iterable[int], budget: int) -> None:
         """With as many of these tables as the budget covers."""
@@ -262,10 +264,14 @@ class Checks:
         is_judged_whole = not findings.unjudged.keys() - {"changing"}  # the stream has just written those
         if not deletes_truncated_keys(table, self._settings) and counts.pop("extra", 0):
             is_judged_whole = False
-        if findings.misplaced:
-            counts["misplaced"] = findings.misplaced
+        self._store.apply(oid, transitions.found_misplaced, findings.misplaced)
+        self._note_misplaced_keys(check, findings.misplaced_keys)
+        if findings.misplaced > check.state.misplaced:
+            counts["misplaced"] = findings.misplaced - check.state.misplaced
         if counts:
             self._report_difference(check, findings, counts)
+        elif check.state.had_misplaced:
+            self._repair(check, "its topic has had misplaced records")
         elif is_judged_whole:
             self._note_equal(oid, check.read.bytes_read)
 
@@ -287,7 +293,14 @@ class Checks:
         listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
         why = f"a check found that its topic differed ({listed})"
         self._store.apply(oid, transitions.found_different, why)
-        if counts.keys() - {"misplaced"}:
-            self._catalog.follower.remedy(oid, after_difference(table, self._settings, why), settles=False)
-        if findings.misplaced:
-            self._store.apply(oid, transitions.found_misplaced, why)
+        self._repair(check, why)
+
+    def _note_misplaced_keys(self, check: _Check, keys: frozenset[int] | None) -> None:
+        self._store.apply(check.oid, transitions.misplaced_keys_noted, keys)
+        if check.state.misplaced_keys is None and keys is not None:
+            remedy = after_many_misplaced(check.table, self._settings)
+            self._catalog.follower.remedy(check.oid, remedy, settles=False)
+
+    def _repair(self, check: _Check, why: str) -> None:
+        remedy = after_difference(check.table, self._settings, why)
+        self._catalog.follower.remedy(check.oid, remedy, settles=False)

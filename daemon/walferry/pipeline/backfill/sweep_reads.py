@@ -1,9 +1,7 @@
 """A worker's side of a sweep: one table's comparison with its topic, and then its findings piece by piece.
 
-It also deletes misplaced records, which lie in another partition than their key's, as after a topic has
-gained partitions. Kafka gives such a record no order against its key's later ones, so a consumer may take it
-for the last. That goes for a tombstone too. The only cure is to delete it, together with all before it in its
-partition.
+It also has Kafka delete misplaced records, as after a topic has gained partitions. That takes along all
+before them in their partitions, so only an operator asks for it. A repair goes by `compare/misplaced.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,6 +10,7 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 
 from walferry.compare.comparison import Comparison, ComparisonOptions, Depth, Findings
+from walferry.compare.misplaced import checksum
 from walferry.compare.small_tables import Candidate, SmallTables
 from walferry.errors import SetupError
 from walferry.kafka.clients import Clients
@@ -99,6 +98,8 @@ class SweepRead(_StoppableRead):
         self._truncated_order = truncated_order.encode()
         self._topic = table.plan.topic or ""
         self._last_key: bytes | None = None
+        self.misplaced = 0
+        """How many misplaced records can mislead a consumer, after `compare` or after `misplaced_rows`."""
 
     @property
     def bytes_read(self) -> int:
@@ -110,7 +111,8 @@ class SweepRead(_StoppableRead):
 
         def compare() -> tuple[int, bool]:
             self._comparison.compare(None if self._budget is None else _CHECKS_WAIT_SECONDS)
-            return self._comparison.scanned_lsn, self._comparison.differences.count() > 0
+            self.misplaced = self._comparison.differences.misplaced.count()
+            return self._comparison.scanned_lsn, self._comparison.differences.count() + self.misplaced > 0
 
         return self._reads.worker.submit(None, compare)
 
@@ -139,15 +141,34 @@ class SweepRead(_StoppableRead):
 
         return self._reads.worker.submit(None, read)
 
-    def needs_rows(self) -> Future[bool]:
-        return self._reads.worker.submit(
-            None, lambda: self._comparison.differences.count("missing", "stale", "changing") > 0
-        )
+    def misplaced_rows(self) -> Future[dict[int, list[bytes]]]:
+        """The next keys that need a delete in another partition than their own, by that partition."""
 
-    def wanted(self, lines: list[memoryview]) -> list[memoryview]:
+        def take() -> dict[int, list[bytes]]:
+            misplaced = self._comparison.differences.misplaced
+            if not (keys := misplaced.take_rows(_KEYS_AT_ONCE)):
+                self.misplaced = misplaced.count()
+            return keys
+
+        return self._reads.worker.submit(None, take)
+
+    def needs_rows(self) -> Future[bool]:
+        """A misplaced key that the scan did not see may have been inserted before its delete went out."""
+
+        def read() -> bool:
+            differences = self._comparison.differences
+            return differences.count("missing", "stale", "changing") > 0 or not differences.misplaced.is_empty
+
+        return self._reads.worker.submit(None, read)
+
+    def wanted(self, resent: frozenset[int], lines: list[memoryview]) -> list[memoryview]:
         """The lines of the rows to republish. Any worker may call it, once the comparison is over."""
         keys, differences = self._table.plan.keys(lines), self._comparison.differences
-        return [line for line, key in zip(lines, keys, strict=True) if differences.needs_row(key)]
+        return [
+            line
+            for line, key in zip(lines, keys, strict=True)
+            if differences.needs_row(key) or checksum(key) in resent
+        ]
 
     def misplaced_ends(self) -> Future[dict[int, int]]:
         """The offset after the last record that lies outside its key's partition, by partition."""

@@ -8,6 +8,7 @@ brings a key back has then either been seen by one of them, or follows the delet
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -147,11 +148,16 @@ class Sweeps:
             self._batch.note_read(scanned_lsn)
             if not state.keeps_keys and publishes(table, "delete", self._settings):
                 deleted = yield from self._delete_extra_keys(table, read)
+            if read.misplaced and publishes(table, "delete", self._settings):
+                yield from self._delete_misplaced_rows(table, read)
+        if state.sweep == "values":
+            self._store.apply(oid, transitions.found_misplaced, read.misplaced)
         log.info("swept a table", table=state.name, deleted=deleted)
         self._store.apply(oid, transitions.work_recovered)
-        if differs and state.sweep == "values" and (yield from result_of(read.needs_rows())):
+        needs_rows = differs and state.sweep == "values" and (yield from result_of(read.needs_rows()))
+        if needs_rows or (state.sweep == "values" and state.resent_keys):
             if self._store.states[oid].generation == state.generation:
-                self._copies.begin(oid, wanted=read.wanted)
+                self._copies.begin(oid, wanted=partial(read.wanted, state.resent_keys))
                 yield lambda: not self._copies.is_repairing(oid)
         else:
             self._store.apply(oid, transitions.sweep_finished, state.generation)
@@ -171,6 +177,14 @@ class Sweeps:
                 self._batch.release(topic, collected)
             self._batch.counts[table.definition.name, "d"] += count
             deleted += count
+
+    def _delete_misplaced_rows(self, table: CarriedTable, read: SweepRead) -> Steps[None]:
+        """These deletes are no changes of the table, so they have no header that would say when."""
+        while found := (yield from result_of(read.misplaced_rows())):
+            yield lambda: self._main.is_between_transactions
+            for partition, keys in found.items():
+                self._batch.add_to_partition(partition, self._deletes(table, keys))
+        yield lambda: not self._batch.has_records_for(table.plan.topic or "")  # the rows must come later
 
     def _relocate(self, oid: int, table: CarriedTable, read: SweepRead) -> Steps[None]:
         """Has Kafka delete the misplaced records, before the copy that brings the rows back."""

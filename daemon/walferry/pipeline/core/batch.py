@@ -63,6 +63,10 @@ class Batch:
         self._opened_at = self._opened_at or self._clock.monotonic()
         self._publisher.send(records)
 
+    def add_to_partition(self, partition: int, records: list[Record]) -> None:
+        self._opened_at = self._opened_at or self._clock.monotonic()
+        self._publisher.send_to(partition, records)
+
     def add_changes(self, records: list[Record]) -> None:
         """For the records of a stream, whose keys a copy or a sweep may have to leave alone."""
         if not records:

@@ -125,6 +125,11 @@ def after_difference(table: CarriedTable, settings: Settings, why: str) -> Remed
     return Remedy(why, compare=True, sweep=deletes_truncated_keys(table, settings))
 
 
+def after_many_misplaced(table: CarriedTable, settings: Settings) -> Remedy:
+    """The remedy once they have gone, since their keys were too many to remember."""
+    return _full_copy(table, settings, "many of its rows had misplaced records")
+
+
 def deletes_truncated_keys(table: CarriedTable, settings: Settings) -> bool:
     """If not, its topic is meant to keep keys that the table lacks."""
     return settings.on_truncate == "delete" and publishes(table, "truncate", settings)
