@@ -4,9 +4,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import groupby, islice
+from itertools import islice
 from operator import itemgetter
-from typing import Any
+from typing import Any, NoReturn
 
 from confluent_kafka import KafkaError, KafkaException, Message
 
@@ -14,6 +14,7 @@ from walferry.errors import OutageError, WalferryError
 from walferry.kafka.clients import Clients
 from walferry.kafka.commit_outcomes import CommitOutcomes
 from walferry.kafka.failures import FENCING
+from walferry.kafka.topic_runs import TopicRuns
 from walferry.records import Record
 from walferry.records.plans.oversize import LARGEST_RECORD
 from walferry.records.plans.plan import TimedHeader
@@ -37,8 +38,7 @@ _FAULTS_OF_A_TOPIC = (
 )
 # The broker needs a moment to end a transaction. Starting the next one too soon costs a back-off of 20 ms.
 _REST_SECONDS = 0.003
-# librdkafka searches its topics at each call. With more than these, one call for many records is cheaper.
-_FEW_TOPICS = 50
+_FEW_TOPICS = 50  # with more, records are gathered into runs
 # A tombstone under this key means nothing. It adds the state topic to the transaction in the same request as
 # the data's partitions, which saves the checkpoint a round trip to the coordinator.
 _ENLISTING_KEY = b"committing"
@@ -57,6 +57,7 @@ class Publisher:
         self.rejected_topic: str | None = None
         """Set before the error is raised, if Kafka refuses a record for a fault of that record or topic."""
         self._known_topics: set[str] = set()
+        self._runs = TopicRuns()
         self._clients, self._transactional = clients, transactional
         self._in_transaction, self._committed_at = False, 0.0
         self._round_trips: deque[float] = deque(maxlen=_TIMED_COMMITS)
@@ -111,16 +112,20 @@ class Publisher:
                 self._producer.init_transactions, f"{FENCING} {self._clients.settings.transactional_id}"
             )
 
-    def send(self, records: Iterable[Record]) -> None:
-        topic = None
+    def send(self, records: list[Record]) -> None:
         try:
             if self._transactional and not self._in_transaction:
                 self._begin()
-            for topic, run in groupby(records, itemgetter(0)):
-                self._send_run(topic, run)
         except KafkaException as error:
-            self.poll()
-            raise self._rejection(error.args[0], topic) from error
+            self._fail(error.args[0], None)
+        topics = set(map(itemgetter(0), records))
+        self.uncommitted_topics |= topics
+        self._known_topics |= topics
+        if len(self._known_topics) <= _FEW_TOPICS:
+            self._send_each(records)
+        else:
+            for run in self._runs.add(records):
+                self._send_together(run)
         self.poll()
 
     def send_to(self, partition: int, records: Iterable[Record]) -> None:
@@ -163,13 +168,9 @@ class Publisher:
                 reason="kafka",
             )
 
-    def _send_run(self, topic: str, run: Iterable[Record]) -> None:
-        self.uncommitted_topics.add(topic)
-        self._known_topics.add(topic)
-        if len(self._known_topics) > _FEW_TOPICS:
-            run = self._send_together(topic, list(run))
+    def _send_each(self, records: list[Record]) -> None:
         produce = self._producer.produce
-        for _, key, value, headers in run:
+        for topic, key, value, headers in records:
             while True:
                 try:
                     if headers is None and key is not None:
@@ -183,21 +184,31 @@ class Publisher:
                     break
                 except BufferError:
                     self._make_room()
+                except KafkaException as error:
+                    self._fail(error.args[0], topic)
 
-    def _send_together(self, topic: str, run: list[Record]) -> list[Record]:
-        """Gives those that it could not queue."""
+    def _send_together(self, run: list[Record]) -> None:
+        topic = run[0][0]
         messages: list[dict[str, Any]] = [
             {"key": key, "value": value} for _, key, value, headers in run if key and not headers
         ]
         if len(messages) < len(run):
-            return run
-        queued = self._producer.produce_batch(topic, messages)
+            self._send_each(run)
+            return
+        try:
+            queued = self._producer.produce_batch(topic, messages)
+        except KafkaException as error:
+            self._fail(error.args[0], topic)
         if queued < len(run):
             # A full queue refuses all the rest. Any other error can leave a hole.
-            error = next(message["_error"] for message in messages if "_error" in message)
-            if error.code() != KafkaError._QUEUE_FULL:
-                raise KafkaException(error)
-        return run[queued:]
+            refusal = next(message["_error"] for message in messages if "_error" in message)
+            if refusal.code() != KafkaError._QUEUE_FULL:
+                self._fail(refusal, topic)
+            self._send_each(run[queued:])
+
+    def _send_gathered(self) -> None:
+        for run in self._runs.take_all():
+            self._send_together(run)
 
     def _make_room(self) -> None:
         """Waits for room for many records. Each burst makes librdkafka go through all its partitions."""
@@ -220,6 +231,7 @@ class Publisher:
             self._flush()
             self._round_trips.append(time.monotonic() - started)
         else:
+            self._send_gathered()
             self._persist(self._producer.commit_transaction, "commit")
             if has_records:  # then this took two: one for the checkpoint, and one to end the transaction
                 self._round_trips.append((time.monotonic() - started) / 2)
@@ -230,6 +242,7 @@ class Publisher:
         self.uncommitted_topics.clear()
 
     def _flush(self) -> None:
+        self._send_gathered()
         while self._producer.flush(_SLICE_SECONDS):
             self.poll()
         self.poll()
@@ -240,6 +253,10 @@ class Publisher:
             raise self._rejection(error, topic)
         self._clients.check()
         self._check_epoch()
+
+    def _fail(self, error: KafkaError, topic: str | None) -> NoReturn:
+        self.poll()  # an earlier record's rejection may be the cause
+        raise self._rejection(error, topic)
 
     def _rejection(self, error: KafkaError, topic: str | None) -> WalferryError:
         if error.code() in _FAULTS_OF_A_TOPIC:

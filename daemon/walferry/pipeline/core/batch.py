@@ -8,7 +8,7 @@ from walferry.records import Record
 from walferry.state.checkpoint import PipelineState
 
 _BACKLOG_SECONDS = 0.5  # how long a batch grows while more is waiting
-_SECONDS_FOR_EACH_TOPIC = 0.005  # or longer, since each topic in a transaction costs the broker a millisecond
+_SECONDS_FOR_EACH_TOPIC = 0.01  # or longer, since each topic in a transaction costs the broker a millisecond
 _BACKLOG_ROUND_TRIPS = 80  # or longer, since the loop stands still for the four or five of a commit
 
 Keys = set[bytes | None]
@@ -47,7 +47,7 @@ class Batch:
             len(self._publisher.uncommitted_topics) * _SECONDS_FOR_EACH_TOPIC,
             self._publisher.round_trip_seconds * _BACKLOG_ROUND_TRIPS,
         )
-        return self.age >= min(wanted, self._publisher.longest_batch_seconds / 3)
+        return self.age >= min(wanted, self._publisher.longest_batch_seconds * 2 / 3)
 
     @property
     def is_overdue(self) -> bool:
