@@ -12,7 +12,9 @@ setup(
             "walferry.records._kernel",
             sources=[str(RECORDS / "_kernel.pyx")],
             depends=sorted(str(part) for part in RECORDS.glob("kernel/*.pxi")),
-            extra_compile_args=["-O2", "-g0"],
+            extra_compile_args=["-O2", "-g0", "-fpeel-loops"],
+            # Cython adds a traceback to each function, which makes the smallest look too large to inline.
+            define_macros=[("CYTHON_INLINE", "inline __attribute__((always_inline))")],
         )
     ]
 )

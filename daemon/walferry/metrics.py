@@ -1,20 +1,41 @@
 """The daemon's Prometheus metrics: counters that the pipeline feeds, and gauges that show its health."""
 
 import math
+from bisect import bisect_right
 from collections import Counter as Counts
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.metadata import version
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from walferry.health.facts import TABLE_STATES, Phase
 from walferry.health.result import Health
 
-_DELIVERY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300, 3600)
+_DELIVERY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 300, 3600, math.inf)
 _DAEMON_STATES = (*get_args(Phase), "stalled")
+
+
+class Deliveries(Collector):
+    """A histogram that takes a batch's transactions together. The library's takes one at a time."""
+
+    def __init__(self) -> None:
+        # How many took no longer than each bound, and the seconds of all. A reader gets both of one moment.
+        self._totals = dict.fromkeys(_DELIVERY_BUCKETS, 0), 0.0
+
+    def observe(self, seconds: Iterable[float]) -> None:
+        ordered, (buckets, total) = sorted(seconds), self._totals
+        buckets = {bound: count + bisect_right(ordered, bound) for bound, count in buckets.items()}
+        self._totals = buckets, total + sum(ordered)
+
+    def collect(self) -> Iterator[Metric]:
+        buckets, total = self._totals
+        labelled = [(floatToGoString(bound), count) for bound, count in buckets.items()]  # type: ignore[no-untyped-call]
+        meaning = "From PostgreSQL's commit to Kafka's."
+        yield HistogramMetricFamily("walferry_delivery_seconds", meaning, labelled, total)
 
 
 class Counters(Collector):
@@ -36,12 +57,7 @@ class Counters(Collector):
             "Keys and misplaced records that regular checks found wrong.",
             registry=None,
         )
-        self.delivery_seconds = Histogram(
-            "walferry_delivery_seconds",
-            "From PostgreSQL's commit to Kafka's.",
-            buckets=_DELIVERY_BUCKETS,
-            registry=None,
-        )
+        self.deliveries = Deliveries()
         # The library's own counter would take over 500 bytes for each of thousands of series.
         self._records_by_op: dict[str, Counts[str]] = {}
         self._names: dict[int, str] = {}
@@ -78,7 +94,7 @@ class Counters(Collector):
         yield from self.restarts.collect()
         yield from self.differences.collect()
         yield from self.histories_given_up.collect()
-        yield from self.delivery_seconds.collect()
+        yield from self.deliveries.collect()
 
 
 class _HealthGauges(Collector):

@@ -59,6 +59,8 @@ SETTINGS = [
     {"format": "protobuf", "envelope": "flat", "decimal_mode": "logical", "time_mode": "logical"},
     {"format": "avro", "envelope": "flat", "flat_deletes": "rewrite"},
     {"transforms": "flatten _"},
+    {"consumer_metadata": "true"},
+    {"transforms": f"where {__name__}:is_wanted; compute w={__name__}:shown", "on_oversize": "trim"},
     {"transforms": "wrap event"},
     {"format": "json-with-schema", "transforms": "value drop op; wrap inner; wrap outer"},
     {"format": "avro", "transforms": "value rename after=new; wrap event"},
@@ -94,6 +96,14 @@ _TROUBLE = [
     b"\\ud83e",
     b"\\u00",
 ]
+
+
+def is_wanted(id, v) -> bool:
+    return id == 1 or v is None
+
+
+def shown(note, v) -> str | None:
+    return note and type(v).__name__
 
 
 class Fuzzer:
@@ -134,6 +144,7 @@ class Fuzzer:
             if copying:
                 with suppress(ProtocolError):  # a look-up's answer has the same form
                     assert list(numbered_rows([exact], ("note", "v"))[0][1]) == ["note", "v"]
+                assert len(plan.keys([exact])) == 1
                 out = plan.copied([exact], 1)
             else:
                 stream.rows([exact], 0, out)

@@ -6,6 +6,7 @@ import sys
 
 from tests.fuzz.cases import Fuzzer
 from tests.fuzz.streams import fuzz_streams
+from tests.fuzz.transactions import fuzz_transactions
 from walferry.records import _kernel
 
 WARM_UP = 100_000  # until every template that is built on demand has been
@@ -32,6 +33,7 @@ def main(seed, cases):
     if growth > ALLOWED_GROWTH:
         sys.exit("The kernel leaks.")
     print(f"Streams of protocol 2: {dict(fuzz_streams(seed, cases // 250))}", flush=True)
+    print(f"Runs of transactions: {dict(fuzz_transactions(seed, cases // 50))}", flush=True)
     print("No memory error, undefined behaviour, leak or unexpected exception.")
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from walferry.protocol import Decoder, ProtocolError, parse_frame
-from walferry.protocol.boundaries import parse_begin, parse_commit
+from walferry.records import parse_begin, parse_commit
 
 lsns, times = st.integers(0, 2**64 - 1), st.integers(0, 2**50)
 

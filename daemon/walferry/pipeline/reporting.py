@@ -45,8 +45,7 @@ class Reporter:
     def note_commit(self, batch: Batch, *, holds_stream: bool) -> None:
         counters, now = self._observations.counters, self._clock.time()
         counters.count_records(batch.counts)
-        for committed_at in batch.commit_times:
-            counters.delivery_seconds.observe(now - committed_at)
+        counters.deliveries.observe([now - committed_at for committed_at in batch.commit_times])
         while self._faults.failed_tries:
             counters.restarts.labels(self._faults.failed_tries.pop()).inc()
         counters.histories_given_up.inc(len(self._faults.just_given_up))

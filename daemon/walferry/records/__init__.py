@@ -7,6 +7,8 @@ from walferry.records._kernel import (
     SizeLimit,
     numbered_rows,
     pack_frames,
+    parse_begin,
+    parse_commit,
     unpack_bucket,
     unpack_frames,
 )
@@ -38,6 +40,8 @@ __all__ = [
     "Table",
     "numbered_rows",
     "pack_frames",
+    "parse_begin",
+    "parse_commit",
     "unpack_bucket",
     "unpack_frames",
 ]

@@ -300,6 +300,12 @@ class Incomplete:
     def complete(self, values: dict[str, bytes | None]) -> list[Record]:
         """A column that `values` lacks gets the placeholder."""
 
+def parse_begin(frame: _Buffer) -> tuple[int, int, int]:
+    """The commit's LSN, its time in microseconds since 1970, and the transaction's id."""
+
+def parse_commit(frame: _Buffer) -> tuple[int, float]:
+    """The transaction's end LSN, and how many seconds after its commit the server sent this."""
+
 class RowEncoder:
     """A subclass provides `_opening`."""
 
@@ -335,6 +341,14 @@ class RowEncoder:
         """Adds a deferred change to the counts, once its records are published."""
     def rows(self, frames: list[_Buffer], start: int, out: list[Record | Incomplete]) -> int:
         """Converts frames from `start`. Returns the index of the first that is no row of a planned table."""
+    def transactions(
+        self, frames: list[_Buffer], start: int, out: list[Record | Incomplete]
+    ) -> tuple[list[tuple[int, float]], range]:
+        """Like `rows`, but where rows are followed by a Commit and a Begin, it may go on past those.
+
+        Returns the commit LSN and time of each transaction that it has ended, and the indexes of the rows
+        that it has converted since. Those that it begins have nothing `done` or `muted`.
+        """
     def begin(
         self,
         xid: int,

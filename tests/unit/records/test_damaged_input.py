@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 from tests.fuzz.cases import SAMPLES, SETTINGS, Fuzzer
+from tests.fuzz.transactions import fuzz_transactions
 from tests.support.wire import encoder, insert, run, table
 from walferry.errors import UnpublishableError
 
@@ -14,6 +15,11 @@ def test_damaged_input_gives_readable_records_or_a_known_error():
     fuzzer.run(10_000)
     assert set(fuzzer.outcomes) == {"converted", "ProtocolError", "UnpublishableError"}
     assert fuzzer.outcomes["converted"] > 2500
+
+
+def test_a_run_of_transactions_gives_the_same_records_as_one_at_a_time():
+    outcomes = fuzz_transactions(seed=0, cases=500)
+    assert set(outcomes) == {"went on", "stopped", "refused"}
 
 
 @pytest.mark.parametrize("settings", SETTINGS)

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import random
 import re
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ from tests.support.wire import (
 from walferry.errors import UnpublishableError
 from walferry.protocol import ProtocolError
 from walferry.records import UNAVAILABLE, Column, PgType
+from walferry.records._kernel import json_string
 
 
 def written(kind, text, **settings):
@@ -49,6 +51,16 @@ def written(kind, text, **settings):
 )
 def test_floats_and_strings_are_spelt_as_java_spells_them(kind, text, expected):
     assert written(kind, text) == expected
+
+
+def test_a_string_is_escaped_alike_wherever_its_special_characters_lie():
+    dice = random.Random(0)
+    for size in [*range(40), *range(4090, 4105), 20_000]:
+        for share in (0.01, 0.3, 1):
+            text = "".join(
+                dice.choice('"\\"\\\n\x01\x7fé€') if dice.random() < share else "a" for _ in range(size)
+            )
+            assert json_string(text.encode()) == json.dumps(text, ensure_ascii=False).encode()
 
 
 @pytest.mark.parametrize(

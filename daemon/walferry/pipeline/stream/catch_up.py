@@ -6,7 +6,7 @@ main stream waits a moment for that to happen.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -59,6 +59,10 @@ class CatchUpRole:
     def followed(self) -> Collection[int]:
         return ()
 
+    @property
+    def needs_each_begin(self) -> bool:
+        return True
+
     def __contains__(self, oid: object) -> bool:
         if not isinstance(oid, int) or not self.carries(oid):
             return True
@@ -78,8 +82,8 @@ class CatchUpRole:
     def begin(self, xid: int, commit_lsn: int) -> None:
         self._commit_lsn = commit_lsn
 
-    def commit(self, commit_time: float) -> None:
-        """The main stream has timed this transaction."""
+    def commit(self, commit_times: Iterable[float]) -> None:
+        """The main stream has timed these transactions."""
 
     def send(self, records: list[Record]) -> None:
         self._batch.add([record for record in records if record[0] not in self._event_topics])

@@ -4,7 +4,7 @@ The main stream carries every table that is not paused, and the records that bel
 one carries the paused tables that are catching up. What a stream does not carry, it withholds.
 """
 
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterable
 from typing import Generic, Protocol, TypeVar, cast
 
 from walferry.errors import WalferryError
@@ -12,6 +12,7 @@ from walferry.pipeline.core.context import Context
 from walferry.pipeline.core.table_store import TableStore
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream.deferred import DeferredChanges, Lookups, Transaction
+from walferry.pipeline.stream.position import Progress
 from walferry.pipeline.stream.relations import Relations
 from walferry.pipeline.stream.slots import OpenSlot
 from walferry.postgres.visibility import XidSnapshot
@@ -27,8 +28,18 @@ from walferry.protocol import (
     XLogData,
     parse_frame,
 )
-from walferry.protocol.boundaries import PAYLOAD, parse_begin, parse_commit
-from walferry.records import Encoder, EventKind, Incomplete, Plan, PlanKind, Record, header
+from walferry.protocol.boundaries import PAYLOAD
+from walferry.records import (
+    Encoder,
+    EventKind,
+    Incomplete,
+    Plan,
+    PlanKind,
+    Record,
+    header,
+    parse_begin,
+    parse_commit,
+)
 from walferry.state import transitions
 from walferry.state.table_definition import OUTBOX_TOPICS
 from walferry.state.table_state import Position
@@ -55,6 +66,10 @@ class Role(Protocol):
     def followed(self) -> Collection[int]:
         """The tables of whose first change in each transaction it wants to hear."""
 
+    @property
+    def needs_each_begin(self) -> bool:
+        """If not, `begin` may be called for only the last of several transactions, after its first rows."""
+
     def carries(self, oid: int) -> bool:
         """Whether this stream publishes the table's changes."""
 
@@ -63,8 +78,8 @@ class Role(Protocol):
 
     def begin(self, xid: int, commit_lsn: int) -> None: ...
 
-    def commit(self, commit_time: float) -> None:
-        """A transaction with changes has ended."""
+    def commit(self, commit_times: Iterable[float]) -> None:
+        """These transactions, which had changes, have ended."""
 
     def send(self, records: list[Record]) -> None: ...
 
@@ -98,6 +113,11 @@ class MainRole:
     def followed(self) -> Collection[int]:
         return self._store.interrupted_outboxes
 
+    @property
+    def needs_each_begin(self) -> bool:
+        """Transactions from before a copy or a sweep are waited out by their locks."""
+        return bool(self._store.copying or self._store.sweeping or self._store.interrupted_outboxes)
+
     def carries(self, oid: int) -> bool:
         return oid not in self._store.paused
 
@@ -120,12 +140,11 @@ class MainRole:
 
     def begin(self, xid: int, commit_lsn: int) -> None:
         self._latest_xid = xid
-        # Those from before a copy or a sweep are waited out by their locks.
-        if self._store.copying or self._store.sweeping or self._store.interrupted_outboxes:
+        if self.needs_each_begin:
             self._xids.add(xid)
 
-    def commit(self, commit_time: float) -> None:
-        self._batch.commit_times.append(commit_time)
+    def commit(self, commit_times: Iterable[float]) -> None:
+        self._batch.commit_times.extend(commit_times)
 
     def send(self, records: list[Record]) -> None:
         self._batch.add_changes(records)
@@ -246,7 +265,7 @@ class ChangeStream(Generic[AnyRole]):
             frame = frames[index]
             kind = frame[PAYLOAD] if len(frame) > PAYLOAD else None
             if kind in _ROW_KINDS:
-                if (end := self._rows(frames, index)) is None:
+                if (end := self._rows(frames, index, stop_at_commit)) is None:
                     break
                 index = end
                 continue
@@ -305,15 +324,37 @@ class ChangeStream(Generic[AnyRole]):
                 self.role.note_change(oid, xid)
         self._changed.clear()
 
-    def _rows(self, frames: list[memoryview], start: int) -> int | None:
+    def _rows(self, frames: list[memoryview], start: int, stop_at_commit: bool) -> int | None:
         """Gives the index of the next frame, or None if the stream must wait at this one."""
         self._had_changes = True
         if self.cursor.is_replay:
             return start + 1
-        end = self.encoder.rows(frames, start, self._out)
+        if stop_at_commit or self._needs_each_transaction():
+            end = self.encoder.rows(frames, start, self._out)
+        else:
+            end = self._run_of_transactions(frames, start)
         if end == start and not self._resolve(int.from_bytes(frames[start][PAYLOAD + 1 : PAYLOAD + 5])):
             return None
         return end
+
+    def _needs_each_transaction(self) -> bool:
+        """Whether anything is decided or checked for each one, so that the encoder cannot go on alone."""
+        store = self._store
+        if store.overlaps or store.cuts or store.shared_topics or self.role.needs_each_begin:
+            return True
+        return self._limit != _NO_LIMIT or not self.cursor.has_reached(self.cursor.initial.lsn)
+
+    def _run_of_transactions(self, frames: list[memoryview], start: int) -> int:
+        """Python would take longer over a small transaction than the server does, so it notes the last."""
+        ended, last_rows = self.encoder.transactions(frames, start, self._out)
+        if ended:
+            commit, begin = frames[last_rows.start - 2 : last_rows.start]
+            self.role.commit(commit_time for _, commit_time in ended)
+            self.cursor.begin(*ended[-1])
+            self._note_commit(*parse_commit(commit))
+            self._note_begin(*parse_begin(begin))
+            self._had_changes = bool(last_rows)
+        return last_rows.stop
 
     def _resolve(self, oid: int) -> bool:
         """Gives the encoder its plan, at a relation's first change. A root's partitions never have one."""
@@ -357,18 +398,23 @@ class ChangeStream(Generic[AnyRole]):
         if commit_lsn >= self._limit:
             self._sent_until = commit_lsn
             return False
-        self._xid, self._had_changes = xid, False
-        self._transactions[xid] = (self.cursor.lsn, commit_lsn, commit_micros / 1e6)
-        done = self.cursor.begin(commit_lsn, commit_micros / 1e6)
+        done = self._note_begin(commit_lsn, commit_micros, xid)
         if not self.cursor.is_replay:
             muted = already_copied(self._store, self.role, commit_lsn, xid) if self._store.overlaps else ()
             if self._store.cuts:
                 muted = {*muted, *self._store.given_away(commit_lsn)}
             self.encoder.begin(xid, commit_lsn, commit_micros, done=done, muted=muted)
-            self.role.begin(xid, commit_lsn)
             for oid in self.role.followed:
                 self.encoder.forget_plan(oid)
         return True
+
+    def _note_begin(self, commit_lsn: int, commit_micros: int, xid: int) -> Progress | None:
+        self._xid, self._had_changes = xid, False
+        self._transactions[xid] = (self.cursor.lsn, commit_lsn, commit_micros / 1e6)
+        done = self.cursor.begin(commit_lsn, commit_micros / 1e6)
+        if not self.cursor.is_replay:
+            self.role.begin(xid, commit_lsn)
+        return done
 
     def _commit(self, end_lsn: int, delay: float) -> None:
         if not self.cursor.is_replay:
@@ -376,7 +422,10 @@ class ChangeStream(Generic[AnyRole]):
                 self._note_shared_tables()
             self._out += self.encoder.commit(end_lsn)
             if self._had_changes:
-                self.role.commit(self._transactions[self._xid][2])
+                self.role.commit([self._transactions[self._xid][2]])
+        self._note_commit(end_lsn, delay)
+
+    def _note_commit(self, end_lsn: int, delay: float) -> None:
         self.cursor.commit(end_lsn, had_changes=self._had_changes)
         self.behind_since = self._clock.time() - delay if delay > _LIVE_SECONDS else None
 

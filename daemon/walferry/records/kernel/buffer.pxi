@@ -11,9 +11,12 @@ cdef enum:
     FIRST_CAPACITY = 4096
     KEPT_CAPACITY = 1 << 20
     LONGEST_VARINT = 10
+    MOST_DIGITS = 20
 
 cdef uint8_t DIGIT_PAIRS[200]
 DIGIT_PAIRS[:] = list(b"".join([b"%02d" % pair for pair in range(100)]))
+cdef uint64_t POWERS_OF_TEN[MOST_DIGITS]
+POWERS_OF_TEN[:] = [int("1" + "0" * zeros) for zeros in range(MOST_DIGITS)]
 
 
 cdef inline bint is_binary(Dialect dialect) noexcept nogil:
@@ -32,6 +35,27 @@ cdef inline int encode_varint(uint8_t* target, int64_t number, Dialect dialect) 
         size += 1
     target[size] = <uint8_t>bits
     return size + 1
+
+
+cdef inline void copy_bytes(uint8_t* target, const uint8_t* source, Py_ssize_t size) noexcept nogil:
+    """A record is made of short pieces. Two moves that overlap copy one faster than a call of memcpy does."""
+    if size > 32:
+        memcpy(target, source, size)
+    elif size >= 16:
+        copy_ends(target, source, size, 16)
+    elif size >= 8:
+        copy_ends(target, source, size, 8)
+    elif size >= 4:
+        copy_ends(target, source, size, 4)
+    elif size >= 2:
+        copy_ends(target, source, size, 2)
+    elif size:
+        target[0] = source[0]
+
+
+cdef inline void copy_ends(uint8_t* target, const uint8_t* source, Py_ssize_t size, int end) noexcept nogil:
+    memcpy(target, source, end)
+    memcpy(target + size - end, source + size - end, end)
 
 
 cdef int out_of_memory() except -1 with gil:
@@ -85,24 +109,24 @@ cdef class Buffer:
         return 0
 
     cdef inline int put_bytes(self, bytes data) except -1 nogil:
-        return self.put(PyBytes_AS_STRING(data), PyBytes_GET_SIZE(data))
+        return self.put_rest(cursor_within(data))
 
     cdef inline int put_rest(self, Cursor text) except -1 nogil:
-        return self.put(text.at, left(&text))
+        copy_bytes(self.extend(left(&text)), text.at, left(&text))
+        return 0
 
     cdef int put_digits(self, uint64_t number, int width) except -1 nogil:
         """Decimal digits, with zeros before them up to `width`, which is from 1 to 20."""
-        cdef uint8_t digits[20]
-        cdef int start = 20
-        while number >= 10:  # two at a time, since an envelope has over a hundred digits
-            start -= 2
-            memcpy(digits + start, DIGIT_PAIRS + number % 100 * 2, 2)
+        while width < MOST_DIGITS and number >= POWERS_OF_TEN[width]:
+            width += 1
+        cdef uint8_t* digits = self.extend(width)
+        while width >= 2:
+            width -= 2
+            memcpy(digits + width, DIGIT_PAIRS + number % 100 * 2, 2)
             number //= 100
-        while number or start > 20 - width:
-            start -= 1
-            digits[start] = c'0' + number % 10
-            number //= 10
-        return self.put(digits + start, 20 - start)
+        if width:
+            digits[0] = c'0' + number
+        return 0
 
     cdef inline int put_varint(self, int64_t number, Dialect dialect) except -1 nogil:
         self.reserve(LONGEST_VARINT)

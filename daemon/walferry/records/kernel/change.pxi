@@ -91,6 +91,12 @@ cdef struct Cell:
     Cursor text
 
 
+cdef struct Numeral:
+    int64_t number
+    int size  # zero until it holds one
+    uint8_t digits[MOST_DIGITS]
+
+
 cdef inline uint8_t copy_escape(uint8_t letter) noexcept nogil:
     cdef const char* letters = b"btnvfr"
     cdef const char* found = <const char*>memchr(letters, letter, 6)
@@ -108,6 +114,7 @@ cdef class RowChange:
     cdef int sent, width, capacity  # a row has the cells that PostgreSQL sent, and then the computed ones
     cdef list results  # keeps alive what the computed cells point to
     cdef bint has_before, moves, is_unlimited
+    cdef Numeral numerals[NUMBER_FIELDS + 1]  # the latest of each number field, and of SEQUENCE's first
 
     def __cinit__(self, Stamp stamp not None):
         self.stamp, self.out, self.unescaped = stamp, Buffer(), Buffer()

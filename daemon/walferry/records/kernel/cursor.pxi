@@ -92,11 +92,14 @@ cdef inline int64_t read_digits(Cursor* cursor, int fewest, int most) except -1 
     """A decimal number of up to `most` digits, which is at most 18."""
     cdef int64_t number = 0
     cdef int count = 0
-    while count < most and at_digit(cursor):
-        number = number * 10 + (read_byte(cursor) - c'0')
+    cdef Cursor rest = cursor[0]  # which the compiler can keep in registers
+    while count < most and at_digit(&rest):
+        number = number * 10 + (rest.at[0] - c'0')
+        rest.at += 1
         count += 1
     if count < fewest:
         malformed("a value that lacks a digit")
+    cursor.at = rest.at
     return number
 
 

@@ -41,20 +41,24 @@ cdef int write_boolean(Buffer out, Cursor text, Dialect dialect) except -1 nogil
 
 
 cdef int write_integer(Buffer out, Cursor text, Dialect dialect) except -1 nogil:
+    cdef Cursor whole = text
     cdef bint negative = accept(&text, c'-')
+    cdef bint is_json = not is_binary(dialect) and peek(&text) != c'0'
     cdef uint64_t magnitude = read_digits(&text, 1, INT64_DIGITS)
     if left(&text):
         magnitude = magnitude * 10 + read_digits(&text, 1, 1)
     expect_end(&text)
     if magnitude > <uint64_t>INT64_MAX + negative:
         malformed("an integer of more than 64 bits")
+    if is_json:
+        return out.put_rest(whole)
     return out.put_integer(<int64_t>(0 - magnitude if negative else magnitude), dialect)
 
 
 cdef int write_json_float(Buffer out, Number* number) except -1 nogil:
     """Keeps the digits of a shortest form, and spells them as Java does: 100.0, 0.001, 1.0E7."""
     cdef uint8_t digits[FLOAT_DIGITS]
-    cdef int index, count = 0
+    cdef int count = 0
     cdef uint8_t digit
     cdef Py_ssize_t point = left(&number.whole) + number.exponent  # how many digits precede the point
     while left(&number.whole) or left(&number.fraction):
@@ -78,10 +82,12 @@ cdef int write_json_float(Buffer out, Number* number) except -1 nogil:
         return out.put(digits, count)
     cdef bint scientific = not 1 <= point <= 7
     cdef int before = 1 if scientific else point
-    for index in range(max(count, before + 1)):
-        if index == before:
-            out.put_byte(c'.')
-        out.put_byte(digits[index] if index < count else c'0')
+    while count <= before:
+        digits[count] = c'0'
+        count += 1
+    out.put(digits, before)
+    out.put_byte(c'.')
+    out.put(digits + before, count - before)
     if scientific:
         out.put_byte(c'E')
         out.put_integer(point - 1, Dialect.JSON)

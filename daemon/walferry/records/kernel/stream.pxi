@@ -1,9 +1,68 @@
-# The row messages of one pgoutput stream: where each stands in its transaction, and whether it is published.
+# The transactions of one pgoutput stream: where each row stands in its own, and whether it is published.
 
 cdef enum:
     FRAME_HEADER = 25  # XLogData: 'w', the message's LSN, the server's LSN, the time
     ROW_HEADER = FRAME_HEADER + 5  # and then the operation and the relation's oid
     ORDINALS = 4  # for each change: its own, that of a changed key's insert, and those of what follows it
+
+
+cdef int64_t MICROS_BEFORE_2000 = 946_684_800_000_000
+
+
+cdef struct Begin:
+    uint32_t xid
+    uint64_t commit_lsn
+    int64_t commit_micros  # since 1970
+
+
+cdef struct Commit:
+    uint64_t end_lsn
+    int64_t delay_micros  # from the commit until the server sent this
+
+
+cdef inline Cursor cursor_on(frame) except *:
+    """It is good for as long as the caller holds the frame, whose bytes never move."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(frame, &view, PyBUF_SIMPLE)
+    cdef Cursor whole = cursor_over(view.buf, view.len)
+    PyBuffer_Release(&view)
+    return whole
+
+
+cdef inline int kind_of(Cursor frame) noexcept:
+    """The letter of its pgoutput message, or -1 if it holds none."""
+    return frame.at[FRAME_HEADER] if left(&frame) > FRAME_HEADER and peek(&frame) == c'w' else -1
+
+
+cdef Begin read_begin(Cursor frame) except *:
+    cdef Begin begin
+    take(&frame, FRAME_HEADER + 1)
+    begin.commit_lsn = read_unsigned(&frame, 8)
+    begin.commit_micros = <int64_t>(read_unsigned(&frame, 8) + MICROS_BEFORE_2000)
+    begin.xid = read_unsigned(&frame, 4)
+    expect_end(&frame)
+    return begin
+
+
+cdef Commit read_commit(Cursor frame) except *:
+    cdef Commit commit
+    take(&frame, FRAME_HEADER - 8)
+    cdef uint64_t sent_at = read_unsigned(&frame, 8)
+    take(&frame, 10)  # its letter, its flags, and the LSN that Begin gave
+    commit.end_lsn = read_unsigned(&frame, 8)
+    commit.delay_micros = <int64_t>(sent_at - read_unsigned(&frame, 8))
+    expect_end(&frame)
+    return commit
+
+
+def parse_begin(frame):
+    cdef Begin begin = read_begin(cursor_on(frame))
+    return begin.commit_lsn, begin.commit_micros, begin.xid
+
+
+def parse_commit(frame):
+    cdef Commit commit = read_commit(cursor_on(frame))
+    return commit.end_lsn, commit.delay_micros / 1e6
 
 
 @cython.final
@@ -56,22 +115,27 @@ cdef class RowEncoder:
         self.floor, self.withheld, self.is_deferring = floor, withheld, is_deferring
 
     def begin(self, uint32_t xid, uint64_t commit_lsn, int64_t commit_micros, *, done=None, muted=()):
-        self._stamp.set(Field.XID, xid)
+        self.start(Begin(xid, commit_lsn, commit_micros))
+        self.done_lsn, self.done_count = done or (0, 0)
+        self._muted = muted
+
+    cdef int start(self, Begin begin) except -1:
+        self._stamp.set(Field.XID, begin.xid)
         self._stamp.set(Field.ORIGIN_LSN, NO_NUMBER)
-        self._stamp.set_commit_time(commit_micros)
-        self._stamp.numbers.id_lsn = self._stamp.numbers.commit_lsn = commit_lsn
+        self._stamp.set_commit_time(begin.commit_micros)
+        self._stamp.numbers.id_lsn = self._stamp.numbers.commit_lsn = begin.commit_lsn
         self._stamp.numbers.ordinal = 0
         self._stamp.origin = None
-        self.done_lsn, self.done_count = done or (0, 0)
-        self.row_lsn = self.row_count = self.events = 0
-        self._muted, self._skipping, self._opened = muted, False, False
+        self.done_lsn = self.done_count = self.row_lsn = self.row_count = self.events = 0
+        self._muted, self._skipping, self._opened = (), False, False
         self._events_by_table = {} if self.numbered else None
+        return 0
 
     def _set_origin(self, bytes name not None, uint64_t lsn, bint skipping):
         self._stamp.origin, self._skipping = name, skipping
         self._stamp.set(Field.ORIGIN_LSN, lsn)
 
-    def _end(self, uint64_t end_lsn):
+    cpdef void _end(self, uint64_t end_lsn) noexcept:
         self._stamp.numbers.previous_commit_lsn = end_lsn
         if self.like_debezium:
             self._stamp.numbers.id_lsn = end_lsn
@@ -91,27 +155,41 @@ cdef class RowEncoder:
         return counts
 
     def rows(self, list frames not None, Py_ssize_t start, list out not None):
-        cdef Py_buffer view
         self._stamp.read_clock()
-        while start < len(frames):
-            PyObject_GetBuffer(frames[start], &view, PyBUF_SIMPLE)
-            try:
-                if not self.convert(frames[start], cursor_over(view.buf, view.len), out):
-                    break
-            finally:
-                PyBuffer_Release(&view)
-            start += 1
-        return start
+        return self.convert_run(frames, start, out)
 
-    cdef bint convert(self, owner, Cursor frame, list out) except -1:
-        """False for a frame that holds no row, or a row of a relation that is not yet planned."""
-        if left(&frame) <= FRAME_HEADER or not accept(&frame, c'w'):
+    def transactions(self, list frames not None, Py_ssize_t start, list out not None):
+        cdef list ended = []
+        self._stamp.read_clock()
+        cdef Py_ssize_t end = self.convert_run(frames, start, out)
+        while end > start and self.may_go_on(frames, end):
+            ended.append((self._stamp.numbers.commit_lsn, self._stamp.get(Field.COMMIT_US) / 1e6))
+            self._end(read_commit(cursor_on(frames[end])).end_lsn)
+            self.start(read_begin(cursor_on(frames[end + 1])))
+            start = end + 2
+            end = self.convert_run(frames, start, out)
+        return ended, range(start, end)
+
+    cdef bint may_go_on(self, list frames, Py_ssize_t index) except -1:
+        """Not past a change that waits, nor where each transaction ends with a record of its own."""
+        if self.is_deferring or self.numbered or index + 1 >= len(frames):
             return False
-        cdef uint64_t lsn = read_unsigned(&frame, 8)
-        take(&frame, 16)
-        cdef uint8_t operation = read_byte(&frame)
+        return kind_of(cursor_on(frames[index])) == c'C' and kind_of(cursor_on(frames[index + 1])) == c'B'
+
+    cdef Py_ssize_t convert_run(self, list frames, Py_ssize_t index, list out) except -1:
+        while index < len(frames) and self.convert(frames[index], out):
+            index += 1
+        return index
+
+    cdef bint convert(self, owner, list out) except -1:
+        """False for a frame that holds no row, or a row of a relation that is not yet planned."""
+        cdef Cursor frame = cursor_on(owner)
+        cdef int operation = kind_of(frame)
         if operation != c'I' and operation != c'U' and operation != c'D':
             return False
+        take(&frame, 1)
+        cdef uint64_t lsn = read_unsigned(&frame, 8)
+        take(&frame, 17)  # the rest of the header, and the operation
 
         cdef object oid = read_unsigned(&frame, 4)
         if oid not in self.plans:

@@ -97,7 +97,7 @@ cdef class Template:
                 out.insert_length(starts[depth], self.dialect)
             elif has_field(change.stamp, slot.field):
                 out.put_bytes(<bytes>slot.present)
-                write_field(out, change.stamp, slot.field, self.dialect)
+                write_field(out, change, slot.field, self.dialect)
             elif self.dialect == Dialect.PLAIN:
                 return False
             elif self.dialect == Dialect.AVRO:
@@ -154,10 +154,27 @@ cdef inline bint has_field(Stamp stamp, Field field) noexcept nogil:
     return <int>field >= NUMBER_FIELDS or stamp.get(field) != NO_NUMBER
 
 
-cdef int write_field(Buffer out, Stamp stamp, Field field, Dialect dialect) except -1 nogil:
+cdef inline int write_field(Buffer out, RowChange change, Field field, Dialect dialect) except -1 nogil:
+    if <int>field >= NUMBER_FIELDS:
+        return write_text_field(out, change.stamp, change.numerals, field, dialect)
+    if is_binary(dialect):
+        return out.put_varint(change.stamp.get(field), dialect)
+    return write_numeral(out, &change.numerals[<int>field], change.stamp.get(field))
+
+
+cdef int write_numeral(Buffer out, Numeral* latest, int64_t number) except -1 nogil:
+    """An envelope has over a hundred digits, and most are those of the record before it."""
+    if latest.size and latest.number == number:
+        return out.put_rest(cursor_over(latest.digits, latest.size))
+    cdef Py_ssize_t start = out.size
+    out.put_integer(number, Dialect.JSON)
+    latest.number, latest.size = number, out.size - start
+    memcpy(latest.digits, out.data + start, latest.size)
+    return 0
+
+
+cdef int write_text_field(Buffer out, Stamp stamp, Numeral* numerals, Field field, Dialect dialect) except -1 nogil:
     cdef bint plain = dialect == Dialect.PLAIN
-    if <int>field < NUMBER_FIELDS:
-        return out.put_integer(stamp.get(field), dialect)
     if field == Field.ORIGIN:
         return out.put_bytes(stamp.origin) if plain else write_string(out, cursor_within(stamp.origin), dialect)
 
@@ -168,19 +185,21 @@ cdef int write_field(Buffer out, Stamp stamp, Field field, Dialect dialect) exce
         out.put_digits(stamp.numbers.id_lsn, 1)
     else:
         out.put_byte(c'[')
-        write_sequence_item(out, stamp.numbers.previous_commit_lsn, dialect)
+        write_sequence_item(out, &numerals[<int>Field.SEQUENCE], stamp.numbers.previous_commit_lsn, dialect)
         out.put_byte(c',')
-        write_sequence_item(out, stamp.get(Field.LSN), dialect)
+        write_sequence_item(out, &numerals[<int>Field.LSN], stamp.get(Field.LSN), dialect)
         out.put_byte(c']')
     return 0 if plain else out.close_string(start, dialect)
 
 
-cdef int write_sequence_item(Buffer out, int64_t lsn, Dialect dialect) except -1 nogil:
+cdef int write_sequence_item(Buffer out, Numeral* latest, int64_t lsn, Dialect dialect) except -1 nogil:
     """The sequence is a JSON array of strings, inside a string."""
-    cdef Cursor quote = cursor_over(<const char*>b'\\"', 2)
     if lsn == NO_NUMBER:
         return out.put(b"null", 4)
-    quote.at += dialect != Dialect.JSON  # only JSON escapes it
-    out.put_rest(quote)
-    out.put_digits(lsn, 1)
-    return out.put_rest(quote)
+    write_inner_quote(out, dialect)
+    write_numeral(out, latest, lsn)
+    return write_inner_quote(out, dialect)
+
+
+cdef inline int write_inner_quote(Buffer out, Dialect dialect) except -1 nogil:
+    return out.put(b'\\"', 2) if dialect == Dialect.JSON else out.put_byte(c'"')

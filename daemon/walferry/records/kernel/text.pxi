@@ -6,16 +6,27 @@ cdef uint64_t EACH_BYTE = 0x0101010101010101ULL
 cdef uint64_t HIGH_BITS = 0x8080808080808080ULL
 
 
+cdef enum:
+    STRING_PIECE = 4096
+
+
+cdef inline bint is_printable(uint64_t word) noexcept nogil:
+    """A subtraction borrows, and so sets the high bit, in any byte that is below what is subtracted."""
+    return not (word | (word - EACH_BYTE * 0x20)) & HIGH_BITS
+
+
+cdef inline bint has_quote_or_backslash(uint64_t word) noexcept nogil:
+    """For eight printable characters."""
+    return (((word ^ EACH_BYTE * c'"') - EACH_BYTE) | ((word ^ EACH_BYTE * c'\\') - EACH_BYTE)) & HIGH_BITS != 0
+
+
 cdef inline Cursor read_plain_run(Cursor* text) noexcept nogil:
     """The ASCII characters, from here on, that JSON takes as they are."""
     cdef Cursor run = text[0]
-    cdef uint64_t word, quotes, backslashes
+    cdef uint64_t word
     while left(text) >= 8:
-        # A subtraction borrows, and so sets the high bit, in any byte that is below what is subtracted.
         memcpy(&word, text.at, 8)
-        quotes = (word ^ EACH_BYTE * c'"') - EACH_BYTE
-        backslashes = (word ^ EACH_BYTE * c'\\') - EACH_BYTE
-        if (word | (word - EACH_BYTE * 0x20) | quotes | backslashes) & HIGH_BITS:
+        if not is_printable(word) or has_quote_or_backslash(word):
             break
         text.at += 8
     while 0x20 <= peek(text) < 0x80 and peek(text) != c'"' and peek(text) != c'\\':
@@ -52,31 +63,79 @@ cdef int put_unicode_escape(Buffer out, int code) except -1 nogil:
     return 0
 
 
-cdef inline uint8_t short_escape(int code) noexcept nogil:
-    if code == c'"' or code == c'\\':
-        return code
-    return (<const char*>b"btn\0fr")[code - c'\b'] if c'\b' <= code <= c'\r' else 0
+cdef struct Spelling:
+    uint8_t letters[2]
+    uint8_t size  # zero for a byte that begins a longer character, or needs a longer escape
+
+
+cdef Spelling SPELLINGS[256]
+
+
+cdef int spell_ascii() except -1:
+    cdef bytes letters
+    for code in range(0x80):
+        letters = json.dumps(chr(code), ensure_ascii=False)[1:-1].encode()
+        if len(letters) <= 2:
+            SPELLINGS[code].size = len(letters)
+            memcpy(SPELLINGS[code].letters, <const char*>letters, len(letters))
+    return 0
+
+
+spell_ascii()
+
+
+cdef inline uint8_t* spell(uint8_t* target, uint8_t byte) noexcept nogil:
+    """It has no branch, since the quotes of a document lie where no processor can predict them."""
+    cdef Spelling spelling = SPELLINGS[byte]
+    memcpy(target, spelling.letters, 2)
+    return target + spelling.size
+
+
+cdef inline int write_ascii(Buffer out, Cursor* text) except -1 nogil:
+    """Goes on for one piece at most, or until a byte that has no spelling."""
+    cdef Cursor piece = cursor_over(text.at, min(left(text), <Py_ssize_t>STRING_PIECE))
+    cdef uint64_t word
+    cdef int index
+    out.reserve(2 * left(&piece))
+    cdef uint8_t* target = out.data + out.size
+    while left(&piece) >= 8:
+        memcpy(&word, piece.at, 8)
+        if not is_printable(word):
+            break
+        if has_quote_or_backslash(word):
+            for index in range(8):
+                target = spell(target, piece.at[index])
+        else:
+            memcpy(target, &word, 8)
+            target += 8
+        piece.at += 8
+    for index in range(min(left(&piece), 8)):
+        if not SPELLINGS[piece.at[0]].size:
+            break
+        target = spell(target, piece.at[0])
+        piece.at += 1
+    out.size, text.at = target - out.data, piece.at
+    return 0
+
+
+cdef int write_other_character(Buffer out, Cursor* text) except -1 nogil:
+    cdef const uint8_t* start = text.at
+    cdef int code = read_character(text)
+    if code < 0x20:
+        return put_unicode_escape(out, code)
+    if code > 0xFFFF:
+        put_unicode_escape(out, 0xD800 + (code - 0x10000 >> 10))
+        return put_unicode_escape(out, 0xDC00 + (code & 0x3FF))
+    return out.put(start, text.at - start)
 
 
 cdef int write_json_string(Buffer out, Cursor text) except -1 nogil:
-    cdef const uint8_t* start
-    cdef int code
     out.put_byte(c'"')
-    out.put_rest(read_plain_run(&text))
     while left(&text):
-        start = text.at
-        code = read_character(&text)
-        if short_escape(code):
-            out.put_byte(c'\\')
-            out.put_byte(short_escape(code))
-        elif code < 0x20:
-            put_unicode_escape(out, code)
-        elif code > 0xFFFF:
-            put_unicode_escape(out, 0xD800 + (code - 0x10000 >> 10))
-            put_unicode_escape(out, 0xDC00 + (code & 0x3FF))
+        if SPELLINGS[peek(&text)].size:
+            write_ascii(out, &text)
         else:
-            out.put(start, text.at - start)
-        out.put_rest(read_plain_run(&text))
+            write_other_character(out, &text)
     return out.put_byte(c'"')
 
 
