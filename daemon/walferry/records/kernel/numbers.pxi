@@ -55,6 +55,14 @@ cdef int write_integer(Buffer out, Cursor text, Dialect dialect) except -1 nogil
     return out.put_integer(<int64_t>(0 - magnitude if negative else magnitude), dialect)
 
 
+cdef inline bint is_spelt_as_java_would(const Number* number) noexcept nogil:
+    """For one without an exponent. Most are: those from 1 to ten million that have a fraction."""
+    cdef Py_ssize_t whole = left(&number.whole), fraction = left(&number.fraction)
+    if whole > 7 or not 0 < fraction <= FLOAT_DIGITS - whole:
+        return False
+    return peek(&number.whole) != c'0' and number.fraction.end[-1] != c'0'
+
+
 cdef int write_json_float(Buffer out, Number* number) except -1 nogil:
     """Keeps the digits of a shortest form, and spells them as Java does: 100.0, 0.001, 1.0E7."""
     cdef uint8_t digits[FLOAT_DIGITS]
@@ -115,6 +123,8 @@ cdef int write_float(Buffer out, Cursor text, Dialect dialect, bint single) exce
     cdef uint32_t narrow_bits
     cdef uint64_t wide_bits
     read_number(text, &number)
+    if not is_binary(dialect) and number.fraction.end == text.end and is_spelt_as_java_would(&number):
+        return out.put_rest(text)
     if not is_binary(dialect) and (number.exponent > SMALLEST_NORMAL_EXPONENT or left(&number.fraction)):
         return write_json_float(out, &number)
     if left(&text) > FLOAT_LENGTH:

@@ -106,6 +106,18 @@ cdef class Template:
                 out.put(b"null", 4)
         return True
 
+    cdef bint takes_same_cells(self, const Cell* one, const Cell* other) noexcept:
+        """If so, it renders these two rows alike."""
+        cdef Slot* slot
+        for slot in self.slots[:self.count]:
+            if slot.field != Field.AFTER:
+                continue
+            if one[slot.column].state != HAS_TEXT or other[slot.column].state != HAS_TEXT:
+                return False
+            if not is_same(one[slot.column].text, other[slot.column].text):
+                return False
+        return True
+
     cdef bint reads_stamp(self, int start, int stop) noexcept:
         cdef int index
         for index in range(start, stop):

@@ -216,8 +216,14 @@ cdef class Writer:
 
     cdef bint key_changes(self, RowChange change) except -1:
         cdef int variant
+        cdef Template key
+        if not self.key_columns:
+            return False
         for variant in self.moved_by:
-            if self.key(change, <Variant>variant, change.before) != self.key(change, <Variant>variant, change.after):
+            key = <Template?>self.layout(<Variant>variant)[0]
+            if key.width <= change.width and key.takes_same_cells(change.before, change.after):
+                continue
+            if key.render(change, change.before) != key.render(change, change.after):
                 return True
         return False
 
