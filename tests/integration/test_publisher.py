@@ -113,7 +113,8 @@ def test_many_topics_and_a_long_checkpoint_pass_a_small_queue_whole_and_in_order
     values = [b"%d" % number for number in range(1234)]
 
     publisher.send([(topic, b"key", b"row", None) for topic in others])
-    publisher.send([(scene.data, value, value, None) for value in values])
+    publisher.send([(scene.data, value, value, None) for value in values[:-1]])
+    publisher.send_to(0, [(scene.data, values[-1], values[-1], None)])
     publisher.commit([(scene.state, value, value, None) for value in values])
 
     for topic in (scene.data, scene.state):

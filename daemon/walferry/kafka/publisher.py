@@ -131,6 +131,7 @@ class Publisher:
     def send_to(self, partition: int, records: Iterable[Record]) -> None:
         """Sends them without their headers, and to this partition whatever their keys."""
         self.send([])
+        self._send_gathered()  # or these would overtake them
         for topic, key, value, _ in records:
             self.uncommitted_topics.add(topic)
             while True:
@@ -140,8 +141,7 @@ class Publisher:
                 except BufferError:
                     self._make_room()
                 except KafkaException as error:
-                    self.poll()
-                    raise self._rejection(error.args[0], topic) from error
+                    self._fail(error.args[0], topic)
 
     def abort_in_state_topic(self) -> None:
         """Has Kafka write an abort marker to the state topic, which ends any transaction of ours there."""
