@@ -77,7 +77,7 @@ def mirror(
     from walferry.consumer import Consumer
     from walferry.mirror.health import MirrorHealth
     from walferry.mirror.options import FaultPolicy, MirrorOptions
-    from walferry.mirror.target.transactions import RejectedRowError
+    from walferry.mirror.target.rows import RejectedRowError
 
     if repair and not verify:
         raise SetupError("--repair mends what --verify finds", fix="write --verify --repair")

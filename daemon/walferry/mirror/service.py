@@ -18,7 +18,8 @@ from walferry.mirror.databases.database import TargetDatabase
 from walferry.mirror.health import MirrorHealth
 from walferry.mirror.options import FaultPolicy, MirrorOptions
 from walferry.mirror.target.bookkeeping import Bookkeeping
-from walferry.mirror.target.transactions import RejectedRowError, Target
+from walferry.mirror.target.rows import RejectedRowError
+from walferry.mirror.target.transactions import Target
 
 log = structlog.get_logger()
 

@@ -9,27 +9,25 @@ Under `--on-table-fault pause`, a table in trouble is frozen too, and the others
 reload, which brings it to their position in one transaction.
 """
 
-import bisect
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 
 import structlog
 
-from walferry.consumer import ConsumerProgress, Rebuild, TableSchema, Truncation, WalferryError
-from walferry.mirror.databases.database import TargetDatabase, UnfitKeyError, UnfitValueError
+from walferry.consumer import ConsumerProgress, Rebuild, TableSchema, Truncation
+from walferry.mirror.databases.database import TargetDatabase
 from walferry.mirror.model.folding import Writes
 from walferry.mirror.model.shapes import Reload, TableFault, TargetTable
 from walferry.mirror.options import FaultPolicy, MirrorOptions
 from walferry.mirror.target import bookkeeping
 from walferry.mirror.target.histories import Histories
+from walferry.mirror.target.rows import RejectedRowError, TargetRows
 from walferry.mirror.target.spool import Spool
 from walferry.mirror.target.tables import TargetTables
 
 log = structlog.get_logger()
 
-_LONGEST_KEY_SHOWN = 500
 _TABLES_BETWEEN_LOCK_COUNTS = 100
 _REPAIRS_POLL_SECONDS = 2
 # Each try to rejoin holds the other tables up, so it gets only a small share of the time.
@@ -38,17 +36,6 @@ _ALL_WAIT = "the daemon has paused it, and every table waits for it"
 _NOT_FOLLOWED = "it is no longer followed"
 _LACKS_VALUES = "its records left out values that the target did not have; `walferry snapshot` brings them"
 _IN_PARTS = "it is written in several transactions, since the target has too few locks for one"
-
-
-class RejectedRowError(WalferryError):
-    """Something that the user added to the target, such as a constraint, refuses a row."""
-
-    exit_code = 4
-    default_reason = "rejected"
-    table_id: int | None = None
-    table_name: str | None = None
-    """The table's name in the source."""
-    definition: TableSchema | None = None
 
 
 class Target:
@@ -63,6 +50,7 @@ class Target:
         self._database, self._options = database, options or MirrorOptions()
         self._books = bookkeeping.Bookkeeping(database, pipeline)
         self._tables = TargetTables(database, self._books, self._options)
+        self._rows = TargetRows(database, self._books, self._tables, self._begin, self._rollback)
         self._histories = Histories(database, self._books, self._options, self._begin)
         self._stored_options: MirrorOptions | None = None
         self._reload_began: float | None = None
@@ -155,7 +143,7 @@ class Target:
 
     def empty(self, truncation: Truncation) -> None:
         table = truncation.table
-        with self._rejecting(table):
+        with self._rows.rejecting(table):
             self._histories.empty(truncation)
             if table.id in self._reloading:
                 self._spool.empty(table.id)
@@ -171,12 +159,12 @@ class Target:
             self._spool.write(writes)
         elif self._takes_rows(writes.table):
             self._begin()
-            is_complete = self._write_or_explain(writes)
+            is_complete = self._rows.write(writes)
             known = self._books.tables[writes.table.id]
             if not is_complete and not known.lacks_values:
                 self._books.store(replace(known, lacks_values=True).doubted(_LACKS_VALUES))
         if writes.changes:
-            with self._rejecting(writes.table):
+            with self._rows.rejecting(writes.table):
                 self._histories.write(writes.table, writes.changes)
 
     def commit(self, place: str, followed: Mapping[int, TableSchema], progress: ConsumerProgress) -> None:
@@ -344,19 +332,8 @@ class Target:
         self._commit()
 
     def _commit(self) -> None:
-        try:
+        with self._rows.committing():
             self._database.commit()
-        except self._database.error as error:
-            cause = self._database.rejection(error)
-            if cause is None:
-                raise
-            name = self._database.rejecting_table(error)
-            table = next((each for each in self._books.tables.values() if each.location == name), None)
-            row = f"a row of {table}" if table else "a row"
-            rejected = _rejected(f"{row} in a check that was deferred to the commit", cause, None)
-            if table:
-                rejected.table_id, rejected.table_name = table.id, ".".join(table.source)
-            raise rejected from None
         self._end()
 
     def _rollback(self) -> None:
@@ -387,108 +364,17 @@ class Target:
     def _finish_reload(self, table: TableSchema, progress: ConsumerProgress) -> None:
         self._begin()
         is_consistent = table.id not in progress.reasons
-        with self._rejecting(table):
+        with self._rows.rejecting(table):
             self._tables.reset(table)
             self._histories.finish_reload(table, lambda: self._spool.parts(table), progress)
         retyped = self._spool.retyped(table)
-        while True:
-            try:
-                is_complete = self._load(self._spool.parts(table), retyped)
-                break
-            except UnfitValueError as unfit:  # no value is cast: the load begins again under the wider type
-                self._tables.empty(self._tables.owned(table))
-                self._widen(table, unfit, is_empty=True)
+        is_complete = self._rows.load(table, lambda: self._spool.parts(table), retyped)
         loaded = self._books.tables[table.id]
         if not is_consistent and (retyped or any(column.is_widened for column in loaded.columns)):
             loaded = loaded.doubted("it was loaded while its topic could hold values of an earlier type")
         self._books.store(replace(loaded, lacks_values=not is_complete or table.id in self._spool.incomplete))
         self._spool.empty(table.id)
         self._requested.discard(table.id)
-
-    def _load(self, parts: Iterable[Writes], retyped: Collection[int]) -> bool:
-        is_complete = True
-        for writes in parts:
-            is_complete &= self._write_or_explain(writes, retyped)
-        return is_complete
-
-    def _write_or_explain(self, writes: Writes, retyped: Collection[int] | None = None) -> bool:
-        """False if the table lacked something that the writes rely on. Only a reload gives `retyped`."""
-        try:
-            return self._write(writes, retyped)
-        except self._database.error as error:
-            cause = self._database.rejection(error)
-            if cause is None:
-                raise
-            row = self._find_rejected(writes, cause, is_reload=retyped is not None)
-            raise _rejected(row, cause, writes.table) from None
-
-    @contextmanager
-    def _rejecting(self, table: TableSchema) -> Iterator[None]:
-        try:
-            yield
-        except self._database.error as error:
-            cause = self._database.rejection(error)
-            if cause is None:
-                raise
-            raise _rejected(f"a change to {table} or to its history", cause, table) from None
-
-    def _write(self, writes: Writes, retyped: Collection[int] | None = None) -> bool:
-        while True:
-            table = self._tables.owned(writes.table)
-            try:
-                self._database.check(table, writes, retyped or ())
-                return self._database.write(table, writes) and not writes.is_incomplete
-            except UnfitKeyError:
-                log.warning(
-                    "a table loses its primary key, since a key is null or too long", table=str(table)
-                )
-                self._tables.migrate(table, replace(table, has_primary_key=False))
-            except UnfitValueError as unfit:
-                if retyped is not None:
-                    raise
-                self._widen(writes.table, unfit, is_empty=False)
-
-    def _widen(self, definition: TableSchema, unfit: UnfitValueError, *, is_empty: bool) -> None:
-        table, is_text = self._tables.owned(definition), unfit.wider == self._database.text_type
-        if is_text:
-            log.warning(
-                "a column becomes text, since its type in the target cannot hold one of its values",
-                table=str(table),
-                column=unfit.column.name,
-                was=unfit.column.type,
-            )
-        after = table.widened(unfit.column, unfit.wider, self._database.text_type)
-        if unfit.calls_for_reload and not is_empty:
-            after = after.doubted(f"column {unfit.column.source_name} became text")
-        self._tables.migrate(table, after, is_empty=is_empty)
-
-    def _find_rejected(self, writes: Writes, cause: str, *, is_reload: bool) -> str:
-        """Describes the row that the target rejected.
-
-        The error does not say which row it was, so this bisects the writes, rolling back each try.
-        """
-        self._rollback()
-
-        def is_rejected(count: int) -> bool:
-            self._begin()
-            try:
-                self._books.load()
-                self._tables.follow(writes.table)
-                if is_reload or self._books.tables[writes.table.id].is_frozen:
-                    self._tables.reset(writes.table)
-                self._write(writes.first(count))
-            except self._database.error as error:
-                return self._database.rejection(error) == cause
-            finally:
-                self._rollback()
-            return False
-
-        if not writes.table.key or not is_rejected(len(writes)):
-            return f"a row of {writes.table}"
-        count = bisect.bisect_left(range(len(writes)), True, lo=1, key=is_rejected)
-        key = ", ".join(f"{name} = {value!s}" for name, value in writes.first(count).last_key().items())
-        return f"the row of {writes.table} with the key ({ascii(key)[1:-1][:_LONGEST_KEY_SHOWN]})"
-
 
 def _inconsistency(table: TargetTable, consumers_reason: str | None) -> str | None:
     """Why the table may differ from its source, or None if it is known not to."""
@@ -507,17 +393,6 @@ def _inconsistency(table: TargetTable, consumers_reason: str | None) -> str | No
 
 def _has_enum(table: TableSchema) -> bool:
     return any((column.type.element or column.type).kind == "enum" for column in table.columns)
-
-
-def _rejected(row: str, cause: str, table: TableSchema | None) -> RejectedRowError:
-    error = RejectedRowError(
-        f"the target rejects {row}: {cause}",
-        why="Nothing is lost: the mirror goes on from the same place when it is started again.",
-        fix="change or drop what rejects it in the target, such as a constraint or a trigger",
-    )
-    if table:
-        error.table_id, error.table_name, error.definition = table.id, str(table), table
-    return error
 
 
 def _is_bookkeeping(table: TableSchema) -> bool:
