@@ -66,7 +66,7 @@ class Mirror:
             self._wait_after(error)
 
     def _attempt(self, pipeline: str) -> ConsumerProgress | None:
-        """None if a table was left behind, so that the next attempt can go on with the others."""
+        """None if a table was left behind or frozen, so that the next attempt can go on with the others."""
         self._database.connect()
         pipeline = self._followed_pipeline() or pipeline
         self._take_lock(pipeline)
@@ -84,9 +84,9 @@ class Mirror:
                     fix="give --to another database",
                 )
             log.info("mirroring", pipeline=pipeline, resuming=target.place is not None)
-            target.resume(consumer.tables)
             self._health.watch(consumer)
             try:
+                target.resume(consumer.tables)
                 self._follow(consumer, target)
             except RejectedRowError as error:
                 if not target.note_rejection(error):
@@ -94,6 +94,10 @@ class Mirror:
                         self._health.reject(error.table_name, error)
                     raise
                 log.warning("a table is left behind until the target takes its rows", what=error.what)
+                return None
+            except self._database.unknown_column:
+                if not target.freeze_damaged():
+                    raise
                 return None
             finally:
                 self._health.watch(None)

@@ -92,6 +92,25 @@ def test_a_column_that_was_dropped_in_the_target_is_a_difference_and_is_put_back
 
 
 @pytest.mark.extended
+def test_a_running_mirror_reloads_a_table_that_has_lost_a_column_which_it_needs(shop, target):
+    with MirrorProcess(shop, target.url, "--history=items") as mirror:
+        mirror.wait_until(lambda: mirror.status().get("caught_up"), "the first load")
+        for damage, change in (
+            ("items DROP v", "UPDATE items SET v = 'w' WHERE id = 1; INSERT INTO log VALUES (5)"),
+            ("log RENAME n TO mine", "ALTER TABLE log RENAME n TO m; INSERT INTO log VALUES (5)"),
+        ):
+            reloads = len(mirror.logs("loading a table again"))
+            target.execute(f"ALTER TABLE public.{damage}")
+            shop.db.execute(change)
+            mirror.wait_until(lambda n=reloads: len(mirror.logs("loading a table again")) > n, "a reload", 20)
+            mirror.wait_until(lambda: not reasons(target), "the end of the reload", 20)
+    for query in (ITEMS.format("public"), "SELECT m FROM public.log ORDER BY m"):
+        assert target.rows(query) == shop.db.rows(query)
+    history = target.rows("SELECT v FROM public.items_history WHERE id = 1 ORDER BY _valid_from")
+    assert history == [("v",), ("w",)]
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize(("locked", "damaged", "column"), [("items", "log", "n"), ("log", "items", "v")])
 def test_a_failed_check_keeps_no_other_table_from_its_own(shop, replica, locked, damaged, column):
     assert mirror_once(shop, replica.url).returncode == 0

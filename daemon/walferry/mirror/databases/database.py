@@ -43,6 +43,8 @@ class TargetDatabase(ABC):
 
     error: ClassVar[type[Exception]]
     """The base class of the driver's exceptions."""
+    unknown_column: ClassVar[type[Exception]]
+    """What a statement raises that names a column which its table lacks."""
     row_id: ClassVar[str]
     """The hidden column that tells equal rows apart."""
     text_type: ClassVar[str]

@@ -40,6 +40,7 @@ class DuckDatabase(TargetDatabase):
     """An in-memory DuckDB session, to which the file is attached as `target` during each transaction."""
 
     error = duckdb.Error
+    unknown_column = duckdb.BinderException
     row_id = "rowid"
     text_type = duckdb_types.TEXT
     reads_text = False

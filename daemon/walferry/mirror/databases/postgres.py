@@ -94,6 +94,7 @@ class PostgresDatabase(TargetDatabase):
     """One connection to a PostgreSQL target. It holds the advisory lock and the staging tables."""
 
     error = psycopg.Error
+    unknown_column = psycopg.errors.UndefinedColumn
     row_id = "ctid"
     text_type = "text"
     reads_text = True

@@ -151,6 +151,8 @@ class TargetTables:
                 self._database.create_schema(after.schema)
                 self._database.migrate(migration)
             except self._database.error as error:
+                if isinstance(error, self._database.unknown_column):  # a reload may mend that
+                    raise
                 explained = self._database.explain(error)
                 what = f"{before} cannot follow its source's migration; {explained.what}"
                 raise type(explained)(

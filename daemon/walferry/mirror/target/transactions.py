@@ -33,6 +33,7 @@ _REPAIRS_POLL_SECONDS = 2
 # Each try to rejoin holds the other tables up, so it gets only a small share of the time.
 _LEAST_RETRY_SECONDS, _RETRY_FACTOR = 5, 10
 _ALL_WAIT = "the daemon has paused it, and every table waits for it"
+_DIFFERS = "it differs from its topic"
 _NOT_FOLLOWED = "it is no longer followed"
 _LACKS_VALUES = "its records left out values that the target did not have; `walferry snapshot` brings them"
 _IN_PARTS = "it is written in several transactions, since the target has too few locks for one"
@@ -92,7 +93,7 @@ class Target:
             self._books.store_options(self._options)
             self._tables.rename(self._tables.misnamed(followed))
             self._commit()
-        self._begin_repairs()  # before any row is written to a table that lacks a column
+        self._begin_repairs()
         for table in list(self._books.tables.values()):
             definition = followed.get(table.id)
             if definition and table.is_followed and not table.is_frozen:
@@ -197,10 +198,7 @@ class Target:
         """
         if error.table_id is None:
             return False
-        if self._has_begun:
-            self._rollback()
-        self._begin()
-        self._books.load()
+        self._begin_afresh()
         goes_on = self._options.on_table_fault is FaultPolicy.PAUSE
         if goes_on and error.definition and error.table_id not in self._books.tables:
             self._tables.follow(error.definition)
@@ -215,6 +213,23 @@ class Target:
             self._books.store_reason(table, f"every table waits for it, since {error.what}")
         self._commit()
         return goes_on and table is not None
+
+    def freeze_damaged(self) -> bool:
+        """Rolls back, and freezes the tables that it touched and that have lost a column. False if none has.
+
+        Make a new Target afterwards.
+        """
+        touched = set(self._tables.touched)
+        self._begin_afresh()
+        tables = [each for each in self._books.tables.values() if each.id in touched and not each.is_frozen]
+        damaged = [table for table in tables if self._has_lost_columns(table)]
+        for table in damaged:
+            log.error("a table has lost a column in the target", table=str(table))
+            frozen = table.frozen(_DIFFERS)
+            self._books.store(frozen)
+            self._books.store_reason(frozen, _inconsistency(frozen, None))
+        self._commit()
+        return bool(damaged)
 
     def inconsistent(self) -> dict[str, str]:
         """Why each followed table may differ from its source, by its name there."""
@@ -293,11 +308,13 @@ class Target:
         for table_id in differing:
             self._books.store_repair_begun(table_id)
             if table := self._books.tables.get(table_id):
-                takes_rows = not (self._database.is_ours(table) and self._database.lost_columns(table))
-                why = "it differs from its topic"
-                self._books.store(table.doubted(why) if takes_rows else table.frozen(why))
+                takes_rows = not self._has_lost_columns(table)
+                self._books.store(table.doubted(_DIFFERS) if takes_rows else table.frozen(_DIFFERS))
         if was_idle and not differing:
             self._rollback()
+
+    def _has_lost_columns(self, table: TargetTable) -> bool:
+        return self._database.is_ours(table) and bool(self._database.lost_columns(table))
 
     def _pass_histories_on(self) -> None:
         for earlier, heir in self._tables.successions:
@@ -316,6 +333,13 @@ class Target:
         if not self._has_begun:
             self._database.begin()
             self._has_begun = True
+
+    def _begin_afresh(self) -> None:
+        """After an error, begins a transaction with the bookkeeping as it was last committed."""
+        if self._has_begun:
+            self._rollback()
+        self._begin()
+        self._books.load()
 
     def _commit_in_part(self) -> None:
         """Commits in the middle of a batch, with the tables that it has touched marked as inconsistent.
