@@ -11,11 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-import psutil
 import psycopg
 
 from benchmarks import promptness
-from benchmarks.bench import POLL_SECONDS, Bench, cpu_seconds, peak_megabytes, time_of
+from benchmarks.bench import Bench, cpu_seconds, peak_megabytes, time_of
 from benchmarks.contenders import TUNED_JVM, Walferry
 from benchmarks.workloads import ORDERS, Workload
 from tests.support.daemon import Pipeline
@@ -23,7 +22,6 @@ from tests.support.debezium import JSON_CONVERTER, Connect, sink_plugin
 from tests.support.mirroring import MirrorProcess
 from tests.support.postgres import Database
 from tests.support.process import Process
-from tests.support.waiting import wait_until
 
 ROWS = Workload(250_000)
 QUIET_TABLES = 20
@@ -110,7 +108,7 @@ def sinks(bench: Bench) -> None:
             chosen.append(JdbcSink(stack.enter_context(worker)))
         db = stack.enter_context(bench.database(workload))
         workload.fill(db)
-        routes = [stack.enter_context(_route(bench, sink, db)) for sink in chosen]
+        routes = [stack.enter_context(routed(bench, sink, db)) for sink in chosen]
         for route in routes:
             route.publish()
             if isinstance(route.sink, JdbcSink):  # once unreported, for the JVM to compile its hot paths
@@ -129,60 +127,11 @@ def large_transaction(bench: Bench) -> None:
     if MirrorSink.name not in bench.chosen:
         return
     workload = bench.scaled(Workload(5_000_000))
-    with bench.database(workload) as db, _route(bench, MirrorSink(), db) as route:
+    with bench.database(workload) as db, routed(bench, MirrorSink(), db) as route:
         route.publish()
         db.execute(f"INSERT INTO t0 SELECT {workload.row} FROM generate_series(1, {workload.rows}) n")
         route.publish()
         _record(bench, f"one transaction of {workload.rows:,} rows", route, workload.rows)
-
-
-def history_and_verify(bench: Bench) -> None:
-    """What `--history` and `--verify` cost beside a plain mirror. Each command is measured as a whole."""
-    if MirrorSink.name not in bench.chosen:
-        return
-    workload = bench.scaled(ROWS)
-    with (
-        bench.database(workload) as db,
-        _route(bench, MirrorSink(), db) as plain,
-        _target(bench, plain.sink) as second_target,
-    ):
-        keeping = replace(plain, target=second_target)
-
-        def measure(what: str) -> None:
-            plain.publish()
-            _record_command(bench, f"{what} with no history", plain, "--until-caught-up")
-            _record_command(bench, f"{what} with history", keeping, "--until-caught-up", "--history=t0")
-            _record_command(bench, f"--verify after the {what}", plain, "--verify")
-
-        workload.fill(db)
-        measure("first load")
-        replace(workload, update="qty = qty + 1").change(db, 0, workload.rows)
-        measure("updates")
-
-
-def _record_command(bench: Bench, what: str, route: Route, *arguments: str) -> None:
-    """The target's CPU counts too. Its postmaster is charged with that of each session that has ended."""
-    target = route.target
-    assert target.server.process
-    postmaster = psutil.Process(target.server.process.pid)
-
-    def spent() -> tuple[float, float]:
-        sessions = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s"
-        wait_until(lambda: not target.server.admin.value(sessions, [target.name]), "the session to end")
-        ours, servers = psutil.Process().cpu_times(), postmaster.cpu_times()
-        return ours.children_user + ours.children_system, servers.children_user + servers.children_system
-
-    before, start, megabytes = spent(), time.perf_counter(), 0.0
-    with MirrorProcess(route.pipeline, target.url, *arguments) as process:
-        while process.running:
-            megabytes = max(megabytes, peak_megabytes(process.pid))
-            time.sleep(POLL_SECONDS)
-        seconds = time.perf_counter() - start
-        assert process.wait_exit() == 0, process.output[-3000:]
-    mirrors, targets = (after - earlier for after, earlier in zip(spent(), before, strict=True))
-    figures = {"s": seconds, "CPU, s": mirrors, "the target's CPU, s": targets, "peak memory, MB": megabytes}
-    for unit, value in figures.items():
-        bench.record("mirror-history", route.sink.name, f"{what}, {unit}", value)
 
 
 @contextmanager
@@ -194,7 +143,7 @@ def _target(bench: Bench, sink: Sink) -> Iterator[Database]:
 
 
 @contextmanager
-def _route(bench: Bench, sink: Sink, db: Database) -> Iterator[Route]:
+def routed(bench: Bench, sink: Sink, db: Database) -> Iterator[Route]:
     feeding = Walferry(bench.kafka, topic_partitions=3, **dict(sink.settings))
     with _target(bench, sink) as target, feeding.pipeline(db, bench.job_name()) as pipeline:
         yield Route(sink, pipeline, target)
@@ -240,7 +189,7 @@ def _rows(target: psycopg.Connection, query: str) -> list[tuple]:
 def _latency(bench: Bench, sink: Sink) -> None:
     """From the start of each one-row transaction in the source until a reader of the target sees the row."""
     count = max(200, round(promptness.TRANSACTIONS_PER_SECOND * LATENCY_SECONDS * min(bench.scale, 1)))
-    with bench.database(Workload(1, table_count=1 + QUIET_TABLES)) as db, _route(bench, sink, db) as route:
+    with bench.database(Workload(1, table_count=1 + QUIET_TABLES)) as db, routed(bench, sink, db) as route:
         promptness.ONE_ROW.fill(db)
         route.pipeline.start()
         with sink.running(route.pipeline, route.target) as process, route.target.connect() as target:

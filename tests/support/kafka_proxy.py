@@ -43,6 +43,7 @@ class KafkaProxy:
     """Brokers' addresses are rewritten in every answer, so a client of `bootstrap` never goes around it."""
 
     def __init__(self, bootstrap: str) -> None:
+        self.requests = 0
         self._late: list[LateRequest] = []
         self._swallowed: set[int] = set()
         self._lock = threading.Lock()
@@ -72,6 +73,7 @@ class KafkaProxy:
 
     def _relay(self, request: bytes, broker: socket.socket, port: int) -> bytes | None:
         """Gives the answer for the client, or None to cut its connection."""
+        self.requests += 1
         (api,) = struct.unpack_from(">h", request, 4)
         if api in self._swallowed:
             self._swallowed.discard(api)
