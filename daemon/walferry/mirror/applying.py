@@ -14,8 +14,8 @@ from typing import Self
 
 from walferry.consumer import Change, ConsumerProgress, Event, Rebuild, SchemaChange, TableSchema, Truncation
 from walferry.mirror.health import MirrorHealth
-from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Fold, Writes, fold_for
-from walferry.mirror.target.transactions import Target
+from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Fold, fold_for
+from walferry.mirror.target.transactions import PreparedWrites, Target
 
 _INTERRUPT_SECONDS = 0.1
 
@@ -87,10 +87,11 @@ class Applier:
 
     # The rest runs on the writer's thread.
 
-    def _write(self, part: deque[Writes], afterwards: Callable[[], None]) -> None:
+    def _write(self, part: deque[PreparedWrites], afterwards: Callable[[], None]) -> None:
         while part:
-            writes = part.popleft()
-            self._target.write(writes)
+            prepared = part.popleft()
+            self._target.write(prepared)
+            writes = prepared.writes
             self._written[str(writes.table)] += len(writes)
             self._health.rows += len(writes)
         afterwards()

@@ -173,7 +173,7 @@ def test_a_table_whose_columns_an_earlier_release_guessed_otherwise_is_reloaded(
         target = Target(database, "shop")
         target.load()
         target.resume(followed)
-        target.write(Writes(ITEMS, [], [(1, "meanwhile")], []))
+        target.write(target.prepared(Writes(ITEMS, [], [(1, "meanwhile")], [])))
         target.commit("later", followed, ConsumerProgress())
         assert list(target.request_reloads(ConsumerProgress())) == [ITEMS.id]
     assert replica.rows("TABLE report") == [("meanwhile",)]

@@ -8,7 +8,8 @@ from decimal import Decimal
 import pytest
 
 from tests.integration.mirror.events import apply, delete, insert, new, reload, table, update
-from walferry.consumer import UNAVAILABLE, SchemaChange, SetupError, Truncation
+from tests.support.waiting import wait_until
+from walferry.consumer import UNAVAILABLE, ColumnType, SchemaChange, SetupError, Truncation
 from walferry.mirror import applying
 from walferry.mirror.options import MirrorOptions
 from walferry.records import header
@@ -71,6 +72,45 @@ def test_random_transactions_give_each_state_wherever_they_are_cut(target, monke
     assert [each for each in held if each[3] == each[4]] == []
     for second, state in states.items():
         assert Counter(each[:3] for each in held if each[3] <= second < (each[4] or 99)) == state, second
+    assert Counter(target.rows("SELECT id, v, body FROM public.items")) == states[25]
+
+
+def test_no_version_begins_or_ends_before_the_copy_that_it_follows(target):
+    copied = at(10, insert(ITEMS, 1, "a", None), is_copied=True)
+    late = [*at(8, update(ITEMS, 1, "b", None)), *at(9, update(ITEMS, 1, "c", None))]
+    apply(target.url, [new(ITEMS), *copied], [*late, *at(12, update(ITEMS, 1, "d", None))], **KEPT)
+    assert sorted(versions(target, "v")) == [("a", 10, 10), ("b", 10, 10), ("c", 10, 12), ("d", 12, None)]
+
+
+def test_a_table_keeps_its_own_types_where_its_history_has_others(target):
+    mood = ColumnType("mood", "mood", kind="enum", schema="public", labels=("sad", "glad"))
+    moods = ColumnType("mood[]", "mood[]", kind="array", element=mood)
+    before, after = (table("items", {"id": "int4", "m": mood, "ms": moods, "v": v}) for v in ("text", "int4"))
+    apply(target.url, [new(before), *at(1, insert(before, 1, "sad", ["sad", None], "seven"))], **KEPT)
+    apply(target.url, at(2, update(before, 1, "glad", ["new"], "seven")), inconsistent=[1], **KEPT)
+    assert target.rows("SELECT m::text, ms[1]::text FROM public.items") == [("glad", "new")]
+    retyped = reload(after, *at(3, update(after, 1, "glad", [], 7)))
+    apply(target.url, retyped, at(4, update(after, 1, "sad", [], 8)), **KEPT)
+    assert target.rows("SELECT m::text, v FROM public.items") == [("sad", 8)]
+    assert [v for v, _, _ in versions(target, "v")] == ["seven", "seven", "7", "8"]
+
+
+@pytest.mark.parametrize("key", [("id",), ()], ids=["keyed", "keyless"])
+def test_an_update_reads_few_of_a_historys_versions_in_postgres(replica, key):
+    items = replace(ITEMS, key=key)
+    read = """SELECT seq_tup_read + coalesce(idx_tup_fetch, 0) FROM pg_stat_user_tables
+        WHERE relname = 'items_history' AND n_tup_ins = %s"""
+
+    def changed(old, value):
+        return update(items, 1, value, UNAVAILABLE, old=None if key else (1, old, "large"))
+
+    inserts = at(1, *(insert(items, number, "a", "large") for number in range(5000)))
+    apply(replica.url, [new(items), *inserts], at(2, changed("a", "b")), **KEPT)
+    [(before,)] = wait_until(lambda: replica.rows(read, [5001]), "the statistics")
+    first, second = at(3, changed("b", "c"), changed("c", "d"))
+    apply(replica.url, [first, SchemaChange(items, items), second], **KEPT)  # a transaction in two parts
+    [(after,)] = wait_until(lambda: replica.rows(read, [5003]), "the statistics")
+    assert after - before < 50
 
 
 def test_what_a_topic_lost_ends_its_versions_erases_nothing_and_is_recorded_as_a_gap(target):

@@ -10,10 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from walferry.consumer import TableSchema
 from walferry.consumer.topic_scan import Count, NotComparableError, OverBudgetError, TopicScan
 from walferry.mirror.databases.database import Field, TargetDatabase, UnfitValueError
-from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Row, Writes
+from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Row
 from walferry.mirror.model.shapes import TargetTable, quoted
 from walferry.mirror.target.bookkeeping import Bookkeeping
 
@@ -135,7 +134,11 @@ class Comparison:
                 return Outcome(mismatch="it has other columns than its topic, or another key")
             fields = list(zip(table.columns, definition.columns, strict=True))
             for part in _parts(self._scan.rows(place, table.id, most_bytes), len(fields) * VALUE_BYTES):
-                prepared = {count: self._prepared(definition, rows) for count, rows in part.items() if rows}
+                prepared = {
+                    count: self._database.prepared(definition.columns, rows)
+                    for count, rows in part.items()
+                    if rows
+                }
                 hashing.result()
                 hashing = hasher.submit(self._add_rows, table, fields, prepared)
             hashing.result()
@@ -146,9 +149,6 @@ class Comparison:
                 raise
             return Outcome(mismatch="its topic has a value that its column cannot hold")
         return None
-
-    def _prepared(self, definition: TableSchema, rows: list[Row]) -> list[Row]:
-        return self._database.prepared(Writes(definition, [], rows, [])).rows
 
     def _add_rows(self, table: TargetTable, fields: Sequence[Field], part: _Part) -> None:
         for count, rows in part.items():

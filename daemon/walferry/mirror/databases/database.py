@@ -8,20 +8,30 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, ClassVar, Literal
 
 import structlog
 
 from walferry.consumer import UNAVAILABLE, ColumnSchema, SourceDatabase, TableSchema, WalferryError
-from walferry.mirror.model.folding import Row, Writes, compares_exactly, key_positions
-from walferry.mirror.model.shapes import IS_PRESENT, Name, TargetColumn, TargetMigration, TargetTable, quoted
+from walferry.mirror.model.folding import Row, Writes, compares_exactly, key_positions, keys_compare_exactly
+from walferry.mirror.model.shapes import Name, TargetColumn, TargetMigration, TargetTable, quoted
 
 log = structlog.get_logger()
 
 Field = tuple[TargetColumn, ColumnSchema]
 _Holder = Literal["none", "same key", "other key"]
 """Which row of the table has the values that a partial row lacks."""
+
+
+@dataclass(frozen=True)
+class StagedRows:
+    """The rows of some writes, complete, where their table's history has staged them already."""
+
+    source: str
+    """What follows FROM in a query of them."""
+    types: list[str]
 
 
 class UnfitValueError(Exception):
@@ -51,8 +61,8 @@ class TargetDatabase(ABC):
     """The type that can hold any value."""
     reads_text: ClassVar[bool]
     """Whether it takes values as PostgreSQL's text, rather than as Python's types."""
-    for_each_row: ClassVar[str] = ""
-    """Ends a subquery that is to look each outer row up in an index, whatever the planner estimates."""
+    is_present: ClassVar[str] = "t._valid_to IS NULL"
+    """The condition for a history's versions that have not ended."""
     batch_size: ClassVar[int]
     """How many changes go into one of its transactions, while the mirror is behind."""
 
@@ -102,6 +112,10 @@ class TargetDatabase(ABC):
     def commit(self) -> None:
         self.execute("COMMIT")
 
+    def hurry(self) -> None:
+        """Says, after a commit, that much is waiting for the next transaction."""
+        return
+
     def rollback(self) -> None:
         self.execute("ROLLBACK")
 
@@ -119,6 +133,10 @@ class TargetDatabase(ABC):
 
     def hash_joins(self) -> AbstractContextManager[None]:
         """Within the block, a statement may read a whole table. It needs an open transaction."""
+        return nullcontext()
+
+    def index_scans(self) -> AbstractContextManager[None]:
+        """Within the block, rows are found by an index if there is one, whatever the statistics say."""
         return nullcontext()
 
     def is_short_of_locks(self) -> bool:
@@ -205,9 +223,12 @@ class TargetDatabase(ABC):
 
     # Rows
 
-    def prepared(self, writes: Writes) -> Writes:
-        """Does what needs no server, on the reading thread, while the writes before these are applied."""
-        return writes
+    def prepared(self, columns: Sequence[ColumnSchema], rows: list[Row]) -> list[Row]:
+        """Does the part of `stage` that needs no server. Values after those of `columns` must be integers.
+
+        The reading thread calls it, while earlier rows are written.
+        """
+        return rows
 
     @abstractmethod
     def stage(self, role: str, fields: Sequence[Field], rows: Sequence[Row]) -> str:
@@ -217,7 +238,7 @@ class TargetDatabase(ABC):
     def upsert(self, table: TargetTable, rows: str, count: int) -> None:
         """Inserts or updates `rows`: a staging table, or a subquery on one, of at most `count` rows."""
 
-    def append(self, table: TargetTable, fields: Sequence[Field], rows: Sequence[Row]) -> bool:
+    def append(self, table: TargetTable, writes: Writes, staged: str | None) -> bool:
         """Adds rows in a quicker way than `upsert`. False, with nothing added, if that was not possible."""
         return False
 
@@ -231,7 +252,7 @@ class TargetDatabase(ABC):
             if any(None in map(itemgetter(at), rows) for at in key_positions(writes.table)):
                 raise UnfitKeyError
 
-    def write(self, table: TargetTable, writes: Writes) -> bool:
+    def write(self, table: TargetTable, writes: Writes, versions: StagedRows | None = None) -> bool:
         """Applies the writes to the table. False if it lacked a value or a row that they rely on.
 
         All rows are staged before the table is changed, because a row that lacks a value takes it from there.
@@ -239,11 +260,13 @@ class TargetDatabase(ABC):
         fields = list(zip(table.columns, writes.table.columns, strict=True))
         key = [fields[at] for at in key_positions(writes.table)]
         only_adds = writes.probably_new and not writes.partial and not writes.deleted
-        if only_adds and self.append(table, fields, writes.rows):
+        rows = self._taken_from(versions, fields) if versions else None
+        if only_adds and self.append(table, writes, rows):
             return True
-        count = len(writes.rows) + len(writes.partial)
-        rows = self.stage("rows", fields, writes.rows) if count else ""
-        is_complete = self.stage_partial(table, writes, rows)
+        count, is_complete = len(writes.rows) + len(writes.partial), True
+        if count and rows is None:
+            rows = self.stage("rows", fields, writes.rows)
+            is_complete = self.stage_partial(table, writes, rows)
         deleted = self.stage("deleted", key or fields, writes.deleted) if writes.deleted else ""
         name = self.sql_name(table.schema, table.name)
         if key and deleted:
@@ -256,6 +279,16 @@ class TargetDatabase(ABC):
         if not key and deleted:
             is_complete = self.delete_equal_rows(table, deleted) == len(writes.deleted)
         return is_complete
+
+    def _taken_from(self, versions: StagedRows, fields: Sequence[Field]) -> str | None:
+        """A subquery of the rows, unless a column of the history has another type than the table's."""
+        values = []
+        for at, ((target, column), kind) in enumerate(zip(fields, versions.types, strict=True)):
+            is_enum = (column.type.element or column.type).kind == "enum"
+            if kind != target.type and not (is_enum and kind in ("text", "text[]")):
+                return None
+            values.append(f"c{at}::{target.type} AS c{at}")
+        return f"(SELECT {', '.join(values)} FROM {versions.source})"
 
     def insert(self, table: TargetTable, rows: str, condition: str = "") -> None:
         self.modify(f"INSERT INTO {self.name_with_columns(table)} SELECT * FROM {rows} s {condition}")
@@ -274,10 +307,9 @@ class TargetDatabase(ABC):
         self.insert(table, rows)
 
     def _one_for_each_key(self, staged: str, writes: Writes) -> str:
-        positions = key_positions(writes.table)
-        if all(compares_exactly(writes.table.columns[at]) for at in positions):
+        if keys_compare_exactly(writes.table):
             return staged
-        key = ", ".join(f"c{at}" for at in positions)
+        key = ", ".join(f"c{at}" for at in key_positions(writes.table))
         return f"(SELECT DISTINCT ON ({key}) * FROM {staged} ORDER BY {key}, {self.row_id} DESC)"
 
     def stage_partial(self, table: TargetTable, writes: Writes, into: str) -> bool:
@@ -325,31 +357,33 @@ class TargetDatabase(ABC):
             )
         return not lost
 
-    def delete_equal_rows(self, table: TargetTable, staged: str, candidates: str = "true") -> int:
+    def delete_equal_rows(self, table: TargetTable, staged: str) -> int:
         """Deletes one row for each staged one, and says how many it found.
 
-        Rows are compared as text, since json has no equality. `candidates` is a condition that they all meet.
+        Rows are compared as text, since json has no equality.
         """
         name = self.sql_name(table.schema, table.name)
         old = ", ".join(["''", *(f"c{at}::text" for at in range(len(table.columns)))])
         present = ", ".join(["''", *(f"t.{quoted(column.name)}::text" for column in table.columns)])
-        return self.modify(f"""
-            DELETE FROM {name} WHERE {self.row_id} IN (SELECT id FROM (
-                SELECT t.{self.row_id} AS id, s.copies, row_number() OVER (PARTITION BY s.image) AS nth
-                FROM {name} t
-                JOIN (SELECT ARRAY[{old}] AS image, count(*) AS copies FROM {staged} GROUP BY 1) s
-                    ON s.image = ARRAY[{present}]
-                WHERE {candidates}
-            ) equal WHERE nth <= copies)""")
+        candidates = self.candidates(table, staged)
+        with self.index_scans(), self.hash_joins():
+            return self.modify(f"""
+                DELETE FROM {name} WHERE {self.row_id} IN (SELECT id FROM (
+                    SELECT t.{self.row_id} AS id, s.copies, row_number() OVER (PARTITION BY s.image) AS nth
+                    FROM {name} t
+                    JOIN (SELECT ARRAY[{old}] AS image, count(*) AS copies FROM {staged} GROUP BY 1) s
+                        ON s.image = ARRAY[{present}]
+                    WHERE {candidates}
+                ) equal WHERE nth <= copies)""")
 
     def has_staged_key(self, table: TargetTable) -> str:
         """The SQL condition that joins the table `t` to whole staged rows `s` by key."""
         at = {column.number: index for index, column in enumerate(table.columns)}
         return " AND ".join(self._equals(table, each, at[each.number]) for each in table.key_columns)
 
-    def joined_by_key(self, table: TargetTable, staged: str, same: str) -> tuple[str, str]:
-        """The rows `s` and the condition with which to join the table `t`, where `same` matches keys."""
-        return staged, same
+    def candidates(self, table: TargetTable, staged: str) -> str:
+        """A condition that spares a keyless table `t` from comparing most rows that equal no staged one."""
+        return "true"
 
     def equals_or_both_null(self, held: str, staged: str) -> str:
         """The SQL condition that compares a key's column in a table that has no primary key."""
@@ -360,7 +394,7 @@ class TargetDatabase(ABC):
 
         The match is exact, so the key 1.0 does not find 1.00. In a history it finds the present version.
         """
-        conditions = [IS_PRESENT] if table.is_history else []
+        conditions = [self.is_present] if table.is_history else []
         for at, (target, column) in zip(places, key, strict=True):
             conditions.append(self._equals(table, target, at))
             if not compares_exactly(column):

@@ -1,18 +1,18 @@
 """A DuckDB file as a target.
 
 While one process has the file open for writing, no other can read it. So the mirror attaches the file only
-for each transaction, and leaves it free for a moment before the next.
+for each transaction, and leaves it free for a moment before the next. While it is far behind, it does the
+latter only now and then.
 """
 
 import fcntl
-import json
 import re
 import secrets
 import string
 import threading
 import time
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +20,33 @@ import duckdb
 
 from walferry.consumer import ColumnSchema, OutageError, SetupError, SourceDatabase, WalferryError
 from walferry.mirror.databases import duckdb_types
-from walferry.mirror.databases.database import Field, TargetDatabase, UnfitValueError
+from walferry.mirror.databases.database import Field, StagedRows, TargetDatabase, UnfitValueError
 from walferry.mirror.model.folding import Row, Writes
 from walferry.mirror.model.shapes import Name, TargetColumn, TargetMigration, TargetTable, quoted
 
 _MARK = "Mirrored by walferry."
 _NO_COLUMNS = "walferry_no_columns"  # DuckDB allows no table without a column
 _STORAGE_VERSION = "v1.2.0"  # so that the readers of a new file need not run the mirror's own DuckDB
-_FREE_SECONDS = 0.5
+_FREE_SECONDS, _LONGEST_HOLD_SECONDS = 0.5, 10
+# By default DuckDB takes memory for each core, holds half a million new rows, and keeps what it has freed.
+_SESSION = """
+    SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET threads = 2;
+    SET write_buffer_row_group_count = 1;
+    SET allocator_flush_threshold = '4MB'; SET allocator_bulk_deallocation_flush_threshold = '4MB'"""
+_ROW_GROUP_SIZE = 32_768
+_KEPT_MEMORY = "24MB"
 _PATIENCE_SECONDS, _RETRY_SECONDS = 3, 0.02
 _READING_PATIENCE_SECONDS = 120  # for a running mirror's transaction to end
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 # In an index's SQL: a string, which stays as it is, or a quoted or bare name that is not a function's.
 _NAME = re.compile(r"""'[^']*'|"((?:[^"]|"")*)"|(\w+)(?![\w(])""")
 _INDEXED = re.compile(r'(?:"[^"]*"|[^"(])*(\(.*\))', re.DOTALL)
+
+
+class _EncodedRows(list[Row]):
+    """Rows, together with the JSON arrays of their first columns."""
+
+    arrays: list[str]
 
 
 class DuckDatabase(TargetDatabase):
@@ -56,6 +69,8 @@ class DuckDatabase(TargetDatabase):
         self._open = ExitStack()
         self._connection: duckdb.DuckDBPyConnection | None = None
         self._free_until = 0.0
+        self._held_since = time.monotonic()
+        self._is_writing = False
 
     def connect(self) -> None:
         config: dict[str, Any] = {
@@ -63,7 +78,7 @@ class DuckDatabase(TargetDatabase):
             "temp_directory": f"{self._path}{self._scratch_suffix}",
         }
         self._connection = self._open.enter_context(closing(duckdb.connect(config=config)))
-        self.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        self.execute(_SESSION)
 
     def close(self) -> None:
         self._open.close()
@@ -110,11 +125,14 @@ class DuckDatabase(TargetDatabase):
         return int(self.execute(statement, parameters)[0][0])
 
     def begin(self) -> None:
-        time.sleep(max(0, self._free_until - time.monotonic()))
-        options = "TYPE duckdb"
+        if self._free_until:
+            time.sleep(max(0, self._free_until - time.monotonic()))
+            self._free_until, self._held_since = 0.0, time.monotonic()
+        options = f"TYPE duckdb, ROW_GROUP_SIZE {_ROW_GROUP_SIZE}"
         if not self._path.exists():
             options += f", STORAGE_VERSION '{_STORAGE_VERSION}'"
         self._attach(options, _PATIENCE_SECONDS)
+        self._is_writing = True
 
     def begin_reading(self, tables: Sequence[Name]) -> None:
         if not self._path.exists():
@@ -142,12 +160,17 @@ class DuckDatabase(TargetDatabase):
         self._detach()
         self._free_until = time.monotonic() + _FREE_SECONDS
 
+    def hurry(self) -> None:
+        if time.monotonic() - self._held_since < _LONGEST_HOLD_SECONDS:
+            self._free_until = 0.0
+
     def rollback(self) -> None:
         super().rollback()
         self._detach()
 
     def _detach(self) -> None:
         self.execute("DETACH target")
+        self._is_writing = False
         self._attached.close()
 
     def explain(self, error: Exception) -> WalferryError:
@@ -276,9 +299,9 @@ class DuckDatabase(TargetDatabase):
                     # As text, the values that it holds would have the zeros that DECIMAL added.
                     raise UnfitValueError(target, wider, calls_for_reload=wider == duckdb_types.TEXT)
 
-    def write(self, table: TargetTable, writes: Writes) -> bool:
+    def write(self, table: TargetTable, writes: Writes, versions: StagedRows | None = None) -> bool:
         if table.columns:
-            return super().write(table, writes)
+            return super().write(table, writes, versions)
         name = self.sql_name(table.schema, table.name)
         self.modify(f"INSERT INTO {name} SELECT NULL FROM range({len(writes.rows)})")
         self.modify(
@@ -286,34 +309,58 @@ class DuckDatabase(TargetDatabase):
         )
         return True
 
+    def prepared(self, columns: Sequence[ColumnSchema], rows: list[Row]) -> list[Row]:
+        encoded = _EncodedRows(rows)
+        encoded.arrays = [duckdb_types.json_array(column, rows, at) for at, column in enumerate(columns)]
+        return encoded
+
     def stage(self, role: str, fields: Sequence[Field], rows: Sequence[Row]) -> str:
         """Each column travels as one JSON array, which needs neither a file nor a data frame library."""
-        arrays, texts, values, unfit = [], [], [], []
+        if self._is_writing:
+            self._shed_memory()
+        arrays = list(rows.arrays) if isinstance(rows, _EncodedRows) else []
+        parameters, texts, values, unfit = [], [], [], []
         for at, (target, column) in enumerate(fields):
-            write, (natural, _) = duckdb_types.writer(column), duckdb_types.type_of(column.type)
+            natural, _ = duckdb_types.type_of(column.type)
             if duckdb_types.has_free_scale(column.type):
                 natural = target.type
-            arrays.append(json.dumps([None if row[at] is None else write(row[at]) for row in rows]))
-            texts.append(f"""unnest(from_json(${at + 1}, '["VARCHAR"]')) AS t{at}""")
+            if at == len(arrays):
+                arrays.append(duckdb_types.json_array(column, rows, at))
+            # Given a parameter itself, the planner would parse it, which takes twice as long.
+            parameters.append(f"${at + 1} AS a{at}")
+            texts.append(f"""unnest(from_json(a{at}, '["VARCHAR"]')) AS t{at}""")
             value = duckdb_types.cast(f"t{at}", natural)
             if target.type != natural:  # it became text
                 value = f"coalesce({duckdb_types.as_text(value, natural)}, t{at})"
             values.append(f"{value} AS c{at}")
-            unfit.append(f"count(t{at}) > count(c{at})")
+            unfit.append(f"WHEN c{at} IS NULL AND t{at} IS NOT NULL THEN {at}")
+        name, typed = f"staged_{role}", ", ".join(f"c{at}" for at in range(len(fields)))
         self.execute(
-            f"CREATE OR REPLACE TEMPORARY TABLE received AS SELECT *, {', '.join(values)}"
-            f" FROM (SELECT {', '.join(texts)})",
+            f"""CREATE OR REPLACE TEMPORARY TABLE {name} AS
+                WITH arrays AS (SELECT {", ".join(parameters)}),
+                     texts AS (SELECT {", ".join(texts)} FROM arrays),
+                     converted AS (SELECT *, {", ".join(values)} FROM texts)
+                SELECT {typed}, CASE {" ".join(unfit)} END AS unfit FROM converted""",
             arrays,
         )
-        [found] = self.execute(f"SELECT {', '.join(unfit)} FROM received")
-        if any(found):
-            raise UnfitValueError(fields[found.index(True)][0], duckdb_types.TEXT)
-        typed = ", ".join(f"c{at}" for at in range(len(fields)))
-        self.execute(f"CREATE OR REPLACE TEMPORARY TABLE staged_{role} AS SELECT {typed} FROM received")
-        return f"staged_{role}"
+        [(first_unfit,)] = self.execute(f"SELECT min(unfit) FROM {name}")
+        if first_unfit is not None:
+            raise UnfitValueError(fields[first_unfit][0], duckdb_types.TEXT)
+        self.execute(f"ALTER TABLE {name} DROP unfit")
+        return name
 
     def upsert(self, table: TargetTable, rows: str, count: int) -> None:
         self.replace(table, rows)
+
+    def _shed_memory(self) -> None:
+        """Moves to disk what DuckDB would hold until the commit, such as each staging table that it replaced.
+
+        A lasting limit would make it fail on a large value or index. A failure would end the transaction, so
+        another session sets the limit.
+        """
+        assert self._connection
+        with self._connection.cursor() as other, suppress(duckdb.OutOfMemoryException):
+            other.execute(f"SET memory_limit = '{_KEPT_MEMORY}'; RESET memory_limit")
 
     def _look_up(self, what: str, catalog: str, schema: str, name: str) -> list[tuple[Any, ...]]:
         rows = self.execute(

@@ -1,12 +1,20 @@
 """The DuckDB type for each PostgreSQL type, and the text from which DuckDB reads a value of it."""
 
+import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from datetime import date, datetime
 from decimal import Decimal, InvalidOperation
+from operator import itemgetter
+from types import NoneType
 from typing import Any
+from uuid import UUID
+
+import msgspec
 
 from walferry.consumer import BoundedList, ColumnSchema, ColumnType, Interval
 from walferry.mirror.databases.array_text import array_reader
+from walferry.mirror.model.folding import Row
 
 TEXT = "VARCHAR"
 _MOST_DIGITS = 38
@@ -26,6 +34,16 @@ _BUILTIN = {
     "float4": "FLOAT",
     "float8": "DOUBLE",
     "bytea": "BLOB",
+}
+# For each of these DuckDB types, the class whose values it reads just as msgspec writes them.
+_PLAIN_CLASSES: dict[str, type] = {
+    **dict.fromkeys((TEXT, "JSON"), str),
+    **dict.fromkeys(("SMALLINT", "INTEGER", "BIGINT", "UINTEGER"), int),
+    **dict.fromkeys(("TIMESTAMP", "TIMESTAMPTZ"), datetime),
+    "BOOLEAN": bool,
+    "DATE": date,
+    "DECIMAL": Decimal,
+    "UUID": UUID,
 }
 _BEFORE_CHRIST = re.compile(r"(\d+)(-.*) BC")
 _HEX = re.compile(r"\\x(?:[0-9a-f]{2})*")
@@ -67,8 +85,21 @@ def decimal_for(values: Iterable[Decimal | int | str], at_least: str) -> str:
     return f"DECIMAL({_MOST_DIGITS},{places})" if places + whole_digits <= _MOST_DIGITS else TEXT
 
 
-def writer(column: ColumnSchema) -> Writer:
-    """A function that turns a non-null value into JSON data, whose text DuckDB can cast to its type."""
+def json_array(column: ColumnSchema, rows: Sequence[Row], at: int) -> str:
+    """The rows' values for one column, each in a form whose text DuckDB can cast to its type."""
+    values = list(map(itemgetter(at), rows))
+    kind, _ = type_of(column.type)
+    plain = None if column.type.element else _PLAIN_CLASSES.get(kind.partition("(")[0])
+    if set(map(type, values)) <= {plain, NoneType}:
+        text = msgspec.json.encode(values).decode()
+        if plain is not Decimal or "E" not in text:  # DuckDB refuses some exponents
+            return text
+    write = _writer(column)
+    return json.dumps([None if value is None else write(value) for value in values])  # it keeps a NaN
+
+
+def _writer(column: ColumnSchema) -> Writer:
+    """A function that turns a non-null value into JSON data."""
     if _is_vector(column.type):
         return _same
     element = column.type.element

@@ -7,8 +7,7 @@ import re
 import socket
 import ssl
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -63,6 +62,9 @@ _SESSION = {
     # the best plan, while reading a whole table for each batch is.
     "enable_hashjoin": "off",
     "enable_mergejoin": "off",
+    # Each key is looked up once, and finds one row. A bitmap or a cache for that would double the cost.
+    "enable_bitmapscan": "off",
+    "enable_memoize": "off",
 }
 _MOST_STAGING_BYTES = 512 << 10
 _LONGEST_KEY_BYTES = 2500  # an entry of a B-tree index may have about 2,700
@@ -98,7 +100,7 @@ class PostgresDatabase(TargetDatabase):
     row_id = "ctid"
     text_type = "text"
     reads_text = True
-    for_each_row = "OFFSET 0"
+    is_present = postgres_tables.IS_PRESENT
     batch_size = 50_000
 
     def __init__(self, url: str) -> None:
@@ -167,11 +169,17 @@ class PostgresDatabase(TargetDatabase):
         for table in tables:  # before the snapshot is taken, in which a rewritten table would look empty
             self.execute(f"LOCK {quoted(*table)} IN ACCESS SHARE MODE")
 
+    def hash_joins(self) -> AbstractContextManager[None]:
+        return self._planning("enable_hashjoin", "on", otherwise="off")
+
+    def index_scans(self) -> AbstractContextManager[None]:
+        return self._planning("enable_seqscan", "off", otherwise="on")
+
     @contextmanager
-    def hash_joins(self) -> Iterator[None]:
-        self.execute("SET LOCAL enable_hashjoin = on")
+    def _planning(self, setting: str, value: str, *, otherwise: str) -> Iterator[None]:
+        self.execute(f"SET LOCAL {setting} = {value}")
         yield
-        self.execute("SET LOCAL enable_hashjoin = off")
+        self.execute(f"SET LOCAL {setting} = {otherwise}")
 
     def is_source(self, source: SourceDatabase) -> bool:
         """Checks the slot too, since a server that was made from a backup has the source's system id."""
@@ -308,10 +316,8 @@ class PostgresDatabase(TargetDatabase):
             raise UnfitValueError(target, self.text_type, calls_for_reload=True) from None
         self.execute("RELEASE trial")
 
-    def joined_by_key(self, table: TargetTable, staged: str, same: str) -> tuple[str, str]:
-        """The planner expects few present versions in a history, and would read all of them each time."""
-        found = f"SELECT t.ctid AS id FROM {quoted(*table.location)} t WHERE {same} {self.for_each_row}"
-        return f"(SELECT s.*, found.id FROM {staged} s, LATERAL ({found}) found)", "t.ctid = s.id"
+    def candidates(self, table: TargetTable, staged: str) -> str:
+        return postgres_tables.indexed_candidates(self, table, staged)
 
     def equals_or_both_null(self, held: str, staged: str) -> str:
         same_hash = f"{postgres_tables.key_hash(held)} = {postgres_tables.key_hash(staged)}"
@@ -326,11 +332,11 @@ class PostgresDatabase(TargetDatabase):
         else:
             # Nothing vacuums a temporary table, and a TRUNCATE for each small batch would bloat the catalog.
             self.execute(f"TRUNCATE {name}" if size > _MOST_STAGING_BYTES else f"DELETE FROM {name}")
-        self._copy(name, fields, rows)
+        self._copy(name, [column for _, column in fields], rows)
         return name
 
-    def append(self, table: TargetTable, fields: Sequence[Field], rows: Sequence[Row]) -> bool:
-        """Copies rows straight into the table.
+    def append(self, table: TargetTable, writes: Writes, staged: str | None) -> bool:
+        """Puts rows straight into the table.
 
         That fails if a key exists already, as in a backfill, and is then not tried again for that table.
         """
@@ -338,7 +344,10 @@ class PostgresDatabase(TargetDatabase):
             return False
         self.execute("SAVEPOINT append")
         try:
-            self._copy(self.name_with_columns(table), fields, rows)
+            if staged:
+                self.insert(table, staged)
+            else:
+                self._copy(self.name_with_columns(table), writes.table.columns, writes.rows)
         except psycopg.errors.UniqueViolation:
             self.execute("ROLLBACK TO append")
             self._had_conflicts.add(table.id)
@@ -358,21 +367,12 @@ class PostgresDatabase(TargetDatabase):
         if self.modify(f"UPDATE {name} t SET {values} FROM {rows} s WHERE {same}") < count:
             self.insert(table, rows, f"WHERE NOT EXISTS (SELECT FROM {name} t WHERE {same})")
 
-    def delete_equal_rows(self, table: TargetTable, staged: str, candidates: str = "true") -> int:
-        candidates = postgres_tables.indexed_candidates(self, table, staged) or candidates
-        self.execute("SET LOCAL enable_seqscan = off")  # the index has no statistics at first
-        with self.hash_joins():
-            deleted = super().delete_equal_rows(table, staged, candidates)
-        self.execute("SET LOCAL enable_seqscan = on")
-        return deleted
+    def prepared(self, columns: Sequence[ColumnSchema], rows: list[Row]) -> list[Row]:
+        formatted = _FormattedRows(rows)
+        formatted.text = self._format(columns, rows)
+        return formatted
 
-    def prepared(self, writes: Writes) -> Writes:
-        rows = _FormattedRows(writes.rows)
-        rows.text = self._format(writes.table.columns, rows)
-        return replace(writes, rows=rows)
-
-    def _copy(self, into: str, fields: Sequence[Field], rows: Sequence[Row]) -> None:
-        columns = [column for _, column in fields]
+    def _copy(self, into: str, columns: Sequence[ColumnSchema], rows: Sequence[Row]) -> None:
         text = rows.text if isinstance(rows, _FormattedRows) else self._format(columns, rows)
         with self._cursor().copy(f"COPY {into} FROM STDIN".encode()) as copy:
             copy.write(text)

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import zlib
 from collections.abc import Sequence
 
 import psycopg
@@ -20,6 +21,11 @@ _HASHABLE = re.compile(
     r"|jsonb)(\(.*\))?"
 )
 _MOST_HASHED_COLUMNS = 16
+
+# The planner expects few rows to be null, and so would compare every present version with every staged row.
+# It has no estimate for this form. A history's index serves both forms, since readers write the plain one.
+IS_PRESENT = "num_nulls(_valid_to) <> 0"
+_PRESENT_VERSIONS = f"WHERE _valid_to IS NULL OR {IS_PRESENT}"
 
 
 def create(database: TargetDatabase, table: TargetTable) -> None:
@@ -45,8 +51,7 @@ def migrate(database: TargetDatabase, migration: TargetMigration) -> None:
     if not migration.before.key and (
         migration.before.columns != migration.after.columns or migration.after.key
     ):
-        for index in _row_indexes(database, name):
-            database.execute(f"DROP INDEX {index}")
+        _drop_row_indexes(database, name)
     if migration.changes_key:
         _drop_key(database, name, migration.before)
     for column in migration.dropped:
@@ -96,26 +101,45 @@ def key_hash(value: str) -> str:
     return f"hash_array(ARRAY[{value}])"
 
 
-def indexed_candidates(database: TargetDatabase, table: TargetTable, staged: str) -> str | None:
+def indexed_candidates(database: TargetDatabase, table: TargetTable, staged: str) -> str:
     """A condition by which an index finds the rows of a keyless table `t` that may equal the staged ones.
 
     The index is made at the first call, since most such tables only grow.
     """
     hashable = [at for at, column in enumerate(table.columns) if _HASHABLE.fullmatch(column.type)]
-    places, name = hashable[:_MOST_HASHED_COLUMNS], quoted(*table.location)
+    places = hashable[:_MOST_HASHED_COLUMNS]
     if not places:
-        return None
+        return "true"
     columns = [quoted(table.columns[at].name) for at in places]
-    if not _row_indexes(database, name):
-        database.execute("SAVEPOINT indexing")
-        try:
-            index = f"{_ROWS_PREFIX}{secrets.token_hex(6)}"
-            database.execute(f"CREATE INDEX {index} ON {name} ({_row_hash(columns)})")
-        except psycopg.errors.ObjectInUse:  # a deferred constraint of the user's has yet to be checked
-            database.execute("ROLLBACK TO indexing")
-        database.execute("RELEASE indexing")
+    _index_rows(database, table, _row_hash(columns))
     wanted = _row_hash([f"c{at}" for at in places])
     return f"{_row_hash([f't.{each}' for each in columns])} = ANY (ARRAY(SELECT {wanted} FROM {staged}))"
+
+
+def _index_rows(database: TargetDatabase, table: TargetTable, expression: str) -> None:
+    """The index is named after its expression, which can change while a history's columns stay."""
+    name = quoted(*table.location)
+    prefix = f"{_ROWS_PREFIX}{zlib.crc32(expression.encode()):08x}_"
+    if _row_indexes(database, name, prefix):
+        return
+    database.execute("SAVEPOINT indexing")
+    try:
+        _drop_row_indexes(database, name)
+        _create_index(database, table, prefix, expression)
+    except psycopg.errors.ObjectInUse:  # a deferred constraint of the user's has yet to be checked
+        database.execute("ROLLBACK TO indexing")
+    database.execute("RELEASE indexing")
+
+
+def _create_index(database: TargetDatabase, table: TargetTable, prefix: str, indexed: str) -> None:
+    present = _PRESENT_VERSIONS if table.is_history else ""
+    database.execute(
+        f"CREATE INDEX {_unique_name(prefix)} ON {quoted(*table.location)} ({indexed}) {present}"
+    )
+
+
+def _unique_name(prefix: str) -> str:
+    return f"{prefix}{secrets.token_hex(6)}"
 
 
 def _row_hash(values: Sequence[str]) -> str:
@@ -123,10 +147,15 @@ def _row_hash(values: Sequence[str]) -> str:
     return f"({' + '.join(terms)})"
 
 
-def _row_indexes(database: TargetDatabase, table: str) -> list[str]:
+def _row_indexes(database: TargetDatabase, table: str, prefix: str) -> list[str]:
     indexes = """SELECT indexrelid::regclass::text FROM pg_index JOIN pg_class ON oid = indexrelid
         WHERE indrelid = $1::regclass AND starts_with(relname, $2)"""
-    return [index for (index,) in database.execute(indexes, [table, _ROWS_PREFIX])]
+    return [index for (index,) in database.execute(indexes, [table, prefix])]
+
+
+def _drop_row_indexes(database: TargetDatabase, table: str) -> None:
+    for index in _row_indexes(database, table, _ROWS_PREFIX):
+        database.execute(f"DROP INDEX {index}")
 
 
 def _drop_key(database: TargetDatabase, table: str, before: TargetTable) -> None:
@@ -144,14 +173,13 @@ def _drop_key(database: TargetDatabase, table: str, before: TargetTable) -> None
 
 def _declare_key(database: TargetDatabase, table: TargetTable) -> None:
     """Every table gets a replica identity, or its updates would fail in a target that is itself published."""
-    name, index = quoted(table.schema, table.name), f"{_KEY_PREFIX}{secrets.token_hex(6)}"
+    name = quoted(table.schema, table.name)
     columns = [quoted(column.name) for column in table.key_columns]
     if columns and table.has_primary_key and not table.is_history:
-        key = f"ADD CONSTRAINT {index} PRIMARY KEY ({', '.join(columns)})"
+        key = f"ADD CONSTRAINT {_unique_name(_KEY_PREFIX)} PRIMARY KEY ({', '.join(columns)})"
         database.execute(f"ALTER TABLE {name} {key}, REPLICA IDENTITY DEFAULT")
         return
     database.execute(f"ALTER TABLE {name} REPLICA IDENTITY FULL")
     if columns:
         indexed = columns if table.has_primary_key else map(key_hash, columns)
-        present = "WHERE _valid_to IS NULL" if table.is_history else ""
-        database.execute(f"CREATE INDEX {index} ON {name} ({', '.join(indexed)}) {present}")
+        _create_index(database, table, _KEY_PREFIX, ", ".join(indexed))

@@ -37,6 +37,10 @@ def key_positions(table: TableSchema) -> list[int]:
     return [names.index(name) for name in table.key]
 
 
+def keys_compare_exactly(table: TableSchema) -> bool:
+    return all(compares_exactly(table.columns[at]) for at in key_positions(table))
+
+
 @dataclass(frozen=True)
 class Writes:
     """The net effect of some changes on one table. If it has a key, each key has at most one row here."""
@@ -90,7 +94,7 @@ class KeyedFold:
         self._positions = positions = key_positions(table)
         self._of_row: Callable[[Row], Hashable] = itemgetter(*positions)
         self._of_key: Callable[[Row], Hashable] = itemgetter(*range(len(positions)))
-        if not all(compares_exactly(table.columns[at]) for at in positions):
+        if not keys_compare_exactly(table):
             # Such a key may also hold a list, which has no hash, or NaN, which does not equal itself.
             self._of_row, self._of_key = lambda row: repr(self._key(row)), repr
         self._rows: dict[Hashable, Row] = {}

@@ -13,8 +13,6 @@ from walferry.consumer import TableSchema
 Name = tuple[str, str]
 """A table's schema, and its name there."""
 LONGEST_NAME_BYTES = 63
-IS_PRESENT = "t._valid_to IS NULL"
-"""The SQL condition for a history's versions that have not ended."""
 
 
 def suffixed(name: str, suffix: str, *, spare_bytes: int = 0) -> str:

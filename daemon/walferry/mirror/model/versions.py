@@ -16,7 +16,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from walferry.consumer import UNAVAILABLE, Change, TableSchema
-from walferry.mirror.model.folding import Row, compares_exactly, completed, key_positions, keyless_rows
+from walferry.mirror.model.folding import Row, completed, key_positions, keyless_rows, keys_compare_exactly
 from walferry.records import header
 
 _VALUES, _FROM, _TO, _LSN, _HOLDER = range(5)  # a version while its run is read, as a list
@@ -42,7 +42,18 @@ class Run:
     """Rows with an UNAVAILABLE value, each with the key whose present version has that value."""
     ends: list[Row] = field(default_factory=list)
     """The keys, or keyless rows, whose present versions end, each followed by the time and the position.
-    A copied row is not among them, since it ends a version only if it differs."""
+    A key is left out if its last row here begins at that moment, since such a row ends a version itself."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive changes to one table that are either all streamed or all copied."""
+
+    is_copied: bool
+    first_header: bytes
+    last_header: bytes
+    has_reread_values: bool
+    runs: list[Run]
 
 
 def order_of(content: bytes) -> str:
@@ -64,34 +75,43 @@ def moment_of(content: bytes, earliest: int = 0) -> Moment:
     return Moment(max(header.microseconds_of(content), earliest), header.lsn_of(content))
 
 
-def stretches(changes: Iterable[Change]) -> Iterator[tuple[bool, list[Change]]]:
-    """Cuts the changes wherever they turn from streamed to copied or back, and says which are copied."""
-    for is_copied, stretch in groupby(changes, lambda change: change.header[_ORDINAL] in _NOT_STREAMED):
-        yield is_copied, list(stretch)
+def stretches(table: TableSchema, changes: Iterable[Change]) -> list[Stretch]:
+    """Cuts the changes wherever they turn from streamed to copied or back."""
+    groups = groupby(changes, lambda change: change.header[_ORDINAL] in _NOT_STREAMED)
+    return [_stretch(table, list(group), is_copied) for is_copied, group in groups]
 
 
-def runs(table: TableSchema, changes: Sequence[Change], *, is_copied: bool, earliest: int) -> Iterator[Run]:
-    """The runs of one stretch. No version begins or ends before `earliest`."""
-    timed = _timed(changes, earliest, slice(None) if is_copied else _TRANSACTION)
+def gives_table_rows(table: TableSchema, stretches: Sequence[Stretch]) -> bool:
+    """Whether they are one run, whose versions that do not end are just the rows that folding gives."""
+    runs = [run for stretch in stretches for run in stretch.runs]
+    if len(runs) != 1 or (runs[0].is_copied and runs[0].partial):
+        return False
+    return bool(table.key) and keys_compare_exactly(table)
+
+
+def _stretch(table: TableSchema, changes: Sequence[Change], is_copied: bool) -> Stretch:
+    timed = _timed(changes, slice(None) if is_copied else _TRANSACTION)
     if not table.key:
-        yield _keyless_run(table, timed, is_copied)
+        runs = [_keyless_run(table, timed, is_copied)]
     elif is_copied:
-        yield from _copied_runs(table, timed)
+        runs = list(_copied_runs(table, timed))
     else:
-        yield _streamed_run(table, timed)
+        runs = [_streamed_run(table, timed)]
+    has_reread_values = any(change.reread and not change.partial for change in changes)
+    return Stretch(is_copied, changes[0].header, changes[-1].header, has_reread_values, runs)
 
 
 _Timed = Iterable[tuple[Change, int, int]]
 
 
-def _timed(changes: Iterable[Change], earliest: int, shared: slice) -> _Timed:
+def _timed(changes: Iterable[Change], shared: slice) -> _Timed:
     """Each change with its time and position. Headers that agree in the part `shared` are read only once."""
     last, time, lsn = None, 0, 0
     for change in changes:
         part = change.header[shared]
         if part != last:
             last = part
-            time, lsn = moment_of(change.header, earliest)
+            time, lsn = moment_of(change.header)
         yield change, time, lsn
 
 
@@ -100,20 +120,20 @@ def _key_readers(table: TableSchema) -> tuple[Callable[[Row], Row], Callable[[Ro
     positions = key_positions(table)
     first = positions[0]
     key_of = itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(first, first + 1))
-    is_exact = all(compares_exactly(table.columns[at]) for at in positions)
-    return key_of, tuple if is_exact else repr
+    return key_of, tuple if keys_compare_exactly(table) else repr
 
 
 def _streamed_run(table: TableSchema, changes: _Timed) -> Run:
     run, (key_of, identity) = Run(is_copied=False), _key_readers(table)
     versions: list[list[Any]] = []
     present: dict[Hashable, list[Any] | None] = {}
+    ends: list[tuple[Row, int, int]] = []  # one for each key of `present`, in its order
 
     def end(key: Row, time: int, lsn: int) -> tuple[Row | None, Row | None]:
         """Ends the key's version. Gives its values if this run made it, and the key that has the rest."""
         name = identity(key)
         if name not in present:
-            run.ends.append((*key, time, lsn))
+            ends.append((key, time, lsn))
             present[name] = None
             return None, key
         earlier, present[name] = present[name], None
@@ -138,6 +158,9 @@ def _streamed_run(table: TableSchema, changes: _Timed) -> Run:
             row, has_partial = completed(row, earlier or row), True
         present[identity(key)] = version = [row, time, None, lsn, holder]
         versions.append(version)
+    for (key, time, lsn), last in zip(ends, present.values(), strict=True):
+        if last is None or last[_FROM] != time or last[_LSN] != lsn:
+            run.ends.append((*key, time, lsn))
     for row, begun, ended, lsn, holder in versions:
         if row is None:
             continue

@@ -16,14 +16,14 @@ import structlog
 from pydantic import TypeAdapter
 
 from walferry.consumer import Change, ConsumerProgress, SetupError, TableSchema, Truncation
-from walferry.mirror.databases.database import TargetDatabase
+from walferry.mirror.databases.database import StagedRows, TargetDatabase
 from walferry.mirror.model import versions
-from walferry.mirror.model.folding import Writes
+from walferry.mirror.model.folding import Writes, key_positions
 from walferry.mirror.model.shapes import Name, TargetTable, key_numbers, suffixed
-from walferry.mirror.model.versions import Moment
+from walferry.mirror.model.versions import Moment, Stretch
 from walferry.mirror.options import MirrorOptions
 from walferry.mirror.target.bookkeeping import Bookkeeping
-from walferry.mirror.target.history_table import HistoryTable, inherited_shape, new_shape
+from walferry.mirror.target.history_table import HistoryTable, Timing, inherited_shape, new_shape
 
 log = structlog.get_logger()
 
@@ -159,18 +159,31 @@ class Histories:
         self._books.forget_note(f"{_NOTE}{earlier}")
         self._all[heir.id] = history
 
-    def write(self, table: TableSchema, changes: Sequence[Change]) -> None:
-        history = self._taking(table.id)
-        if history is None or not changes:
-            return
-        last, after = changes[-1].header, history.replayed_after
+    def prepared(self, table: TableSchema, changes: Sequence[Change]) -> list[Stretch]:
+        """Does the part of `write` that needs no server. Another thread may call it."""
+        stretches = versions.stretches(table, changes)
+        identity = [table.columns[at] for at in key_positions(table)] or table.columns
+        for stretch in stretches:
+            for run in stretch.runs:
+                run.rows = self._database.prepared(table.columns, run.rows)
+                run.ends = self._database.prepared(identity, run.ends)
+        return stretches
+
+    def write(self, writes: Writes, stretches: list[Stretch]) -> StagedRows | None:
+        """Gives the rows that the table is to get, if they were staged on the way."""
+        table, history = writes.table, self._taking(writes.table.id)
+        if history is None or not writes.changes:
+            return None
+        after = history.replayed_after
         if after is not None:
-            changes = [change for change in changes if versions.order_of(change.header) > after]
-        if changes:
-            self._follow(history, table)
-        for is_copied, stretch in versions.stretches(changes):
-            self._write_stretch(history, table, stretch, is_copied=is_copied)
-        _note_order(history, last)
+            missed = [change for change in writes.changes if versions.order_of(change.header) > after]
+            stretches = versions.stretches(table, missed)
+        for stretch in stretches:
+            self._write_stretch(history, table, stretch)
+        _note_order(history, writes.changes[-1].header)
+        if after is None and versions.gives_table_rows(table, stretches):
+            return history.table.staged_present
+        return None
 
     def empty(self, truncation: Truncation) -> None:
         history, content = self._taking(truncation.table.id), truncation.header
@@ -263,24 +276,22 @@ class Histories:
                 history.doubts["its key changed"] = None
             history.table.follow(table)
 
-    def _write_stretch(
-        self, history: _History, table: TableSchema, changes: Sequence[Change], *, is_copied: bool
-    ) -> None:
+    def _write_stretch(self, history: _History, table: TableSchema, stretch: Stretch) -> None:
+        self._follow(history, table)
         self._begin()
-        state, content = history.state, changes[0].header
+        state, content, is_copied = history.state, stretch.first_header, stretch.is_copied
         earliest = state.latest if is_copied else state.copied_at
-        first, last = (versions.moment_of(each, earliest) for each in (content, changes[-1].header))
+        first, last = (versions.moment_of(each, earliest) for each in (content, stretch.last_header))
         continues = not is_copied and versions.is_same_transaction(versions.order_of(content), state.order)
+        timing = Timing(earliest, first if continues else None, state.emptied_at)
         changed = 0
-        for run in versions.runs(table, changes, is_copied=is_copied, earliest=earliest):
-            changed += history.table.write(
-                run, continues=first if continues else None, emptied_at=state.emptied_at
-            )
+        for run in stretch.runs:
+            changed += history.table.write(run, timing)
         if changed or not is_copied:
             self._note_times(history, first, last, is_copied=is_copied)
-        if any(change.reread and not change.partial for change in changes):
+        if stretch.has_reread_values:
             history.doubts["a large value was read again from the table, after its transaction"] = None
-        _note_order(history, changes[-1].header)
+        _note_order(history, stretch.last_header)
 
     def _note_times(self, history: _History, first: Moment, last: Moment, *, is_copied: bool) -> None:
         state = history.state

@@ -5,17 +5,22 @@ itself. A dropped column stays. A retyped one is converted if that loses nothing
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import structlog
 
 from walferry.consumer import UNAVAILABLE, ColumnSchema, ColumnType, TableSchema
-from walferry.mirror.databases.database import Field, TargetDatabase, UnfitKeyError, UnfitValueError
+from walferry.mirror.databases.database import (
+    Field,
+    StagedRows,
+    TargetDatabase,
+    UnfitKeyError,
+    UnfitValueError,
+)
 from walferry.mirror.model.folding import Row, Writes, key_positions
 from walferry.mirror.model.migrations import has_same_type, is_wider, type_schema
 from walferry.mirror.model.shapes import (
-    IS_PRESENT,
     Name,
     TargetColumn,
     TargetMigration,
@@ -46,7 +51,19 @@ _STAGED_OWN: tuple[Field, ...] = tuple(
 )
 _TEXT = ColumnType("text", "text")
 _TEXT_ARRAY = ColumnType("text[]", "text[]", kind="array", element=_TEXT)
-_LOADED = "walferry_loaded"
+_LOADED, _PAIRED = "walferry_loaded", "walferry_paired"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How a run stands in time to what the history has already."""
+
+    earliest: int = 0
+    """None of its versions begins or ends before this."""
+    continues: Moment | None = None
+    """A transaction of which an earlier run had a part."""
+    emptied_at: int = 0
+    """The last truncation. A keyless table's copy begins with one, and undoes it for each row that stays."""
 
 
 def new_shape(database: TargetDatabase, table: TableSchema, name: Name) -> TargetTable:
@@ -73,6 +90,8 @@ class HistoryTable:
 
     def __init__(self, database: TargetDatabase, shape: TargetTable) -> None:
         self.shape = shape
+        self.staged_present: StagedRows | None = None
+        """The last run's versions that did not end in it, unless one of them lacks a value."""
         self._database = database
         self._table = TableSchema(shape.id, *shape.source, (), (), "")
 
@@ -88,39 +107,32 @@ class HistoryTable:
         self._database.create_schema(name[0])
         self._migrate(replace(self.shape, schema=name[0], name=name[1]))
 
-    def write(self, run: Run, *, continues: Moment | None, emptied_at: int) -> int:
-        """Applies a run, and says how many versions began or ended.
-
-        `continues` is a transaction of which an earlier run had a part. `emptied_at` is when the table was
-        last truncated. A keyless table's copy begins with that, and takes it back for each row that remains.
-        """
-        with self._database.hash_joins():
+    def write(self, run: Run, timing: Timing) -> int:
+        """Applies a run, and says how many versions began or ended."""
+        self.staged_present = None
+        with self._database.index_scans():
             rows, ends = self._widening(lambda: self._stage(run))
-        if self._table.key:
-            return self._write_keyed(rows, ends, is_copied=run.is_copied, continues=continues)
-        with self._database.hash_joins():
-            changed = self._end_equal(ends) if ends else 0
-            if ends and continues:
-                self._delete_unseen(continues)
-            if rows and run.is_copied and emptied_at:
-                return changed + self._restore(rows, emptied_at)
-            return changed + (self._insert(rows) if rows else 0)
+            if self._table.key:
+                return self._write_keyed(rows, ends, timing, is_copied=run.is_copied)
+            changed = self._end_equal(ends, timing) if ends else 0
+        if rows and run.is_copied and timing.emptied_at:
+            return changed + self._restore(rows, timing)
+        return changed + (self._insert(rows, timing) if rows else 0)
 
     def empty(self, moment: Moment) -> int:
         """Ends every present version, and says how many there were."""
-        count = self._end(self._time(str(moment.time)), "", IS_PRESENT)
-        if count:
-            self._delete_unseen(moment)
-        return count
+        is_present = self._database.is_present
+        unseen = f"DELETE FROM {self._name} t WHERE {is_present} AND {self._was_made_at(moment)}"
+        return self._database.modify(unseen) + self._end(self._time(str(moment.time)), "", is_present)
 
     def reconcile(self, parts: Callable[[], Iterable[Writes]], moment: Moment) -> int:
         """Makes the present versions equal to these rows, and says how many began or ended for that."""
         self._widening(lambda: self._load(parts(), moment))
-        present, loaded = self._numbered_versions(IS_PRESENT), self._numbered_staged(_LOADED)
+        present, loaded = self._numbered_versions(self._database.is_present), self._numbered_staged(_LOADED)
         with self._database.hash_joins():
             lost = f"(SELECT id FROM {present} a WHERE {_has_no_match(loaded)})"
             changed = self._end(self._time(str(moment.time)), lost, f"t.{self._database.row_id} = s.id")
-            changed += self._insert(f"(SELECT * FROM {loaded} a WHERE {_has_no_match(present)})")
+            changed += self._insert(f"(SELECT * FROM {loaded} a WHERE {_has_no_match(present)})", Timing())
         self._database.execute(f"DROP TABLE {_LOADED}")
         return changed
 
@@ -167,7 +179,9 @@ class HistoryTable:
         writes = Writes(replace(self._table, columns=tuple(each for _, each in fields)), [], rows, partial)
         self._database.check(shape, writes, ())
         staged = self._database.stage("versions", fields, rows)
-        self._database.stage_partial(shape, writes, staged)
+        if self._database.stage_partial(shape, writes, staged):
+            types = [target.type for target, _ in self._fields]
+            self.staged_present = StagedRows(f"{staged} WHERE c{len(types) + 1} IS NULL", types)
         return staged
 
     def _load(self, parts: Iterable[Writes], moment: Moment) -> None:
@@ -188,43 +202,61 @@ class HistoryTable:
 
     # Statements. The history is `t`, and what is staged is `s`.
 
-    def _write_keyed(self, rows: str, ends: str, *, is_copied: bool, continues: Moment | None) -> int:
-        database, key, changed = self._database, self._key_fields(), 0
+    def _write_keyed(self, rows: str, ends: str, timing: Timing, *, is_copied: bool) -> int:
+        key, width, changed = self._key_fields(), len(self._fields), 0
         if ends:
-            same = database.has_exact_key(self.shape, key, range(len(key)))
-            if continues:
-                continued = f"(SELECT * FROM {ends} WHERE c{len(key) + 1} = {continues.lsn})"
-                unseen = f"{same} AND {self._was_made_at(continues)}"
-                found, joined = database.joined_by_key(self.shape, continued, unseen)
-                database.modify(f"DELETE FROM {self._name} t USING {found} s WHERE {joined}")
-            changed += self._end(
-                self._time(f"s.c{len(key)}"), *database.joined_by_key(self.shape, ends, same)
-            )
-        if rows and is_copied:
-            same = database.has_exact_key(self.shape, key, key_positions(self._table))
-            differs = f"{same} AND {self._held_image()} <> {self._staged_image()}"
-            found, joined = database.joined_by_key(self.shape, rows, differs)
-            changed += self._end(self._time(f"s.c{len(self._fields)}"), found, joined)
-            held = f"SELECT 1 FROM {self._name} t WHERE {same} {database.for_each_row}"
-            changed += self._insert(rows, f"WHERE NOT EXISTS ({held})")
-        elif rows:
-            changed += self._insert(rows)
-        return changed
+            same = self._database.has_exact_key(self.shape, key, range(len(key)))
+            changed += self._end_found(ends, same, f"s.c{len(key)}", f"s.c{len(key) + 1}", timing)
+        if not rows:
+            return changed
+        same = self._database.has_exact_key(self.shape, key, key_positions(self._table))
+        begun, ended, lsn = (f"s.c{at}" for at in range(width, width + len(_OWN_COLUMNS)))
+        if not is_copied:
+            changed += self._end_found(rows, f"{same} AND {ended} IS NULL", begun, lsn, timing)
+            return changed + self._insert(rows, timing)
+        is_held = f"EXISTS (SELECT 1 FROM {self._name} t WHERE {same})"
+        if not self._database.execute(f"SELECT 1 FROM {rows} s WHERE {is_held} LIMIT 1"):  # a first copy
+            return changed + self._insert(rows, timing)
+        differs = f"{same} AND {self._held_image()} <> {self._staged_image()}"
+        changed += self._end_found(rows, differs, begun, lsn, timing)
+        return changed + self._insert(rows, timing, f"WHERE NOT {is_held}")
 
-    def _end_equal(self, ends: str) -> int:
+    def _end_equal(self, ends: str, timing: Timing) -> int:
         """Ends one present version for each staged row that it equals."""
-        wanted = f"{IS_PRESENT} AND {self._held_image()} IN (SELECT {self._staged_image()} FROM {ends} s)"
-        pairs = f"""(SELECT id, c{len(self._fields)} AS ended FROM {self._numbered_versions(wanted)} a
-            JOIN {self._numbered_staged(ends)} b USING (image, nth))"""
-        return self._end(self._time("s.ended"), pairs, f"t.{self._database.row_id} = s.id")
+        database, width = self._database, len(self._fields)
+        candidates = database.candidates(replace(self.shape, columns=self.shape.columns[:width]), ends)
+        is_equal = f"{self._held_image()} IN (SELECT {self._staged_image()} FROM {ends} s)"
+        equal = self._numbered_versions(f"{database.is_present} AND {candidates} AND {is_equal}")
+        pairs = f"""(SELECT id, c{width} AS ended, c{width + 1} AS lsn
+            FROM {equal} a JOIN {self._numbered_staged(ends)} b USING (image, nth))"""
+        is_paired = f"t.{database.row_id} = s.id"
+        with database.hash_joins():
+            if not timing.continues:
+                return self._end_found(pairs, is_paired, "s.ended", "s.lsn", timing)
+            database.execute(f"CREATE TEMPORARY TABLE {_PAIRED} AS {pairs}")  # two statements read them
+            count = self._end_found(_PAIRED, is_paired, "s.ended", "s.lsn", timing)
+            database.execute(f"DROP TABLE {_PAIRED}")
+            return count
 
-    def _restore(self, rows: str, emptied_at: int) -> int:
+    def _end_found(self, staged: str, condition: str, time: str, lsn: str, timing: Timing) -> int:
+        """Ends the versions that the staged rows find. One that the same transaction has made is removed."""
+        if timing.continues:
+            is_unseen = f"{lsn} = {timing.continues.lsn} AND {self._was_made_at(timing.continues)}"
+            self._database.modify(
+                f"DELETE FROM {self._name} t USING {staged} s WHERE {condition} AND {is_unseen}"
+            )
+        return self._end(self._time(f"greatest({time}, {timing.earliest})"), staged, condition)
+
+    def _restore(self, rows: str, timing: Timing) -> int:
         """Adds copied rows. One that equals a version which the truncation ended continues that instead."""
-        ended = self._numbered_versions(f"t._valid_to = {self._time(str(emptied_at))}")
+        ended = self._numbered_versions(f"t._valid_to = {self._time(str(timing.emptied_at))}")
         staged = self._numbered_staged(rows)
-        added = self._insert(f"(SELECT * FROM {staged} a WHERE {_has_no_match(ended)})")
-        self._database.modify(f"""UPDATE {self._name} SET _valid_to = NULL
-            WHERE {self._database.row_id} IN (SELECT id FROM {ended} a JOIN {staged} b USING (image, nth))""")
+        with self._database.hash_joins():
+            added = self._insert(f"(SELECT * FROM {staged} a WHERE {_has_no_match(ended)})", timing)
+            equal = f"SELECT id FROM {ended} a JOIN {staged} b USING (image, nth)"
+            self._database.modify(
+                f"UPDATE {self._name} SET _valid_to = NULL WHERE {self._database.row_id} IN ({equal})"
+            )
         return added
 
     def _end(self, time: str, staged: str, condition: str) -> int:
@@ -233,18 +265,14 @@ class HistoryTable:
         return self._database.modify(f"""UPDATE {self._name} t SET _valid_to = greatest(t._valid_from, {time})
             {joined} WHERE {condition}""")
 
-    def _insert(self, rows: str, condition: str = "") -> int:
+    def _insert(self, rows: str, timing: Timing, condition: str = "") -> int:
         columns = [*(target for target, _ in self._fields), *_OWN_COLUMNS]
         *values, begun, ended, lsn = (f"s.c{at}" for at in range(len(columns)))
-        selected = ", ".join([*values, self._time(begun), self._time(ended), lsn])
+        begun = f"greatest({begun}, {timing.earliest})"
+        ended = f"CASE WHEN {ended} < {timing.earliest} THEN {timing.earliest} ELSE {ended} END"  # or null
+        selected = ", ".join([*values, self._time(begun), self._time(f"({ended})"), lsn])
         into = self._database.name_with_columns(replace(self.shape, columns=tuple(columns)))
         return self._database.modify(f"INSERT INTO {into} SELECT {selected} FROM {rows} s {condition}")
-
-    def _delete_unseen(self, moment: Moment) -> None:
-        """Removes the versions that one transaction both made and ended."""
-        self._database.modify(
-            f"DELETE FROM {self._name} t WHERE {self._was_made_at(moment)} AND t._valid_to = t._valid_from"
-        )
 
     def _was_made_at(self, moment: Moment) -> str:
         return f"t._lsn = {moment.lsn} AND t._valid_from = {self._time(str(moment.time))}"

@@ -12,7 +12,7 @@ from dataclasses import replace
 import structlog
 
 from walferry.consumer import TableSchema, WalferryError
-from walferry.mirror.databases.database import TargetDatabase, UnfitKeyError, UnfitValueError
+from walferry.mirror.databases.database import StagedRows, TargetDatabase, UnfitKeyError, UnfitValueError
 from walferry.mirror.model.folding import Writes
 from walferry.mirror.target.bookkeeping import Bookkeeping
 from walferry.mirror.target.tables import TargetTables
@@ -47,9 +47,9 @@ class TargetRows:
         self._database, self._books, self._tables = database, books, tables
         self._begin, self._rollback = begin, rollback
 
-    def write(self, writes: Writes) -> bool:
+    def write(self, writes: Writes, versions: StagedRows | None) -> bool:
         """False if the table lacked something that the writes rely on."""
-        return self._write_or_explain(writes)
+        return self._write_or_explain(writes, versions=versions)
 
     def load(
         self, table: TableSchema, parts: Callable[[], Iterable[Writes]], retyped: Collection[int]
@@ -97,10 +97,12 @@ class TargetRows:
                 rejected.table_id, rejected.table_name = table.id, ".".join(table.source)
             raise rejected from None
 
-    def _write_or_explain(self, writes: Writes, retyped: Collection[int] | None = None) -> bool:
+    def _write_or_explain(
+        self, writes: Writes, retyped: Collection[int] | None = None, versions: StagedRows | None = None
+    ) -> bool:
         """Only `load` gives `retyped`."""
         try:
-            return self._write(writes, retyped)
+            return self._write(writes, retyped, versions)
         except self._database.error as error:
             cause = self._database.rejection(error)
             if cause is None:
@@ -108,12 +110,14 @@ class TargetRows:
             row = self._find_rejected(writes, cause, is_reload=retyped is not None)
             raise _rejected(row, cause, writes.table) from None
 
-    def _write(self, writes: Writes, retyped: Collection[int] | None = None) -> bool:
+    def _write(
+        self, writes: Writes, retyped: Collection[int] | None = None, versions: StagedRows | None = None
+    ) -> bool:
         while True:
             table = self._tables.owned(writes.table)
             try:
                 self._database.check(table, writes, retyped or ())
-                return self._database.write(table, writes) and not writes.is_incomplete
+                return self._database.write(table, writes, versions) and not writes.is_incomplete
             except UnfitKeyError:
                 log.warning(
                     "a table loses its primary key, since a key is null or too long", table=str(table)

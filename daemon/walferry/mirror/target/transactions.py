@@ -12,6 +12,7 @@ reload, which brings it to their position in one transaction.
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import structlog
 
@@ -19,6 +20,7 @@ from walferry.consumer import ConsumerProgress, Rebuild, TableSchema, Truncation
 from walferry.mirror.databases.database import TargetDatabase
 from walferry.mirror.model.folding import Writes
 from walferry.mirror.model.shapes import Reload, TableFault, TargetTable
+from walferry.mirror.model.versions import Stretch, gives_table_rows
 from walferry.mirror.options import FaultPolicy, MirrorOptions
 from walferry.mirror.target import bookkeeping
 from walferry.mirror.target.histories import Histories
@@ -30,6 +32,7 @@ log = structlog.get_logger()
 
 _TABLES_BETWEEN_LOCK_COUNTS = 100
 _REPAIRS_POLL_SECONDS = 2
+_MANY_RECORDS = 50_000
 # Each try to rejoin holds the other tables up, so it gets only a small share of the time.
 _LEAST_RETRY_SECONDS, _RETRY_FACTOR = 5, 10
 _ALL_WAIT = "the daemon has paused it, and every table waits for it"
@@ -37,6 +40,13 @@ _DIFFERS = "it differs from its topic"
 _NOT_FOLLOWED = "it is no longer followed"
 _LACKS_VALUES = "its records left out values that the target did not have; `walferry snapshot` brings them"
 _IN_PARTS = "it is written in several transactions, since the target has too few locks for one"
+
+
+class PreparedWrites(NamedTuple):
+    """What some changes do to a table, and to its history if it may have one."""
+
+    writes: Writes
+    stretches: list[Stretch]
 
 
 class Target:
@@ -93,6 +103,7 @@ class Target:
             self._books.store_options(self._options)
             self._tables.rename(self._tables.misnamed(followed))
             self._commit()
+            self._database.hurry()
         self._begin_repairs()
         for table in list(self._books.tables.values()):
             definition = followed.get(table.id)
@@ -155,18 +166,18 @@ class Target:
                 if known.lacks_values:
                     self._books.store(replace(known, lacks_values=False))
 
-    def write(self, writes: Writes) -> None:
+    def write(self, prepared: PreparedWrites) -> None:
+        writes, stretches = prepared
+        with self._rows.rejecting(writes.table):
+            staged = self._histories.write(writes, stretches)
         if writes.table.id in self._reloading:
             self._spool.write(writes)
         elif self._takes_rows(writes.table):
             self._begin()
-            is_complete = self._rows.write(writes)
+            is_complete = self._rows.write(writes, staged)
             known = self._books.tables[writes.table.id]
             if not is_complete and not known.lacks_values:
                 self._books.store(replace(known, lacks_values=True).doubted(_LACKS_VALUES))
-        if writes.changes:
-            with self._rows.rejecting(writes.table):
-                self._histories.write(writes.table, writes.changes)
 
     def commit(self, place: str, followed: Mapping[int, TableSchema], progress: ConsumerProgress) -> None:
         """Ends the reloads, stores the place and commits. `followed` has the consumer's tables, by id."""
@@ -188,6 +199,8 @@ class Target:
             self._begin()
             self._books.store_place(place)
             self._commit()
+            if progress.records_behind >= _MANY_RECORDS:
+                self._database.hurry()
         self._committed_in_part.clear()
         self._tables.has_dropped, self._reload_began = False, None
 
@@ -255,9 +268,12 @@ class Target:
         """Whether writes to the table must carry their changes. Another thread may call it."""
         return self._histories.is_wanted(table)
 
-    def prepared(self, writes: Writes) -> Writes:
+    def prepared(self, writes: Writes) -> PreparedWrites:
         """Does the part of a write that needs no server. Another thread may call it."""
-        return self._database.prepared(writes)
+        stretches = self._histories.prepared(writes.table, writes.changes)
+        if not gives_table_rows(writes.table, stretches):
+            writes = replace(writes, rows=self._database.prepared(writes.table.columns, writes.rows))
+        return PreparedWrites(writes, stretches)
 
     def interrupt(self) -> None:
         """From another thread, makes the statement that is running fail."""
@@ -399,6 +415,7 @@ class Target:
         self._books.store(replace(loaded, lacks_values=not is_complete or table.id in self._spool.incomplete))
         self._spool.empty(table.id)
         self._requested.discard(table.id)
+
 
 def _inconsistency(table: TargetTable, consumers_reason: str | None) -> str | None:
     """Why the table may differ from its source, or None if it is known not to."""
