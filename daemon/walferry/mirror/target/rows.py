@@ -75,9 +75,7 @@ class TargetRows:
         try:
             yield
         except self._database.error as error:
-            cause = self._database.rejection(error)
-            if cause is None:
-                raise
+            cause = self._rejection_or_raise(error)
             raise _rejected(f"a change to {table} or to its history", cause, table) from None
 
     @contextmanager
@@ -86,9 +84,7 @@ class TargetRows:
         try:
             yield
         except self._database.error as error:
-            cause = self._database.rejection(error)
-            if cause is None:
-                raise
+            cause = self._rejection_or_raise(error)
             name = self._database.rejecting_table(error)
             table = next((each for each in self._books.tables.values() if each.location == name), None)
             row = f"a row of {table}" if table else "a row"
@@ -97,6 +93,13 @@ class TargetRows:
                 rejected.table_id, rejected.table_name = table.id, ".".join(table.source)
             raise rejected from None
 
+    def _rejection_or_raise(self, error: Exception) -> str:
+        """Why the target rejects a row. Any other error is raised again."""
+        cause = self._database.rejection(error)
+        if cause is None:
+            raise error
+        return cause
+
     def _write_or_explain(
         self, writes: Writes, retyped: Collection[int] | None = None, versions: StagedRows | None = None
     ) -> bool:
@@ -104,9 +107,7 @@ class TargetRows:
         try:
             return self._write(writes, retyped, versions)
         except self._database.error as error:
-            cause = self._database.rejection(error)
-            if cause is None:
-                raise
+            cause = self._rejection_or_raise(error)
             row = self._find_rejected(writes, cause, is_reload=retyped is not None)
             raise _rejected(row, cause, writes.table) from None
 
