@@ -24,6 +24,7 @@ KEYLESS = Workload(0, "(n int, qty int, note text)", "n, 0, 'note ' || n", ident
 KEYLESS_ROWS = (100_000, 2_000_000)
 KEYLESS_SECONDS = 10
 IDLE_TABLES = 20
+SETTLING_SECONDS = 12  # a mirror slows its fetches, and the daemon closes connections, only after a while
 SUMS = "SELECT count(*), sum(id), sum(qty), sum(total) FROM public.t0"
 
 Target = Database | DuckFile
@@ -178,7 +179,7 @@ def idle(bench: Bench) -> None:
             stack.enter_context(mirror)
             time_of(lambda mirror=mirror: mirror.status().get("caught_up"), mirror)
             meters[name] = _IdleMeter(mirror, proxy, target)
-        time.sleep(seconds / 3)  # for the work of starting to die down
+        time.sleep(SETTLING_SECONDS)
         before = {name: meter.read() for name, meter in meters.items()}
         time.sleep(seconds)
         for name, meter in meters.items():
