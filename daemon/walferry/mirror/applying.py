@@ -14,7 +14,7 @@ from typing import Self
 
 from walferry.consumer import Change, ConsumerProgress, Event, Rebuild, SchemaChange, TableSchema, Truncation
 from walferry.mirror.health import MirrorHealth
-from walferry.mirror.model.folding import PART_BYTES, VALUE_BYTES, Fold, fold_for
+from walferry.mirror.model.folding import PART_BYTES, Fold, fold_for
 from walferry.mirror.target.transactions import PreparedWrites, Target
 
 _INTERRUPT_SECONDS = 0.1
@@ -57,7 +57,7 @@ class Applier:
                         self._folds[table.id] = fold_for(
                             table, keeps_changes=self._target.keeps_history(table)
                         )
-                    add, overhead = self._folds[table.id].add, len(table.columns) * VALUE_BYTES
+                    add, overhead = self._folds[table.id].add, len(table.columns) * self._target.value_bytes
                 add(event)
                 held += event.size + overhead
                 if held < PART_BYTES:

@@ -15,7 +15,14 @@ from typing import Any, ClassVar, Literal
 import structlog
 
 from walferry.consumer import UNAVAILABLE, ColumnSchema, SourceDatabase, TableSchema, WalferryError
-from walferry.mirror.model.folding import Row, Writes, compares_exactly, key_positions, keys_compare_exactly
+from walferry.mirror.model.folding import (
+    VALUE_BYTES,
+    Row,
+    Writes,
+    compares_exactly,
+    key_positions,
+    keys_compare_exactly,
+)
 from walferry.mirror.model.shapes import Name, TargetColumn, TargetMigration, TargetTable, quoted
 
 log = structlog.get_logger()
@@ -65,6 +72,8 @@ class TargetDatabase(ABC):
     """The condition for a history's versions that have not ended."""
     batch_size: ClassVar[int]
     """How many changes go into one of its transactions, while the mirror is behind."""
+    value_bytes: ClassVar[int] = VALUE_BYTES
+    """The memory that each value takes on its way, beside its record."""
 
     # The session
 

@@ -21,7 +21,7 @@ import duckdb
 from walferry.consumer import ColumnSchema, OutageError, SetupError, SourceDatabase, WalferryError
 from walferry.mirror.databases import duckdb_types
 from walferry.mirror.databases.database import Field, StagedRows, TargetDatabase, UnfitValueError
-from walferry.mirror.model.folding import Row, Writes
+from walferry.mirror.model.folding import VALUE_BYTES, Row, Writes
 from walferry.mirror.model.shapes import Name, TargetColumn, TargetMigration, TargetTable, quoted
 
 _MARK = "Mirrored by walferry."
@@ -58,6 +58,7 @@ class DuckDatabase(TargetDatabase):
     text_type = duckdb_types.TEXT
     reads_text = False
     batch_size = 200_000
+    value_bytes = 2 * VALUE_BYTES  # DuckDB parses each value in this process too
 
     def __init__(self, path: Path, turn: "threading.Lock | None" = None) -> None:
         # The system's lock on the file keeps only processes apart, so two sessions in one take turns.

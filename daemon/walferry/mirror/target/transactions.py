@@ -90,6 +90,10 @@ class Target:
         return self._books.place
 
     @property
+    def value_bytes(self) -> int:
+        return self._database.value_bytes
+
+    @property
     def awaits_reloads(self) -> bool:
         return bool(self._requested)
 
