@@ -176,12 +176,13 @@ class Topics:
         clients, topics = self._clients, {}
         limits = RequestLimits(clients)
         for chunk in _chunks(names):
-            found = {each.name: each for each in self._metadata(chunk)}
-            resources = [ConfigResource(ResourceType.TOPIC, name) for name in found]
-            futures = clients.admin.describe_configs(resources, **self._timeout) if found else {}
+            resources = [ConfigResource(ResourceType.TOPIC, name) for name in chunk]
+            futures = clients.admin.describe_configs(resources, **self._timeout)
+            found = {each.name: each for each in self._metadata(chunk)}  # in the same round trip
             for resource, future in futures.items():
                 error = clients.wait(future)
-                if not error or error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+                is_unknown = error and error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART
+                if resource.name in found and not is_unknown:
                     entries = clients.result(future, f"describe the configs of topic {resource.name}")
                     config = shared_mapping(
                         {name: entries[name].value for name in _RELEVANT if name in entries}

@@ -61,3 +61,15 @@ def test_a_chunk_counts_with_its_whole_budget_until_it_has_been_read(workers):
     assert workers < len(jobs) <= 20 * MEGABYTE // allowance.chunk_bytes
     jobs[0].set_result(SimpleNamespace(chunk=SimpleNamespace(size=0)))
     assert allowance.has_room(jobs)
+
+
+def test_chunks_shrink_while_they_land_slowly_and_grow_back_but_never_beyond_their_share_of_memory():
+    allowance = Allowance(2, rows_per_second=0, clock=time)
+    largest, seconds_for_each_byte = allowance.chunk_bytes, 0.2 / allowance.chunk_bytes
+    for _ in range(50):
+        allowance.note_landing(allowance.chunk_bytes * seconds_for_each_byte)
+    assert 0.03 < allowance.chunk_bytes * seconds_for_each_byte < 0.045
+
+    for _ in range(100):
+        allowance.note_landing(0.001)
+    assert allowance.chunk_bytes == largest
