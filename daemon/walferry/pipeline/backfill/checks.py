@@ -178,7 +178,10 @@ class Checks:
         if (oid := schedule.next_table(settings, candidates, now)) is None:
             return
         if self._may_be_small(oid):
-            self._start_joint(filter(self._may_be_small, [oid, *candidates]), schedule.budget(settings, now))
+            longest_waiting = sorted(candidates, key=lambda each: candidates[each].at)
+            self._start_joint(
+                filter(self._may_be_small, [oid, *longest_waiting]), schedule.budget(settings, now)
+            )
         else:
             self._start_own(oid, schedule.budget(settings, now))
 
