@@ -12,6 +12,7 @@ from confluent_kafka.admin import NewTopic
 from tests.support.kafka_proxy import Api, KafkaProxy
 from walferry.errors import OutageError, WalferryError
 from walferry.kafka.clients import Clients
+from walferry.kafka.commit_pace import CommitPace
 from walferry.kafka.publisher import Publisher
 from walferry.kafka.topics import Topics
 from walferry.settings import load
@@ -131,3 +132,24 @@ def test_describing_a_topic_again_and_again_leaves_nothing_in_memory(scene):
         before = ids_in_memory()
         assert [Topics(clients).layouts([scene.data]) for _ in range(20)] == [first] * 20
         assert ids_in_memory() <= before + 1  # the client's thread may still hold its last answer
+
+
+def test_records_join_a_transaction_to_a_distant_kafka_until_one_goes_to_another_partition(
+    scene, kafka, cleanup, monkeypatch
+):
+    monkeypatch.setattr(CommitPace, "round_trip_seconds", 0.3)
+    other = f"{scene.name}.other"
+    kafka.create_topic(other)
+    cleanup.callback(kafka.delete_topics, [other])
+    publisher, waits = scene.publisher(), []
+    scene.publish(publisher, b"first")
+    scene.publish(publisher, b"second")
+
+    for topic in (scene.data, other, scene.data):
+        publisher.send([(scene.data, b"key", b"early", None)])
+        waits.append(publisher.await_registration())
+        publisher.send([(topic, b"key", b"late", None)])
+        publisher.commit([(scene.state, b"position", b"later", None)])
+
+    assert waits == [True, True, False]
+    assert (len(kafka.read(scene.data)), len(kafka.read(other))) == (7, 1)

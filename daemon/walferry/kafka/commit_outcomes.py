@@ -17,6 +17,7 @@ import logging
 _log = logging.getLogger("librdkafka")
 
 _OUTCOME = "EndTxn returned "
+_NEW_PARTITION = "as part of transaction"
 _COMMITTED = "NO_ERROR"
 _BUSY = "CONCURRENT_TRANSACTIONS"  # the broker has answered this request, so it is spent
 
@@ -27,12 +28,16 @@ class CommitOutcomes:
     def __init__(self, debug: str) -> None:
         """`debug` is the user's own value for librdkafka's property of that name."""
         self.config = {"logger": self, "debug": f"{debug},eos" if debug else "eos", "log_level": 7}
+        self.partitions = 0
+        """How often the log has told of a partition's first record in a transaction. Only speed needs it."""
         self._passes_debug = bool(debug)
         self._outcomes: list[str] = []
 
     def log(self, level: int, template: str, facility: str, client: str, line: str) -> None:
         if facility == "ENDTXN" and _OUTCOME in line:
             self._outcomes.append(line.partition(_OUTCOME)[2].partition(" ")[0])
+        elif facility == "ADDPARTS" and _NEW_PARTITION in line:
+            self.partitions += 1
         if level > logging.DEBUG or self._passes_debug:
             _log.log(level, template, facility, client, line)
 

@@ -1,7 +1,6 @@
 """The producer: sending records, and making a batch of them durable together with a checkpoint."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
@@ -13,6 +12,7 @@ from confluent_kafka import KafkaError, KafkaException, Message
 from walferry.errors import OutageError, WalferryError
 from walferry.kafka.clients import Clients
 from walferry.kafka.commit_outcomes import CommitOutcomes
+from walferry.kafka.commit_pace import CommitPace
 from walferry.kafka.failures import FENCING
 from walferry.kafka.topic_runs import TopicRuns
 from walferry.records import Record
@@ -36,13 +36,10 @@ _FAULTS_OF_A_TOPIC = (
     KafkaError._UNKNOWN_TOPIC,
     KafkaError._UNKNOWN_PARTITION,
 )
-# The broker needs a moment to end a transaction. Starting the next one too soon costs a back-off of 20 ms.
-_REST_SECONDS = 0.003
 _FEW_TOPICS = 50  # with more, records are gathered into runs
 # A tombstone under this key means nothing. It adds the state topic to the transaction in the same request as
 # the data's partitions, which saves the checkpoint a round trip to the coordinator.
 _ENLISTING_KEY = b"committing"
-_TIMED_COMMITS = 8
 _CHECKPOINT_RECORDS_AT_ONCE = 500  # memory that the queue has once taken is seldom given back
 _DRAINED_SHARE = 0.75  # of a full queue, which is left when sending goes on
 _DRAIN_SECONDS = 0.01
@@ -59,8 +56,9 @@ class Publisher:
         self._known_topics: set[str] = set()
         self._runs = TopicRuns()
         self._clients, self._transactional = clients, transactional
-        self._in_transaction, self._committed_at = False, 0.0
-        self._round_trips: deque[float] = deque(maxlen=_TIMED_COMMITS)
+        self._in_transaction = False
+        self._pace = CommitPace()
+        self._partitions_before_joining: int | None = None
         self._rejections: list[tuple[KafkaError, str | None]] = []
         debug = clients.settings.librdkafka.get("debug")
         self._outcomes = CommitOutcomes(debug.get_secret_value() if debug else "")
@@ -102,8 +100,7 @@ class Publisher:
 
     @property
     def round_trip_seconds(self) -> float:
-        """The least that Kafka has lately taken to answer a request of a commit."""
-        return min(self._round_trips, default=0)
+        return self._pace.round_trip_seconds
 
     def fence(self) -> None:
         """Ends the previous producer: what it left open is aborted, and it can commit nothing more."""
@@ -154,11 +151,12 @@ class Publisher:
 
     def _begin(self) -> None:
         self._check_epoch()
-        # Its answer and our next request are on their way for most of a round trip, which is rest too.
-        rested_at = self._committed_at + _REST_SECONDS - self.round_trip_seconds / 2
-        time.sleep(max(0, rested_at - time.monotonic()))
+        time.sleep(max(0, self._pace.rested_at - time.monotonic()))
         self._producer.begin_transaction()
+        self._pace.note_begin(time.monotonic())
         self._in_transaction = True
+        if self._pace.lets_changes_join:
+            self._producer.produce(self._clients.settings.state_topic, None, _ENLISTING_KEY)
 
     def _check_epoch(self) -> None:
         if self._doubt:
@@ -217,10 +215,21 @@ class Publisher:
             self.poll()
         self.poll()
 
+    def await_registration(self) -> bool:
+        """Waits while Kafka registers a new transaction's partitions. True if more may now join it."""
+        seconds = self._pace.registered_at - time.monotonic()
+        if not (self._in_transaction and self._pace.lets_changes_join and seconds > 0):
+            return False
+        self._send_gathered()
+        time.sleep(seconds)
+        self.poll()
+        self._partitions_before_joining = self._outcomes.partitions
+        return True
+
     def commit(self, checkpoint: Iterable[Record]) -> None:
         """The checkpoint leaves only once Kafka has the data, so nothing can commit it without them."""
-        has_records = self._in_transaction
-        if has_records:
+        has_records, due_at = self._in_transaction, time.monotonic()
+        if has_records and not self._pace.lets_changes_join:  # otherwise it went first
             self.send([(self._clients.settings.state_topic, _ENLISTING_KEY, None, None)])
         unsent = iter(checkpoint)
         while piece := list(islice(unsent, _CHECKPOINT_RECORDS_AT_ONCE)):
@@ -229,14 +238,17 @@ class Publisher:
         started = time.monotonic()
         if not self._transactional:
             self._flush()
-            self._round_trips.append(time.monotonic() - started)
+            self._pace.note_round_trip(time.monotonic() - started)
         else:
             self._send_gathered()
             self._persist(self._producer.commit_transaction, "commit")
             if has_records:  # then this took two: one for the checkpoint, and one to end the transaction
-                self._round_trips.append((time.monotonic() - started) / 2)
-            self._in_transaction, self._committed_at = False, time.monotonic()
+                self._pace.note_round_trip((time.monotonic() - started) / 2)
+            self._in_transaction = False
             self._producer.poll(0)
+            missed = self._partitions_before_joining not in (None, self._outcomes.partitions)
+            self._pace.note_commit(due_at, time.monotonic(), missed=missed)
+            self._partitions_before_joining = None
             # This commit stands either way, so the error waits for the next call.
             self._doubt = self._outcomes.take_doubt() if self.uncommitted_topics else None
         self.uncommitted_topics.clear()

@@ -120,10 +120,12 @@ class Loop:
             streams.send_heartbeat()
         if streams.restart or self._faults.obstacle():
             return True
-        if self._is_commit_due(is_behind=is_behind):
-            self._commit()
-        else:
+        if not self._is_commit_due(is_behind=is_behind):
             self._publisher.poll()
+        elif self._publisher.await_registration():  # the next turn adds what has arrived meanwhile
+            progressed = True
+        else:
+            self._commit()
         streams.confirm()
         self._state_has_changed |= self._reporter.note_progress(has_caught_up=streams.has_caught_up)
         self._state_has_changed |= self._reporter.note_waits()

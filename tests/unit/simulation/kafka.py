@@ -105,6 +105,9 @@ class Producer:
     def poll(self):
         pass
 
+    def await_registration(self):
+        return bool(self._open) and self._world.random.random() < 0.2
+
     def commit(self, checkpoint):
         world, topics = self._world, self._world.kafka.topics
         for name in sorted(self.uncommitted_topics):
