@@ -29,6 +29,7 @@ POSTGRES_SETTINGS = {
     "checkpoint_timeout": "1d",
 }
 KAFKA_JVM = ("-Xmx1g", "-XX:+UseParallelGC")
+TOPIC_CONFIG = {"max.message.bytes": str(8 << 20)}  # as walferry makes them
 POLL_SECONDS = 0.02
 PATIENCE_SECONDS = 900
 
@@ -115,8 +116,11 @@ class Job:
         return [TopicPartition(self.topic(table), number, OFFSET_BEGINNING) for table, number in pairs]
 
     def make_topics(self) -> None:
-        topics = [NewTopic(self.topic(table), self._workload.partitions) for table in self._workload.tables]
-        topics += [NewTopic(self.topic(mark), 1) for mark in self.MARKS]
+        topics = [
+            NewTopic(self.topic(table), self._workload.partitions, config=TOPIC_CONFIG)
+            for table in self._workload.tables
+        ]
+        topics += [NewTopic(self.topic(mark), 1, config=TOPIC_CONFIG) for mark in self.MARKS]
         for creation in self._kafka.admin.create_topics(topics, request_timeout=300).values():
             creation.result()
         everywhere = self.partitions() + [each for mark in self.MARKS for each in self.partitions(mark)]

@@ -13,7 +13,7 @@ from tests.support.kafka_proxy import Api, KafkaProxy
 from walferry.errors import OutageError, WalferryError
 from walferry.kafka.clients import Clients
 from walferry.kafka.commit_pace import CommitPace
-from walferry.kafka.publisher import Publisher
+from walferry.kafka.publisher import LARGE_BATCH_BYTES, Publisher
 from walferry.kafka.topics import Topics
 from walferry.settings import load
 from walferry.watchdog import Watchdog
@@ -153,3 +153,13 @@ def test_records_join_a_transaction_to_a_distant_kafka_until_one_goes_to_another
 
     assert waits == [True, True, False]
     assert (len(kafka.read(scene.data)), len(kafka.read(other))) == (7, 1)
+
+
+def test_a_long_checkpoint_fits_the_state_topic_although_batches_are_large(scene, kafka, cleanup):
+    publisher = Publisher(scene.clients(), LARGE_BATCH_BYTES, transactional=True)
+    cleanup.enter_context(closing(publisher)).fence()
+    values = [random.Random(number).randbytes(100_000) for number in range(25)]
+
+    publisher.commit([(scene.state, value[:8], value, None) for value in values])
+
+    assert [each.raw_value for each in kafka.read(scene.state) if each.raw_value] == values

@@ -71,7 +71,7 @@ def check_topic(name: str, topic: Topic, purpose: Purpose) -> Iterator[SetupErro
             fix=Fix("run ", alter_topic(name, "cleanup.policy=compact")),
             reason="topic",
         )
-    if purpose in (Purpose.STATE, Purpose.REQUESTS) and topic.layout.partitions != 1:
+    if purpose.is_own and topic.layout.partitions != 1:
         yield SetupError(
             f"topic {name} has {topic.layout.partitions} partitions",
             fix="delete it, and create it with one partition",

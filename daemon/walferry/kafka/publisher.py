@@ -1,9 +1,8 @@
 """The producer: sending records, and making a batch of them durable together with a checkpoint."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -20,6 +19,7 @@ from walferry.records.plans.oversize import LARGEST_RECORD
 from walferry.records.plans.plan import TimedHeader
 
 BATCH_BYTES = 960 * 1024  # just under the limit that brokers have by default
+LARGE_BATCH_BYTES = 3 << 20
 _QUEUE_KILOBYTES = 32 * 1024
 # A failed transaction purges the queue. Its commit then fails with the real cause.
 _PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
@@ -41,9 +41,25 @@ _FEW_TOPICS = 50  # with more, records are gathered into runs
 # the data's partitions, which saves the checkpoint a round trip to the coordinator.
 _ENLISTING_KEY = b"committing"
 _CHECKPOINT_RECORDS_AT_ONCE = 500  # memory that the queue has once taken is seldom given back
+_RECORD_FRAMING_BYTES = 64
 _DRAINED_SHARE = 0.75  # of a full queue, which is left when sending goes on
 _DRAIN_SECONDS = 0.01
 _SLICE_SECONDS = 0.2  # so that a wait notices a rejected record, or the end of the attempt
+
+
+def _pieces(checkpoint: Iterable[Record]) -> Iterator[list[Record]]:
+    """None is larger than `BATCH_BYTES` unless it is one record, since the state topic may take no more."""
+    piece: list[Record] = []
+    size = 0
+    for record in checkpoint:
+        record_size = len(record[1] or b"") + len(record[2] or b"") + _RECORD_FRAMING_BYTES
+        if piece and (size + record_size > BATCH_BYTES or len(piece) == _CHECKPOINT_RECORDS_AT_ONCE):
+            yield piece
+            piece, size = [], 0
+        piece.append(record)
+        size += record_size
+    if piece:
+        yield piece
 
 
 class Publisher:
@@ -63,7 +79,7 @@ class Publisher:
         debug = clients.settings.librdkafka.get("debug")
         self._outcomes = CommitOutcomes(debug.get_secret_value() if debug else "")
         self._doubt: str | None = None
-        self.batch_bytes = min(batch_bytes, clients.number("batch.size", BATCH_BYTES))
+        self.batch_bytes = min(batch_bytes, clients.number("batch.size", batch_bytes))
         queue_bytes = clients.number("queue.buffering.max.kbytes", _QUEUE_KILOBYTES) * 1024
         self.largest_record = min(queue_bytes, LARGEST_RECORD)
         timeout_ms = clients.number("transaction.timeout.ms", 60_000)
@@ -231,8 +247,7 @@ class Publisher:
         has_records, due_at = self._in_transaction, time.monotonic()
         if has_records and not self._pace.lets_changes_join:  # otherwise it went first
             self.send([(self._clients.settings.state_topic, _ENLISTING_KEY, None, None)])
-        unsent = iter(checkpoint)
-        while piece := list(islice(unsent, _CHECKPOINT_RECORDS_AT_ONCE)):
+        for piece in _pieces(checkpoint):
             self._flush()
             self.send(piece)
         started = time.monotonic()

@@ -35,7 +35,7 @@ def acl_commands(settings: Settings, purposes: Mapping[str, Purpose]) -> Iterato
 
     on_topics = [*TOPIC_RIGHTS, "Create"] if settings.create_topics else [*TOPIC_RIGHTS]
     for name, purpose in purposes.items():
-        for_drop = ["Delete"] if purpose in (Purpose.STATE, Purpose.REQUESTS) else []
+        for_drop = ["Delete"] if purpose.is_own else []
         yield grant(on_topics + for_drop, f"--topic {name}")
     if settings.rows_choose_topics:
         is_rerouted = any(step.verb in ("route", "topic from") for step in settings.transforms)

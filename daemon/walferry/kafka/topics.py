@@ -54,6 +54,15 @@ class Purpose(Enum):
     STATE = "the checkpoint"
     REQUESTS = "requests"
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it serves walferry itself, and not the consumers of rows."""
+        return self in (Purpose.STATE, Purpose.REQUESTS)
+
+    @property
+    def holds_rows(self) -> bool:
+        return self in (Purpose.TABLE, Purpose.EVENTS)
+
 
 _CONFIG = {
     Purpose.TABLE: {
@@ -109,7 +118,7 @@ class Topic:
 
 def new_topic(settings: KafkaSettings, purpose: Purpose) -> tuple[int | None, dict[str, str]]:
     """The partitions and configuration that a topic for this purpose gets."""
-    if purpose in (Purpose.STATE, Purpose.REQUESTS):
+    if purpose.is_own:
         return 1, _CONFIG[purpose]
     config = _CONFIG[purpose] | dict(settings.topic_config)
     # Only within one partition do BEGIN and END records keep the order of commits.
@@ -123,7 +132,7 @@ def _configs(settings: KafkaSettings, purpose: Purpose) -> list[dict[str, str]]:
     """The best configuration first. A hosted cluster may refuse our tuning, which the promise can spare."""
     _, best = new_topic(settings, purpose)
     needed = {"cleanup.policy"}
-    if purpose not in (Purpose.STATE, Purpose.REQUESTS):
+    if not purpose.is_own:
         needed |= {name for name, _ in settings.topic_config}
     larger = [best | {"segment.bytes": str(_LEAST_HOSTED_SEGMENT_BYTES)}] if purpose is Purpose.STATE else []
     least = {name: value for name, value in best.items() if name in needed}
@@ -282,7 +291,7 @@ class Topics:
         """Each topic gets the best configuration that the cluster takes. The advice says what it lacks."""
         clients, settings = self._clients, self._clients.settings
         untried = {name: _configs(settings, purpose) for name, purpose in wanted.items()}
-        if of_rows := [name for name in wanted if wanted[name] in (Purpose.TABLE, Purpose.EVENTS)]:
+        if of_rows := [name for name in wanted if wanted[name].holds_rows]:
             default_bytes = self._default_batch_bytes()
             untried |= {name: _with_large_records(untried[name], default_bytes) for name in of_rows}
         advice: dict[Purpose, Advice] = {}

@@ -28,6 +28,7 @@ from walferry.pipeline.servers.continuity import slot_position
 from walferry.pipeline.servers.planning import own_topics
 from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.pipeline.startup import leadership, slot_ownership
+from walferry.pipeline.startup.batch_size import fitting_batch_bytes
 from walferry.pipeline.startup.hanging_transactions import check_tables_settled
 from walferry.pipeline.startup.preflight import run_preflight
 from walferry.pipeline.startup.startup import Startup, prepare_startup
@@ -108,10 +109,12 @@ class Attempt:
 
     def _run(self, stop: threading.Event, advise: bool) -> None:
         servers = self._servers
-        self._check(advise)
+        batch_bytes = self._check(advise)
         self._await_lead()
         publisher = Publisher(
-            servers.clients, self._restart.batch_bytes, transactional=self._settings.transactional
+            servers.clients,
+            min(batch_bytes, self._restart.batch_bytes),
+            transactional=self._settings.transactional,
         )
         self._cleanup.callback(publisher.close)
         leadership.fence(servers, publisher)
@@ -124,7 +127,8 @@ class Attempt:
         self._await_confirmation(loop.streams.confirmable)
         servers.connections.close(servers.replication.connection)
 
-    def _check(self, advise: bool) -> None:
+    def _check(self, advise: bool) -> int:
+        """Returns the bytes that the producer should put in a batch, for the topics that it found."""
         preflight = run_preflight(self._servers)
         if verdict := preflight.verdict():
             raise verdict
@@ -132,6 +136,7 @@ class Attempt:
         if advise:
             for advice in preflight.advice:
                 log.warning(advice.what, **advice.details)
+        return fitting_batch_bytes(self._servers, preflight.purposes, preflight.existing_topics)
 
     def _await_lead(self) -> None:
         while rival := leadership.rival(self._servers):

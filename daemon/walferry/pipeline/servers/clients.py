@@ -6,7 +6,7 @@ from typing import Self
 
 from walferry.errors import WalferryError
 from walferry.kafka.clients import Clients
-from walferry.kafka.publisher import BATCH_BYTES
+from walferry.kafka.publisher import LARGE_BATCH_BYTES
 from walferry.kafka.registry import Registry
 from walferry.kafka.topics import Topics
 from walferry.postgres import server
@@ -77,7 +77,7 @@ class Restart(Exception):
     The next attempt starts at once, and is given these fields.
     """
 
-    batch_bytes: int = BATCH_BYTES
+    batch_bytes: int = LARGE_BATCH_BYTES
     """A topic takes less than the producer puts in a batch, and only a new producer can put in less."""
     lends_main_slot: bool = False
     """The server has no room for a second stream, so paused tables catch up through the slot itself."""

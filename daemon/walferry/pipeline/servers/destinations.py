@@ -14,6 +14,7 @@ import structlog
 from walferry.errors import SetupError
 from walferry.kafka.checks import check_topic
 from walferry.kafka.clients import Clients
+from walferry.kafka.publisher import BATCH_BYTES
 from walferry.kafka.topics import Layout, Purpose, Topic, Topics
 from walferry.pipeline.servers.clients import Restart
 from walferry.records import SizeLimit, SizeLimits
@@ -143,11 +144,14 @@ class Destinations:
         for name, purpose in new.items():
             if unfit := list(check_topic(name, found[name], purpose)):
                 problems[name] = SetupError.of_all(unfit)
-            elif found[name].size_limit < self._batch_bytes:
+            elif found[name].size_limit < self._largest_batch(purpose):
                 raise Restart(batch_bytes=min(topic.size_limit for topic in found.values()))
             else:
                 self._remember(name, purpose, found[name])
         return problems
+
+    def _largest_batch(self, purpose: Purpose) -> int:
+        return min(self._batch_bytes, BATCH_BYTES) if purpose.is_own else self._batch_bytes
 
     def require(self, wanted: Mapping[str, Purpose]) -> None:
         if problems := self.open(wanted):

@@ -8,7 +8,7 @@ from psycopg.sql import Identifier
 
 from walferry.errors import Advice, GapError, SetupError, WalferryError
 from walferry.kafka import checks as kafka_checks
-from walferry.kafka.topics import Purpose, missing_topic
+from walferry.kafka.topics import Purpose, Topic, missing_topic
 from walferry.pipeline.diagnostics import stored_problems
 from walferry.pipeline.servers import Servers
 from walferry.pipeline.servers.continuity import check_continuity, origin_of, slot_position
@@ -59,7 +59,7 @@ class Preflight:
         self.catalog: Catalog | None = None
         self.tables: dict[int, SourceTable] = {}  # with those of a publication that is yet to be created
         self.plans: dict[int, Plan] = {}
-        self.existing_topics: set[str] = set()
+        self.existing_topics: dict[str, Topic] = {}
         self.checkpoint: Checkpoint | None = None
         self.succeeds_debezium = False
         """The pipeline has no checkpoint, and Debezium is reading its slot."""
@@ -215,7 +215,7 @@ class Preflight:
         servers = self._servers
         kafka_checks.check_rights(servers.clients, self.purposes)
         topics = servers.topics.describe(self.purposes)
-        self.existing_topics, of_tables = set(topics), {plan.topic for plan in self.plans.values()}
+        self.existing_topics, of_tables = topics, {plan.topic for plan in self.plans.values()}
         for name, topic in topics.items():
             add = self._add_table_faults if name in of_tables else self.findings.extend
             add(kafka_checks.check_topic(name, topic, self.purposes[name]))
