@@ -106,7 +106,7 @@ class Producer:
         pass
 
     def await_registration(self):
-        return bool(self._open) and self._world.random.random() < 0.2
+        return False
 
     def commit(self, checkpoint):
         world, topics = self._world, self._world.kafka.topics
