@@ -133,7 +133,7 @@ def _start_and_compare(bench: Bench, walferry: Relayed) -> dict[str, float]:
 
 def _check_all(pipeline: Pipeline, count: int) -> tuple[float, float]:
     """The seconds that a daemon takes to check every table once, and its seconds of CPU meanwhile."""
-    daemon = pipeline.launch(verify_every_seconds=1)
+    daemon = pipeline.launch(verify_every_seconds=1, log_level="debug")  # which logs every table
 
     def has_checked_all() -> bool:
         time.sleep(0.1)
