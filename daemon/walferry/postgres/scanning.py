@@ -236,7 +236,8 @@ class Scanner:
                 chunk = self._read_range(source, leaf, limits, where)
             else:
                 rows = _select_matching(source.published, leaf, None, where)
-                chunk = self._go_on(*self._copy(source, leaf, rows, where), limits)
+                empty, copy = self._copy(source, leaf, rows, where)
+                chunk = self._go_on(empty, _in_pieces(copy, limits.rows), limits)
         return replace(chunk, seconds=time.monotonic() - started)
 
     def _read_range(self, source: SourceTable, leaf: Leaf, limits: ChunkLimits, where: str | None) -> Chunk:
@@ -340,6 +341,13 @@ class Scanner:
         if filenode != filenode_now:
             raise TableUnavailable("it was rewritten, and would read as empty")
         return Chunk(leaf.oid, filenode, pages, range(0), [], 0, 0)
+
+
+def _in_pieces(copy: Iterator[list[memoryview]], rows: int) -> Iterator[list[memoryview]]:
+    """One read can bring thousands of short lines, which would exceed a chunk's limit on rows."""
+    for lines in copy:
+        for start in range(0, max(len(lines), 1), rows):
+            yield lines[start : start + rows]
 
 
 class ConditionFailed(Exception):
