@@ -198,6 +198,12 @@ class Connections:
         return {**parameters, **given, **_system_authorities(given), "client_encoding": "UTF8"}
 
 
+def receive_buffer_bytes(connection: Connection) -> int:
+    """The present size of its socket's buffer, which the operating system adapts to the traffic."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as handle:
+        return handle.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
+
+
 def _system_authorities(given: Mapping[str, object]) -> dict[str, str]:
     """The OpenSSL inside psycopg's wheel looks for them in a folder of the machine that built it."""
     wanted = given.get("sslrootcert", os.environ.get("PGSSLROOTCERT")) == "system"

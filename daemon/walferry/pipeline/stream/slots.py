@@ -28,6 +28,7 @@ from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.pipeline.stream.large_transactions import LargeTransactions, NeedsProtocol1, SourceChecks
 from walferry.pipeline.stream.position import StreamPosition
 from walferry.postgres import server, streaming
+from walferry.postgres.connections import Connection, receive_buffer_bytes
 from walferry.postgres.server import TimelineCheck
 from walferry.protocol import PrimaryKeepalive, StandbyStatusUpdate, parse_frame
 from walferry.replication import ReplicationConnection, ReplicationStream, pgoutput_options
@@ -49,6 +50,8 @@ _CHUNK_BYTES = 256 << 10
 _STEP_BYTES = 512 << 10
 _FRAME_OVERHEAD = 300  # Python's objects around each frame
 _GATHER_SECONDS = 0.002  # waking for each message would cost a busy walsender a third of its speed
+_BLOCK_GATHER_SECONDS = 0.04
+_BUFFER_BYTES_PER_SECOND = 150_000_000  # what a busy walsender fills, with the kernel's overhead
 _BUSY_FRAMES = 8  # fewer in one read are a quiet source, whose changes need not wait for company
 _WAKE_SECONDS = 0.1
 _IDLE_SECONDS = 0.35  # with nothing left to confirm
@@ -105,8 +108,8 @@ class WalReceiver:
         """Makes `run` send the last confirmation and return."""
         self._finishing = True
 
-    def run(self, stream: ReplicationStream) -> None:
-        self._stream = stream
+    def run(self, stream: ReplicationStream, connection: Connection) -> None:
+        self._stream, self._connection = stream, connection
         try:
             with self._watchdog.listening("PostgreSQL's WAL sender does not answer") as note_answer:
                 self._receive(note_answer)
@@ -168,8 +171,18 @@ class WalReceiver:
         else:
             self._deliver(frames, payload)
         if len(frames) >= _BUSY_FRAMES and payload < _CHUNK_BYTES // 4:
-            time.sleep(_GATHER_SECONDS)
+            time.sleep(self._gather_seconds())
         return True
+
+    def _gather_seconds(self) -> float:
+        """Nobody waits for a streamed block, and the walsender needs a third less time if we read it seldom.
+
+        It would stand still if the socket's buffer filled meanwhile, and a Unix socket's is small.
+        """
+        if not self.is_in_streamed_block:
+            return _GATHER_SECONDS
+        filling_seconds = receive_buffer_bytes(self._connection) / _BUFFER_BYTES_PER_SECOND
+        return min(max(filling_seconds, _GATHER_SECONDS), _BLOCK_GATHER_SECONDS)
 
     def _deliver_reassembled(self, reassembled: Iterator[list[memoryview]]) -> None:
         try:
@@ -313,7 +326,7 @@ class SlotConnections:
 
         def receive() -> None:
             try:
-                receiver.run(stream)
+                receiver.run(stream, replication.connection)
             except psycopg.Error:
                 if replication.connection.closed:
                     raise
