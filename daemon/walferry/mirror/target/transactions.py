@@ -31,7 +31,7 @@ from walferry.mirror.target.tables import TargetTables
 log = structlog.get_logger()
 
 _TABLES_BETWEEN_LOCK_COUNTS = 100
-_REPAIRS_POLL_SECONDS = 2
+_REPAIRS_POLL_SECONDS = 3
 _MANY_RECORDS = 50_000
 # Each try to rejoin holds the other tables up, so it gets only a small share of the time.
 _LEAST_RETRY_SECONDS, _RETRY_FACTOR = 5, 10
