@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from decimal import Decimal
 
@@ -11,7 +12,9 @@ from tests.integration.mirror.events import apply, delete, insert, new, reload, 
 from tests.support.waiting import wait_until
 from walferry.consumer import UNAVAILABLE, ColumnType, SchemaChange, SetupError, Truncation
 from walferry.mirror import applying
+from walferry.mirror.databases import database_at
 from walferry.mirror.options import MirrorOptions
+from walferry.mirror.target.transactions import Target
 from walferry.records import header
 
 ITEMS = table("items", {"id": "int4", "v": "text", "body": "text"})
@@ -111,6 +114,38 @@ def test_an_update_reads_few_of_a_historys_versions_in_postgres(replica, key):
     apply(replica.url, [first, SchemaChange(items, items), second], **KEPT)  # a transaction in two parts
     [(after,)] = wait_until(lambda: replica.rows(read, [5003]), "the statistics")
     assert after - before < 50
+
+
+def mends_damage(target):
+    with (
+        closing(database_at(target.url)) as database,
+        closing(Target(database, "shop", MirrorOptions(**KEPT))) as mirrored,
+    ):
+        database.connect()
+        mirrored.load()
+        return mirrored.freeze_damaged()
+
+
+def test_a_column_that_a_history_has_lost_comes_back_with_a_gap_and_spoils_no_row_of_its_table(target):
+    [first], [second] = at(1, insert(ITEMS, 1, "a", "large")), at(2, update(ITEMS, 1, "b", UNAVAILABLE))
+    apply(target.url, [new(ITEMS), first], **KEPT)
+    assert not mends_damage(target)
+    target.execute("ALTER TABLE public.items_history DROP body")
+    assert mends_damage(target)
+    assert apply(target.url, [second], **KEPT) == [ITEMS.id]
+    assert target.rows("SELECT v, body FROM public.items") == [("b", "large")]
+    apply(target.url, reload(ITEMS, first, second), **KEPT)
+    [(*present, since)] = [(v, body, begun) for v, body, begun, end in versions(target, "v, body") if not end]
+    assert present == ["b", "large"]
+    [(begun, ended, reason)] = target.rows(
+        "SELECT date_part('epoch', gap_from), date_part('epoch', gap_to), reason"
+        " FROM walferry.mirror_history_gaps"
+    )
+    assert (begun, reason) == (0, "the values of body were lost in the target")
+    assert since <= ended + 1
+
+    target.execute("ALTER TABLE public.items_history DROP _valid_from")
+    assert not mends_damage(target)
 
 
 def test_what_a_topic_lost_ends_its_versions_erases_nothing_and_is_recorded_as_a_gap(target):

@@ -97,6 +97,22 @@ class Histories:
                 if state.pattern not in self._options.history:
                     self._rematch(self._all[state.shape.id])
 
+    def restore_columns(self) -> bool:
+        """After a rollback, gives each history the columns that it has lost. False if none has lost any."""
+        self._all, self._stored = {}, {}
+        self.load()
+        has_restored = False
+        for table_id, history in self._all.items():
+            if lost := history.table.restore_columns():
+                names = ", ".join(column.name for column in lost)
+                log.error("a history has lost a column in the target", table=str(history.table.shape))
+                self.suspend(table_id)
+                self._books.forget_gaps(history.table.shape)  # the new one covers them all
+                self._store_gap(history, 0, None, f"the values of {names} were lost in the target")
+                has_restored = True
+        self.store()
+        return has_restored
+
     def is_wanted(self, table: TableSchema) -> bool:
         """Whether the table's changes may be needed. Another thread may call it."""
         if not self._options.history:

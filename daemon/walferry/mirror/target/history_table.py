@@ -107,6 +107,18 @@ class HistoryTable:
         self._database.create_schema(name[0])
         self._migrate(replace(self.shape, schema=name[0], name=name[1]))
 
+    def restore_columns(self) -> list[TargetColumn]:
+        """Adds again, empty, the columns that were lost in the target, and gives them.
+
+        It adds none if the key or one of its own is among them, since its versions depend on those.
+        """
+        lost = self._database.lost_columns(self.shape)
+        if not lost or any(each in lost for each in (*self.shape.key_columns, *_OWN_COLUMNS)):
+            return []
+        left = tuple(each for each in self.shape.columns if each not in lost)
+        self._database.migrate(TargetMigration(replace(self.shape, columns=left), self.shape))
+        return lost
+
     def write(self, run: Run, timing: Timing) -> int:
         """Applies a run, and says how many versions began or ended."""
         self.staged_present = None

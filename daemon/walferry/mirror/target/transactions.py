@@ -234,7 +234,7 @@ class Target:
     def freeze_damaged(self) -> bool:
         """Rolls back, and freezes the tables that it touched and that have lost a column. False if none has.
 
-        Make a new Target afterwards.
+        A history gets such a column back at once, and waits for a reload. Make a new Target afterwards.
         """
         touched = set(self._tables.touched)
         self._begin_afresh()
@@ -245,8 +245,9 @@ class Target:
             frozen = table.frozen(_DIFFERS)
             self._books.store(frozen)
             self._books.store_reason(frozen, _inconsistency(frozen, None))
+        has_restored = self._histories.restore_columns()
         self._commit()
-        return bool(damaged)
+        return bool(damaged) or has_restored
 
     def inconsistent(self) -> dict[str, str]:
         """Why each followed table may differ from its source, by its name there."""
