@@ -15,9 +15,9 @@ import msgspec
 
 from walferry.scratch_database import open_scratch_database
 
-StoredRecord = tuple[bytes, bytes | None, bytes, bytes | None, bool]
-"""Its key, its value, its header, its header for values that were read again, and whether it is late,
-which means that it follows the place.
+StoredRecord = tuple[bytes, bytes | None, bytes, bytes | None, bytes | None, bool]
+"""Its key, its value, its header, its headers for values that were read again and for arrays' bounds, and
+whether it is late, which means that it follows the place.
 """
 
 _TABLES = """

@@ -18,7 +18,7 @@ from walferry.consumer.definitions import DefinitionHistory
 from walferry.consumer.events import Stopped, Values
 from walferry.consumer.place import Place, load_place
 from walferry.consumer.progress import CheckpointSummary
-from walferry.consumer.rows import RowDecoder
+from walferry.consumer.rows import RowDecoder, restore_bounds
 from walferry.consumer.scratch_file import ScratchFile, StoredRecord
 from walferry.consumer.tables import TableSchema, table_schema
 from walferry.errors import OutageError
@@ -146,15 +146,17 @@ class TopicScan:
             for message, key, own in zip(messages, keys, partitions_of(keys, partitions), strict=True):
                 number, at = message.partition(), message.offset()
                 if at < stops[number] and (number == own or not key):  # a misplaced record is no row
-                    content, reread = b"", None
+                    content, reread, bounds = b"", None, None
                     for name, each in message.headers() or ():
                         if name == header.NAME:
                             content = each or b""
                         elif name == header.REREAD:
                             reread = each
+                        elif name == header.BOUNDS:
+                            bounds = each
                     group = hash(key) % shares[number] * partitions + number if table.key else 0
                     unwritten[group].append(
-                        (key, message.value() or None, content, reread, at >= offsets[number])
+                        (key, message.value() or None, content, reread, bounds, at >= offsets[number])
                     )
                     size += len(key) + len(message)
             self.bytes_read += size
@@ -216,20 +218,21 @@ class _RowReader:
             partial: set[bytes] = set()
             late: dict[bytes, bytes] = {}
             for record in records:
-                key, value, content, reread, is_late = record
+                key, value, content, reread, bounds, is_late = record
+                is_plain = not reread and not bounds
                 if key in partial:
                     file.set_aside(group, record)
                 elif key in seen or not key:
                     continue
                 elif is_late:
                     late[key] = content
-                elif content[header.VERSION] == version and content[header.KIND] in _WHOLE and not reread:
+                elif content[header.VERSION] == version and content[header.KIND] in _WHOLE and is_plain:
                     seen.add(key)  # most records are of this kind, which needs none of the care below
                     if value and (row := change(content[header.KIND], key, value).values) is not None:
                         yield present, row, len(value)
                 else:
                     seen.add(key)
-                    row, _ = self._images(content, key, value)
+                    row, _ = self._images(content, key, value, bounds)
                     if row is None or value is None:
                         continue
                     # A value that was read after the place may be newer than the one that belongs there.
@@ -248,20 +251,20 @@ class _RowReader:
 
     def keyless(self, file: ScratchFile, *, has_expired: bool) -> Iterator[tuple[Count, Values, int]]:
         start = 0
-        for count, (_, value, content, _, _) in enumerate(file.oldest_first(), 1):
+        for count, (_, value, content, _, _, _) in enumerate(file.oldest_first(), 1):
             may_truncate = not content or content[header.KIND : header.KIND + 1] == _TRUNCATE
             if may_truncate and self._kind(content, None, value) == header.TRUNCATE:
                 start = count
         if has_expired and not start:
             raise NotComparableError("some of its records have expired")
         last_order = b""
-        for _, value, content, _, _ in islice(file.oldest_first(), start, None):
+        for _, value, content, _, bounds, _ in islice(file.oldest_first(), start, None):
             order = content[header.ORDER]
             if order and not order.endswith(header.LANDED):
                 if order <= last_order:  # it was published twice
                     continue
                 last_order = order
-            new, old = self._images(content, None, value)
+            new, old = self._images(content, None, value, bounds)
             if UNAVAILABLE in (*(new or ()), *(old or ())):
                 raise NotComparableError("it has no key, and its records leave values out")
             if new is not None:
@@ -271,12 +274,12 @@ class _RowReader:
 
     def _completed(self, records: Iterator[StoredRecord]) -> Iterator[tuple[Count, Values, int]]:
         """The row of a key's newest record, with the values that it leaves out if earlier ones have them."""
-        key, value, newest, _, _ = next(records)
-        row, _ = self._images(newest, key, value)
+        key, value, newest, _, bounds, _ = next(records)
+        row, _ = self._images(newest, key, value, bounds)
         assert row
         size = len(value or b"")
-        for _, value, content, _, _ in records:
-            earlier, _ = self._images(content, key, value)
+        for _, value, content, _, bounds, _ in records:
+            earlier, _ = self._images(content, key, value, bounds)
             if earlier is None:
                 break
             row = tuple(old if new is UNAVAILABLE else new for new, old in zip(row, earlier, strict=True))
@@ -312,7 +315,7 @@ class _RowReader:
         return decoder.guess_kind(key, value) if decoder is self._present else content[header.KIND]
 
     def _images(
-        self, content: bytes, key: bytes | None, value: bytes | None
+        self, content: bytes, key: bytes | None, value: bytes | None, bounds: bytes | None
     ) -> tuple[Values | None, Values | None]:
         """The row after the record, and the one before it if the table has no key."""
         decoder = self._decoders.get(content[header.VERSION]) or self._decoder(content)
@@ -322,6 +325,8 @@ class _RowReader:
         if kind is None or (key is not None and kind in _WITHOUT_ROW):
             return None, None
         change = decoder.change(kind, key, value)
+        if bounds:
+            restore_bounds(change, bounds)
         new, old = change.values, change.old_values if key is None else None
         if decoder.version == self._present.version:
             return new, old

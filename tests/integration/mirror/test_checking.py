@@ -52,6 +52,21 @@ def test_each_kind_of_damage_is_counted_and_repaired_under_the_mirrors_own_argum
 
 
 @pytest.mark.extended
+def test_an_array_is_compared_with_its_bounds(shop, replica, duck):
+    shop.db.execute("ALTER TABLE log ADD tags text[]")
+    shop.drain()
+    shop.db.execute("""UPDATE items SET tags = '[0:1]={a,b}', body = repeat('y', 3000) WHERE id = 1;
+        UPDATE items SET tags = '[2:2]={a}' WHERE id = 2;
+        INSERT INTO log VALUES (7, '[0:0]={a}'), (8, '[0:0]={a}'); DELETE FROM log WHERE n = 7""")
+    shop.drain()
+    for target in (replica, duck):
+        assert mirror_once(shop, target.url).returncode == 0
+        assert verify(shop, target) == (0, "public.items: equal\npublic.log: equal\n")
+    replica.execute("UPDATE items SET tags = '{a,b}' WHERE id = 1")
+    assert "items: differs: 1 changed, 0 missing, 0 extra; keys such as (1)" in verify(shop, replica)[1]
+
+
+@pytest.mark.extended
 def test_a_running_mirror_mends_its_target_by_itself_or_when_asked(shop, target):
     with MirrorProcess(shop, target.url, *RENAMED) as mirror:
         mirror.wait_until(lambda: mirror.status().get("caught_up"), "the first load")

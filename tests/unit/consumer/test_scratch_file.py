@@ -14,7 +14,7 @@ def file():
 
 
 def record(number, key=b"key"):
-    return key, b"%d" % number, b"", None, False
+    return key, b"%d" % number, b"", None, None, False
 
 
 def test_each_group_comes_whole_and_newest_first_however_often_it_was_written(file):
