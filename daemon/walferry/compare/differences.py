@@ -4,6 +4,7 @@ A row stands as its digest, a hash of its values, and a deleted row as None.
 """
 
 import sqlite3
+import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Literal
@@ -45,6 +46,8 @@ class Differences:
             PRAGMA cache_size = -2000;
             CREATE TABLE differing (key BLOB PRIMARY KEY, held INT, actual INT, changed INT) WITHOUT ROWID;
         """)
+        # From Python 3.12 on, two threads that run the same query on one connection get each other's answers.
+        self._lock = threading.Lock()
         self._seen = Buckets(self._db)
         self.misplaced = MisplacedKeys(self._db)
         if scratch_bytes:
@@ -52,7 +55,8 @@ class Differences:
             self._db.execute(f"PRAGMA max_page_count = {max(1, scratch_bytes // page_bytes)}")
 
     def close(self) -> None:
-        self._db.close()
+        with self._lock:
+            self._db.close()
 
     def interrupt(self) -> None:
         with suppress(sqlite3.ProgrammingError):  # another thread has closed it meanwhile
@@ -111,8 +115,10 @@ class Differences:
         return [key for (key,) in self._db.execute(query, (first, limit))]
 
     def needs_row(self, key: bytes | None) -> bool:
+        """Several threads may ask at once."""
         query = "SELECT 1 FROM differing WHERE key = ? AND actual IS NOT NULL"
-        return self._db.execute(query, (key,)).fetchone() is not None or self.misplaced.has(key)
+        with self._lock:
+            return self._db.execute(query, (key,)).fetchone() is not None or self.misplaced.has(key)
 
     def count_rekeyed(self) -> int:
         """Rows that the topic holds whole, but under other key bytes than ours."""
