@@ -141,8 +141,9 @@ cdef class Converter:
         """Like the functions below it, says whether it met a NULL."""
         if peek(&text) == c'[':  # bounds, as in [5:6]={1,2}
             out.lost_bounds = True
-            read_until(&text, c'=')
-            expect(&text, c'=')
+            while not accept(&text, c'='):
+                if memchr(<const char*>b"[]:-0123456789", read_byte(&text), 14) == NULL:
+                    malformed("an array whose bounds are not numbers")
         cdef bint met_null = self.write_dimension(out, &text, 1)
         expect_end(&text)
         return met_null
