@@ -26,5 +26,5 @@ def explaining_failures(purpose: str, contents: str) -> Iterator[None]:
         raise OutageError(
             f"the scratch file in which {purpose} cannot be used: {error}",
             fix=f"set TMPDIR to a writable folder with room for {contents}",
-            reason="target",
+            reason="scratch",
         ) from None

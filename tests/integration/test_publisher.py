@@ -134,10 +134,11 @@ def test_describing_a_topic_again_and_again_leaves_nothing_in_memory(scene):
         assert ids_in_memory() <= before + 1  # the client's thread may still hold its last answer
 
 
+@pytest.mark.extended
 def test_records_join_a_transaction_to_a_distant_kafka_until_one_goes_to_another_partition(
     scene, kafka, cleanup, monkeypatch
 ):
-    monkeypatch.setattr(CommitPace, "round_trip_seconds", 0.3)
+    monkeypatch.setattr(CommitPace, "round_trip_seconds", 3)
     other = f"{scene.name}.other"
     kafka.create_topic(other)
     cleanup.callback(kafka.delete_topics, [other])

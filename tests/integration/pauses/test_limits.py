@@ -76,7 +76,7 @@ def test_the_slot_survives_a_broken_table_under_heavy_writes(own_postgres, own_p
 def test_a_row_that_was_too_large_and_is_gone_costs_only_its_tables_history(limited):
     t = add_table(limited, "oversize")
     limited.db.execute(f"UPDATE {t} SET v = {TOO_LARGE} WHERE id = 1; DELETE FROM {t} WHERE id = 1")
-    limited.daemon.wait_until(lambda: events(limited, GAVE_UP, t), "its history to be given up")
+    outgrow_limit(limited, t)  # the pause may begin past most of the row's own WAL
     assert_recovers(limited, t)
 
 
