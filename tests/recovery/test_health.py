@@ -190,6 +190,7 @@ def test_a_copy_that_meets_a_lock_names_its_holder(pipeline, db):
     assert finding["table"] == "public.t"
 
 
+@pytest.mark.extended
 def test_a_program_that_holds_the_slot_is_not_called_a_leader(pipeline):
     assert publish_t(pipeline).start().stop() == 0
     wait_until(lambda: not slot_value(pipeline, "active"), "the slot to be free")
@@ -240,6 +241,7 @@ def test_a_slot_near_its_limit_gets_room_and_a_lost_one_gets_a_reset(own_postgre
     pipeline.assert_mirrors("t")
 
 
+@pytest.mark.extended
 def test_a_table_whose_topic_was_deleted_is_copied_again_by_the_command_shown(pipeline):
     daemon = publish_t(pipeline).start()
     pipeline.drain()
@@ -251,6 +253,7 @@ def test_a_table_whose_topic_was_deleted_is_copied_again_by_the_command_shown(pi
     pipeline.assert_mirrors("t")
 
 
+@pytest.mark.extended
 def test_without_kafka_status_shows_the_slot_and_drop_can_free_it(pipeline):
     assert publish_t(pipeline).start().stop() == 0
     pipeline.configure(kafka_bootstrap_servers=f"127.0.0.1:{free_port()}", stall_seconds=2)

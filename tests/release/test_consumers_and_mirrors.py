@@ -279,6 +279,7 @@ def test_the_mirror_keeps_its_metrics_its_routes_and_the_fields_of_its_status(up
     assert in_the_manual - after.declared == set()
 
 
+@pytest.mark.extended
 def test_a_mirror_that_is_upgraded_first_goes_on_and_one_that_is_not_stops_and_says_why(
     db, pipeline, postgres, cleanup
 ):

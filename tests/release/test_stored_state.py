@@ -30,6 +30,7 @@ def committed(daemon, table):
     return daemon.metric("walferry_records_total", table=f"public.{table}", op="r")
 
 
+@pytest.mark.extended
 def test_a_keyed_copy_and_a_sweep_go_on_from_where_the_release_was_killed(released, db):
     create(db, "swept", 300)
     released.publish()

@@ -27,6 +27,7 @@ from walferry.state.neighbours import Neighbours
 from walferry.watchdog import Watchdog
 
 
+@pytest.mark.extended
 def test_another_pipelines_slot_is_left_alone_even_while_its_owner_is_stopped(
     pipeline, own_pipeline, db, kafka
 ):

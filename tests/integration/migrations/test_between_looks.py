@@ -113,6 +113,7 @@ def test_a_table_that_is_truncated_again_and_again_gets_its_deletes_meanwhile(li
     live.daemon.wait_until(truncates_until_swept, "the deletes", 30)
 
 
+@pytest.mark.extended
 @pytest.mark.versions
 def test_tables_that_take_each_others_names_in_quick_succession_end_equal(live):
     with live.db.connect() as connection:
@@ -130,6 +131,7 @@ def test_tables_that_take_each_others_names_in_quick_succession_end_equal(live):
     live.assert_mirrors("keyed")
 
 
+@pytest.mark.extended
 @pytest.mark.versions
 def test_a_generated_column_that_is_not_sent_is_named_with_its_fix(pipeline, db):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, twice int GENERATED ALWAYS AS (id * 2) STORED)")
@@ -188,6 +190,7 @@ def test_changes_that_postgres_did_not_send_are_made_up_for_and_their_loss_is_sa
     assert not daemon.logs("which is stale")
 
 
+@pytest.mark.extended
 def test_a_restart_with_a_setting_that_changes_records_copies_the_tables_that_it_changes(pipeline, db):
     db.execute("""
         CREATE TABLE priced (id int PRIMARY KEY, v numeric); INSERT INTO priced VALUES (1, 1.5);

@@ -134,6 +134,7 @@ def test_a_table_without_a_key_is_stale_after_a_migration_but_not_after_a_trunca
     live.assert_mirrors("log")
 
 
+@pytest.mark.extended
 def test_under_report_a_table_is_stale_until_its_snapshot_but_its_keys_are_kept_right(pipeline, db):
     for table in ("told", "rekeyed"):
         db.execute(f"CREATE TABLE {table} ({COLUMNS}); INSERT INTO {table} VALUES (1, 1), (2, 2)")

@@ -55,6 +55,7 @@ def test_a_partition_that_comes_and_goes_between_two_looks_leaves_no_row_behind(
     assert (keys(pipeline, "t"), keys(pipeline, "later")) == ([100, 101], [100])
 
 
+@pytest.mark.extended
 def test_a_keyless_table_that_loses_its_last_partition_has_its_topic_emptied(pipeline, db):
     db.execute("CREATE TABLE t (id int) PARTITION BY RANGE (id); ALTER TABLE t REPLICA IDENTITY FULL")
     pipeline.publish("FOR TABLE t WITH (publish_via_partition_root)")

@@ -90,6 +90,7 @@ def test_a_running_mirror_mends_its_target_by_itself_or_when_asked(shop, target)
     assert "Traceback" not in mirror.output
 
 
+@pytest.mark.extended
 def test_a_column_that_was_dropped_in_the_target_is_a_difference_and_is_put_back(shop, replica, duck):
     for target in (replica, duck):
         assert mirror_once(shop, target.url).returncode == 0

@@ -53,6 +53,7 @@ def test_the_source_is_refused_as_a_target_and_is_not_written_to(shop):
     assert shop.db.value("SELECT to_regnamespace('walferry')") is None
 
 
+@pytest.mark.extended
 def test_a_mirror_waits_for_its_target_stops_at_a_rejected_row_and_its_standby_loses_nothing(
     shop, replica, cleanup
 ):

@@ -83,6 +83,7 @@ def catch_up(pipeline, *targets, arguments=HISTORY):
         assert (done.returncode, "may differ" in done.stdout) == (0, False), done.stdout + done.stderr
 
 
+@pytest.mark.extended
 def test_each_moment_is_shown_through_key_changes_truncates_backfills_and_migrations(
     source, pipeline, replica, duck
 ):

@@ -59,6 +59,7 @@ def contents(db):
     }
 
 
+@pytest.mark.extended
 def test_running_resumed_and_new_mirrors_equal_the_source_after_retypes_and_renames(
     db, pipeline, postgres, replica, duck, cleanup
 ):

@@ -11,6 +11,7 @@ from tests.support.release import released_walferry
 WRITTEN_BY = "SELECT xmin::text FROM untouched"
 
 
+@pytest.mark.extended
 def test_a_mirror_of_the_last_release_takes_on_a_second_pipeline_and_the_sum_holds_through_crashes(
     pipeline, db, kafka, replica, cleanup
 ):

@@ -120,6 +120,7 @@ def test_mirrors_follow_changes_new_code_and_a_migration(
     assert state(duck) == source()
 
 
+@pytest.mark.extended
 def test_a_failing_function_or_a_dropped_column_pauses_its_table_alone(db, pipeline, module):
     db.execute("""CREATE TABLE t (id int PRIMARY KEY, v text); CREATE TABLE other (id int PRIMARY KEY, n int);
         INSERT INTO t VALUES (1, 'hush'); INSERT INTO other VALUES (1, 0)""")

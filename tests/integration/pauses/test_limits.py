@@ -80,6 +80,7 @@ def test_a_row_that_was_too_large_and_is_gone_costs_only_its_tables_history(limi
     assert_recovers(limited, t)
 
 
+@pytest.mark.extended
 def test_a_table_that_was_paused_on_request_stays_paused_through_a_restart(limited):
     t = add_table(limited, "requested")
     request(limited, t, "pause")

@@ -54,6 +54,7 @@ def test_the_latest_records_of_a_table_or_of_one_key_are_printed_oldest_first(pi
     assert "table other is not among" in no_such_table.stderr
 
 
+@pytest.mark.extended
 def test_following_prints_each_record_once_and_goes_with_a_renamed_table(pipeline, tmp_path, cleanup):
     db = pipeline.db
     db.execute("CREATE TABLE t (id int PRIMARY KEY, v int); INSERT INTO t VALUES (1, 0), (2, 0)")
