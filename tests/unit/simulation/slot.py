@@ -39,7 +39,7 @@ class Sender:
 
     def __init__(self, world, start_lsn):
         self.confirmable = 0
-        self.is_finished = False
+        self.is_finished = self.is_in_backlog = False
         self._world, self._unsent, self._inbox, self._described = world, deque(), deque(), set()
         self._announced, start_lsn = 0, max(start_lsn, world.postgres.slot_lsn)
         self._next = sum(each.commit_lsn < start_lsn for each in world.postgres.commits)

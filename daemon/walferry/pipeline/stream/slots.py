@@ -50,7 +50,7 @@ _CHUNK_BYTES = 256 << 10
 _STEP_BYTES = 512 << 10
 _FRAME_OVERHEAD = 300  # Python's objects around each frame
 _GATHER_SECONDS = 0.002  # waking for each message would cost a busy walsender a third of its speed
-_BLOCK_GATHER_SECONDS = 0.04
+_LONG_GATHER_SECONDS = 0.04
 _BUFFER_BYTES_PER_SECOND = 150_000_000  # what a busy walsender fills, with the kernel's overhead
 _BUSY_FRAMES = 8  # fewer in one read are a quiet source, whose changes need not wait for company
 _WAKE_SECONDS = 0.1
@@ -74,6 +74,8 @@ class WalReceiver:
         """The loop has asked for a frame after the last that protocol 2 can give."""
         self.confirmable = 0
         """The loop sets it, and this thread reports it to the server. Zero confirms nothing."""
+        self.is_in_backlog = False
+        """The loop sets it while the transactions that it gets are old."""
         self._watchdog, self._wake, self._timeline = watchdog, wake, timeline
         self._silence_seconds = watchdog.patience
         self._large = large
@@ -175,14 +177,14 @@ class WalReceiver:
         return True
 
     def _gather_seconds(self) -> float:
-        """Nobody waits for a streamed block, and the walsender needs a third less time if we read it seldom.
+        """A backlog or a streamed block is read seldom, which saves the walsender up to a third of its time.
 
         It would stand still if the socket's buffer filled meanwhile, and a Unix socket's is small.
         """
-        if not self.is_in_streamed_block:
+        if not (self.is_in_backlog or self.is_in_streamed_block):
             return _GATHER_SECONDS
         filling_seconds = receive_buffer_bytes(self._connection) / _BUFFER_BYTES_PER_SECOND
-        return min(max(filling_seconds, _GATHER_SECONDS), _BLOCK_GATHER_SECONDS)
+        return min(max(filling_seconds, _GATHER_SECONDS), _LONG_GATHER_SECONDS)
 
     def _deliver_reassembled(self, reassembled: Iterator[list[memoryview]]) -> None:
         try:

@@ -427,14 +427,19 @@ class ChangeStream(Generic[AnyRole]):
 
     def _note_commit(self, end_lsn: int, delay: float) -> None:
         self.cursor.commit(end_lsn, had_changes=self._had_changes)
-        self.behind_since = self._clock.time() - delay if delay > _LIVE_SECONDS else None
+        self._note_backlog(self._clock.time() - delay if delay > _LIVE_SECONDS else None)
+
+    def _note_backlog(self, behind_since: float | None) -> None:
+        self.behind_since = behind_since
+        self.receiver.is_in_backlog = behind_since is not None
 
     def _other(self, frame: memoryview) -> bool:
         """False if the stream must wait at this frame."""
         if not isinstance(parsed := parse_frame(frame), PrimaryKeepalive):
             return self._message(parsed)
         if not self.cursor.in_transaction:
-            self._sent_until, self.behind_since = int(parsed.wal_end), None
+            self._sent_until = int(parsed.wal_end)
+            self._note_backlog(None)
         return True
 
     def _message(self, frame: XLogData) -> bool:
