@@ -100,9 +100,14 @@ def _command(pipeline: Pipeline, target: Target, arguments: Sequence[str]) -> di
     assert server.process
     postmaster = psutil.Process(server.process.pid)
 
+    def has_reaped_sessions() -> bool:
+        others = server.admin.rows(
+            "SELECT pid FROM pg_stat_activity WHERE application_name <> 'walferry-mirror'"
+        )
+        return {child.pid for child in postmaster.children()} <= {pid for (pid,) in others}
+
     def spent() -> tuple[float, float]:
-        sessions = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'walferry-mirror'"
-        wait_until(lambda: not server.admin.value(sessions), "the session to end")
+        wait_until(has_reaped_sessions, "the mirror's sessions to end")
         ours, servers = psutil.Process().cpu_times(), postmaster.cpu_times()
         return ours.children_user + ours.children_system, servers.children_user + servers.children_system
 
