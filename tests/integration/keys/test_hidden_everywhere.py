@@ -120,6 +120,30 @@ def test_ddl_between_two_looks_that_leaves_the_changes_as_they_looked_leaks_noth
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_partition_that_no_look_found_attached_keeps_its_column_hidden(db, pipeline, is_running):
+    db.execute("""
+        CREATE TABLE users (id int PRIMARY KEY, name text, ssn text) PARTITION BY RANGE (id);
+        CREATE TABLE first PARTITION OF users FOR VALUES FROM (0) TO (10)""")
+    pipeline.configure(exclude_columns="public.users.ssn")
+    pipeline.publish("FOR ALL TABLES WITH (publish_via_partition_root)")
+    daemon = pipeline.start()
+    pipeline.drain()
+    if not is_running:
+        daemon.stop()
+
+    db.execute(f"""
+        CREATE TABLE part PARTITION OF users FOR VALUES FROM (10) TO (20);
+        INSERT INTO users VALUES (11, 'Bo', '{MARK}');
+        ALTER TABLE users DETACH PARTITION part; ALTER TABLE part RENAME ssn TO code""")
+    if not is_running:
+        pipeline.start()
+
+    pipeline.assert_mirrors("part", columns=["id", "name"])
+    assert MARK not in everything_published(pipeline)
+
+
+@pytest.mark.extended
 def test_a_large_value_is_not_read_again_from_a_hidden_column_that_took_its_name(db, pipeline):
     db.execute("CREATE TABLE users (id int PRIMARY KEY, n int, note text, ssn text)")
     db.execute(f"INSERT INTO users VALUES (1, 1, {LONG}, '{MARK}')")
