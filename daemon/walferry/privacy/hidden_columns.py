@@ -226,11 +226,11 @@ class HiddenColumns:
 
     def _number_partitions(self, connection: Connection, oids: Iterable[int]) -> None:
         """A partition can be detached and have its columns renamed before the next look."""
-        for oid in oids:
-            root = self._known[oid]
-            if root.hidden and (partitions := set(root.partitions) - {oid}):
-                found = definitions(connection, partitions)
-                root.number_partitions({leaf: _numbers(each) for leaf, each in found.items()})
+        protected = {oid: self._known[oid] for oid in oids if self._known[oid].hidden}
+        leaves = {leaf for oid, root in protected.items() for leaf in root.partitions if leaf != oid}
+        found = definitions(connection, leaves) if leaves else {}
+        for root in protected.values():
+            root.number_partitions({leaf: _numbers(found[leaf]) for leaf in root.partitions if leaf in found})
 
     def _long_dropped(
         self, connection: Connection, sources: Mapping[int, SourceTable]
@@ -248,7 +248,7 @@ class HiddenColumns:
         self._without_shape.discard(table.oid)
         original = self._restored.pop(str(table), None)
         if original and original.has_every_name(table):
-            known.hidden, is_baseline = original.hidden_by_number(_numbers(source.definition)), True
+            known.hidden, is_baseline = original.hidden_in_restored(_numbers(source.definition)), True
         seen = known.follow(source, lsn, long_dropped, is_baseline=is_baseline)
         for number in (source.traces.dropped_numbers - seen.changes.touched) & known.hidden.keys():
             if not rules.would_hide(known.hidden[number].hidden_as):  # or its names would still be hidden

@@ -104,9 +104,8 @@ class KnownTable:
 
     def number_partitions(self, partitions: Mapping[int, Mapping[str, int]]) -> None:
         """Notes where each partition has the hidden columns. While it is attached, their names tell that."""
-        layout = self.seen.layout if self.seen else {}
-        for number in self.hidden.keys() & layout.keys():
-            found = {oid: numbers.get(layout[number], number) for oid, numbers in partitions.items()}
+        for number, name in self._hidden_layout().items():
+            found = {oid: numbers.get(name, number) for oid, numbers in partitions.items()}
             differing = {oid: each for oid, each in found.items() if each != number}
             self.hidden[number] = self.hidden[number].model_copy(update={"partition_numbers": differing})
 
@@ -115,23 +114,30 @@ class KnownTable:
 
         A column that has the name of one is hidden too, as it would be in any new table.
         """
-        layout, namesakes, taken = self.seen.layout if self.seen else {}, {}, {}
-        for number in self.hidden.keys() & layout.keys():
-            column = self.hidden[number]
-            brought = HiddenColumn(hidden_as=column.hidden_as, names=column.names)
-            taken[column.partition_numbers.get(oid, number)] = brought
-            if layout[number] in numbers:
-                namesakes[numbers[layout[number]]] = brought
+        namesakes, taken = {}, {}
+        for number, name in self._hidden_layout().items():
+            taken[self.hidden[number].partition_numbers.get(oid, number)] = self._for_another_table(number)
+            if name in numbers:
+                namesakes[numbers[name]] = self._for_another_table(number)
         return namesakes | taken
 
-    def hidden_by_number(self, numbers: Mapping[str, int]) -> dict[int, HiddenColumn]:
+    def hidden_in_restored(self, numbers: Mapping[str, int]) -> dict[int, HiddenColumn]:
         """Its hidden columns, by their numbers in a restored copy of it.
 
         `numbers` are that table's today. It began with the same names, and mostly with the same numbers
         too, so where a name is gone, the number is taken to be this table's.
         """
+        layout = self._hidden_layout()
+        return {numbers.get(name, number): self._for_another_table(number) for number, name in layout.items()}
+
+    def _hidden_layout(self) -> dict[int, str]:
+        """The names of the hidden columns that the last look found."""
         layout = self.seen.layout if self.seen else {}
-        return {numbers.get(layout[n], n): column for n, column in self.hidden.items() if n in layout}
+        return {number: layout[number] for number in self.hidden if number in layout}
+
+    def _for_another_table(self, number: int) -> HiddenColumn:
+        """A hidden column, less its numbers in this table's partitions."""
+        return self.hidden[number].model_copy(update={"partition_numbers": {}})
 
     def has_every_name(self, table: Table) -> bool:
         """Whether it had a column under each name that this table has."""
