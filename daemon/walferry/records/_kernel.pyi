@@ -319,10 +319,19 @@ class RowEncoder:
     def use_plan(self, oid: int, plan: Plan | None, *, whole_rows: bool = False) -> None:
         """None drops the relation's changes. With `whole_rows`, they wait for any unchanged TOAST value."""
     def forget_plan(self, oid: int) -> None: ...
-    def resume(self, *, floor: int = 0, withheld: Container[int] = (), is_deferring: bool = False) -> None:
+    def resume(
+        self,
+        *,
+        floor: int = 0,
+        known_from: int = 0,
+        withheld: Container[int] = (),
+        is_deferring: bool = False,
+    ) -> None:
         """Says how the stream stands, before a run of frames.
 
-        A change whose LSN is not above `floor` is published with `floor + 1`.
+        A change whose LSN is not above `floor` is published with `floor + 1`. It is lifted above the
+        earlier changes of its key too. Another encoder may have published those that committed up to
+        `known_from`, so any commit up to there counts as one of them.
         """
     @property
     def plans(self) -> Mapping[int, Plan | None]: ...
@@ -355,12 +364,13 @@ class RowEncoder:
         commit_lsn: int,
         commit_micros: int,
         *,
+        commit_before: int = 0,
         done: tuple[int, int] | None = None,
         muted: Container[int] = (),
     ) -> None:
         """Changes up to `done`, a former `progress`, and those of `muted` relations give no records.
 
-        `commit_micros` counts from 1970.
+        `commit_micros` counts from 1970. `commit_before` is the LSN of the stream's previous commit.
         """
     def next_ordinal(self) -> None: ...
     def _ordered(self, record: Record, epoch: Epoch, stamp: Stamp, step: int) -> Record: ...

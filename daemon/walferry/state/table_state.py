@@ -28,6 +28,8 @@ class Position(BaseModel, frozen=True):
     commit_time: float = 0
     done: tuple[int, int] | None = None
     """If that transaction is unfinished: its last published row's LSN, and the count at that LSN."""
+    commit_before: int = 0
+    """If it is unfinished: the LSN of the commit before it, above which its other changes are lifted."""
 
     @property
     def order(self) -> tuple[int, tuple[int, int]]:

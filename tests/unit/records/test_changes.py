@@ -122,7 +122,48 @@ def test_a_change_from_before_the_floor_is_lifted_above_it():
     stream = encoder()
     stream.resume(floor=200)
     records = run(stream, *(insert(1, "a", lsn=lsn) for lsn in (100, 200, 300)))
-    assert [json.loads(record[2])["source"]["lsn"] for record in records] == [201, 201, 300]
+    assert lsns(records) == [201, 201, 300]
+
+
+def lsns(records):
+    return [json.loads(record[2])["source"]["lsn"] for record in records if record[2]]
+
+
+def test_a_change_is_lifted_above_the_earlier_ones_of_its_key_and_of_no_other():
+    stream = encoder(table(), table("public.other", oid=2))
+    run(stream, delete(key=[1, None], lsn=500), update(2, "a", lsn=600))
+    stream.begin(78, 9100, 0, commit_before=9000)
+    frames = insert(1, "a", lsn=100), update(2, "b", lsn=200), insert(3, "a", lsn=300)
+    records = run(stream, *frames, insert(1, "a", lsn=400, oid=2), update(1, "b", lsn=700))
+    assert lsns(records) == [501, 601, 300, 400, 700]
+
+
+def test_a_change_of_key_passes_the_higher_position_on_to_both_keys():
+    stream = encoder()
+    run(stream, update(1, "a", lsn=500))
+    stream.begin(78, 9100, 0, commit_before=9000)
+    records = run(stream, update(2, "a", key=[1, None], lsn=100), update(2, "b", lsn=200))
+    assert lsns(records) == [501, 501, 501]
+
+
+def test_a_key_keeps_its_position_through_any_number_of_other_keys():
+    stream = encoder()
+    run(stream, delete(key=[0, None], lsn=500), *(insert(n, "a", lsn=600) for n in range(1, 150_000)))
+    stream.begin(78, 9100, 0, commit_before=9000)
+    assert lsns(run(stream, insert(0, "a", lsn=100)))[0] > 500
+
+
+@pytest.mark.parametrize(
+    ("known_from", "commit_before", "lifted"),
+    [(0, 800, 100), (900, 800, 801), (700, 800, 701), (900, 50, 100)],
+)
+def test_a_change_is_lifted_above_the_commits_that_another_encoder_published(
+    known_from, commit_before, lifted
+):
+    stream = encoder()
+    stream.resume(known_from=known_from)
+    stream.begin(*BEGIN, commit_before=commit_before)
+    assert lsns(run(stream, insert(1, "a", lsn=100), insert(2, "a", lsn=950))) == [lifted, 950]
 
 
 def test_the_sequence_starts_with_the_previous_commit():

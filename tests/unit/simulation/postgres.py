@@ -85,6 +85,7 @@ class Transaction:
     excludes: set[Heap] = field(default_factory=set)
     invalidates: set[Heap] = field(default_factory=set)
     """The tables that the stream describes again after it."""
+    logged_to: int = 0
     commit_lsn: int = 0
     end_lsn: int = 0
     commit_time: float = 0
@@ -211,7 +212,10 @@ class Postgres:
     def _log(self, transaction, kind, heaps, old=None, new=None):
         last = transaction.changes[-1] if transaction.changes else None
         # The rows of one COPY share a record in the WAL.
-        is_shared = last and (last.kind, last.heaps, last.lsn + 8) == (kind, heaps, self.lsn) and kind == "I"
-        lsn = last.lsn if is_shared else self.lsn
+        is_shared = last and (last.kind, last.heaps, transaction.logged_to) == (kind, heaps, self.lsn)
+        is_shared = is_shared and kind == "I"
+        # A new row may have been logged just after the last change, and have waited for its key since.
+        has_waited = last and new and last.lsn % 8 == 0
+        lsn = last.lsn if is_shared else last.lsn + 4 if has_waited else self.lsn
         transaction.changes.append(Change(kind, lsn, heaps, old, new, heaps[0].is_published))
-        self.lsn += 0 if is_shared else 8
+        self.lsn = transaction.logged_to = self.lsn + (0 if is_shared else 8)

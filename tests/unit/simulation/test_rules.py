@@ -14,11 +14,13 @@ from walferry.pipeline.core.faults import TableFaults
 from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream import stream as stream_module
 from walferry.pipeline.stream import streams
+from walferry.pipeline.stream.catch_up import CatchUpRole
 from walferry.pipeline.stream.slots import SlotReader
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.state.table_state import Position
 
 LANDING = "as the table has it where it lands"
+FALLS = "never falls for a key"
 FOLD = "called whole only if it is|ends equal to its table"
 KEYLESS = {"tables": ("keyless",)}
 OUTBOXES = {"tables": ("outbox", "outbox_2")}
@@ -81,6 +83,21 @@ RULES = {
         {"troubles": ("copy",), **KEYLESS},
         FOLD,
     ),
+    "a new attempt lifts changes above what the last one published": (
+        (MainRole, "known_from", property(lambda _: 0, lambda *_: None)),
+        {"troubles": ("crash",), "trouble_rate": 0.15},
+        FALLS,
+    ),
+    "a table that catches up is lifted above what the main stream published": (
+        (CatchUpRole, "known_from", property(lambda _: 0, lambda *_: None)),
+        {"troubles": ("pause",), "trouble_rate": 0.15},
+        FALLS,
+    ),
+    "a table that rejoins is lifted above what it caught up on": (
+        (MainRole, "note_published_elsewhere", lambda *_: None),
+        {"troubles": ("pause",), "trouble_rate": 0.15},
+        FALLS,
+    ),
     "the slot stays behind a paused table": (
         (streams, "confirmable", lambda main, _: main),
         {"troubles": ("pause",)},
@@ -133,7 +150,8 @@ def test_the_simulation_fails_without_the_rule_that(monkeypatch, removal, scenar
     with redirected_log():
         for seed in range(300):
             with monkeypatch.context() as patch:
-                patch.setattr(*removal, raising=removal[1] != "generation")  # which only instances have
+                # A property stands in for an attribute that only instances have.
+                patch.setattr(*removal, raising=not isinstance(removal[2], property))
                 broken = broken_promise(seed, scenario)
             if broken:
                 assert broken_promise(seed, scenario) is None, f"seed {seed} fails with the rule too"

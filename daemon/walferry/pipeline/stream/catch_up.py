@@ -50,6 +50,7 @@ class CatchUpRole:
         self._store, self._batch, self._encoder, self._event_topics = store, batch, encoder, event_topics
         self._commit_lsn = 0
         self.floor = max((store.paused[oid].floor for oid in members), default=0)
+        self.known_from = max((lsn for lsn, _ in self._published.values()), default=0)
 
     @property
     def withheld(self) -> Container[int]:
@@ -220,6 +221,7 @@ class CatchUp:
             progressed |= stream.step(limit=limit)
         self._counts.update(stream.encoder.take_counts())
         stream.role.note_position(position := stream.position)
+        self._main.role.note_published_elsewhere(position)
         if not stream.role.members or self._has_met_main_stream(stream, position):
             self._rejoin(stream.role.members)
             stream.close()
@@ -239,9 +241,11 @@ class CatchUp:
 
     def _rejoin(self, oids: Collection[int]) -> None:
         for oid in oids:
-            if self._store.paused[oid].cause != "copy":
+            pause = self._store.paused[oid]
+            if pause.cause != "copy":
                 log.info("a paused table has caught up", table=self._store.states[oid].name)
-            if self._store.paused[oid].taken_from:  # its former pipeline's copied rows may be newer than ours
-                self._batch.note_landing(self._store.paused[oid].floor)
+            if pause.taken_from:  # its former pipeline's copied rows may be newer than ours
+                self._batch.note_landing(pause.floor)
+                self._main.role.note_published_elsewhere(pause.published)
             self._store.apply(oid, transitions.rejoined)
             self._main.role.note_rejoined(oid)

@@ -35,8 +35,8 @@ _WIDEST_WINDOW = 2000
 _FRESH_SECONDS = 60  # transaction ids wrap around, so an old snapshot says nothing of a new one
 _LOCK_SECONDS = 1.5  # for how long one table's lock may keep the others waiting
 
-Transaction = tuple[int, int, float]
-"""The stream's position when it began, and its commit's LSN and time."""
+Transaction = tuple[int, int, float, int]
+"""The stream's position when it began, its commit's LSN and time, and the LSN of the commit before it."""
 
 MOST_BYTES = 8 << 20
 
@@ -153,8 +153,11 @@ class DeferredChange:
 
     @property
     def position(self) -> Position:
-        lsn, commit_lsn, commit_time = self.transaction
-        return Position(lsn=lsn, commit_lsn=commit_lsn, commit_time=commit_time, done=self.change.progress)
+        lsn, commit_lsn, commit_time, before = self.transaction
+        done = self.change.progress
+        return Position(
+            lsn=lsn, commit_lsn=commit_lsn, commit_time=commit_time, done=done, commit_before=before
+        )
 
 
 @dataclass(frozen=True)

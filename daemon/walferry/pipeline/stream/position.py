@@ -25,6 +25,8 @@ class StreamPosition:
         """Everything that committed before it has been handed on. It only rises."""
         self.is_replay = False
         """The open transaction was published whole by an earlier attempt."""
+        self.last_commit_lsn = checkpoint.commit_before if checkpoint.done else checkpoint.commit_lsn
+        """That of the last transaction that has been handed on whole. It only rises."""
         self._last = (checkpoint.commit_lsn, checkpoint.commit_time)
         self._done = checkpoint.done
         self._open: tuple[int, float] | None = None
@@ -61,6 +63,8 @@ class StreamPosition:
             if self.is_replay and transaction != self._last:
                 raise self._diverged()
             self._last, self._done = transaction, None
+        if transaction:
+            self.last_commit_lsn = max(self.last_commit_lsn, transaction[0])
         self.advance(end_lsn)
 
     def advance(self, lsn: int) -> None:
@@ -79,7 +83,10 @@ class StreamPosition:
         last, done = self._last, self._done
         if self._open and not self.is_replay and progress != NOT_BEGUN:
             last, done = self._open, progress
-        return Position(lsn=self.lsn, commit_lsn=last[0], commit_time=last[1], done=done)
+        before = self.last_commit_lsn if done else 0
+        return Position(
+            lsn=self.lsn, commit_lsn=last[0], commit_time=last[1], done=done, commit_before=before
+        )
 
     def store(self, position: Position) -> None:
         """Kafka has committed it."""

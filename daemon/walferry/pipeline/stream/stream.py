@@ -59,6 +59,10 @@ class Role(Protocol):
         """The position above which its changes are lifted, so that none seems older than a copied row."""
 
     @property
+    def known_from(self) -> int:
+        """Another stream may have published the changes of its tables that committed up to here."""
+
+    @property
     def withheld(self) -> Container[int]:
         """The tables whose present change gives no record."""
 
@@ -93,6 +97,7 @@ class MainRole:
     def __init__(self, context: Context) -> None:
         self._store, self._batch, self._pipeline_state = context.store, context.batch, context.pipeline_state
         start = context.pipeline_state.position
+        self.known_from = start.order[0]
         self._missed = {
             oid for oid, pause in self._store.paused.items() if pause.position.order != start.order
         }
@@ -134,6 +139,10 @@ class MainRole:
     def has_missed_changes(self, oid: int) -> bool:
         """If not, a paused table can rejoin without a second stream."""
         return oid in self._missed
+
+    def note_published_elsewhere(self, position: Position) -> None:
+        """Another stream has published a paused table up to here, and this one may carry it later."""
+        self.known_from = max(self.known_from, position.order[0])
 
     def note_rejoined(self, oid: int) -> None:
         self._missed.discard(oid)
@@ -244,7 +253,10 @@ class ChangeStream(Generic[AnyRole]):
             return False
         self._limit = limit
         self.encoder.resume(
-            floor=self.role.floor, withheld=self.role.withheld, is_deferring=bool(self._deferred)
+            floor=self.role.floor,
+            known_from=self.role.known_from,
+            withheld=self.role.withheld,
+            is_deferring=bool(self._deferred),
         )
         self._transactions = {self._xid: self._transactions[self._xid]} if self._transactions else {}
         frames = self._frames or self.receiver.take()
@@ -403,14 +415,20 @@ class ChangeStream(Generic[AnyRole]):
             muted = already_copied(self._store, self.role, commit_lsn, xid) if self._store.overlaps else ()
             if self._store.cuts:
                 muted = {*muted, *self._store.given_away(commit_lsn)}
-            self.encoder.begin(xid, commit_lsn, commit_micros, done=done, muted=muted)
+            before = self.cursor.last_commit_lsn
+            self.encoder.begin(xid, commit_lsn, commit_micros, commit_before=before, done=done, muted=muted)
             for oid in self.role.followed:
                 self.encoder.forget_plan(oid)
         return True
 
     def _note_begin(self, commit_lsn: int, commit_micros: int, xid: int) -> Progress | None:
         self._xid, self._had_changes = xid, False
-        self._transactions[xid] = (self.cursor.lsn, commit_lsn, commit_micros / 1e6)
+        self._transactions[xid] = (
+            self.cursor.lsn,
+            commit_lsn,
+            commit_micros / 1e6,
+            self.cursor.last_commit_lsn,
+        )
         done = self.cursor.begin(commit_lsn, commit_micros / 1e6)
         if not self.cursor.is_replay:
             self.role.begin(xid, commit_lsn)

@@ -80,7 +80,8 @@ cdef class RowEncoder:
     cdef readonly object withheld
     cdef readonly bint is_deferring
     cdef set whole_rows
-    cdef uint64_t floor
+    cdef uint64_t floor, known_from, commit_before
+    cdef KeyPositions key_positions
     cdef bint defers
     cdef readonly Stamp _stamp
     cdef readonly dict _events_by_table  # of this transaction; None unless events are numbered
@@ -94,7 +95,7 @@ cdef class RowEncoder:
 
     def __cinit__(self):
         self.plans, self.tallies, self._muted, self.withheld = {}, {}, (), ()
-        self.whole_rows = set()
+        self.whole_rows, self.key_positions = set(), KeyPositions()
         self._stamp = Stamp(0)
         self.change, self.spare = RowChange(self._stamp), RowChange(Stamp(0))
 
@@ -111,15 +112,20 @@ cdef class RowEncoder:
         self.plans.pop(oid, None)
         self.whole_rows.discard(oid)
 
-    def resume(self, *, uint64_t floor=0, withheld=(), bint is_deferring=False):
-        self.floor, self.withheld, self.is_deferring = floor, withheld, is_deferring
+    def resume(self, *, uint64_t floor=0, uint64_t known_from=0, withheld=(), bint is_deferring=False):
+        self.floor, self.known_from = floor, known_from
+        self.withheld, self.is_deferring = withheld, is_deferring
 
-    def begin(self, uint32_t xid, uint64_t commit_lsn, int64_t commit_micros, *, done=None, muted=()):
-        self.start(Begin(xid, commit_lsn, commit_micros))
+    def begin(
+        self, uint32_t xid, uint64_t commit_lsn, int64_t commit_micros, *, uint64_t commit_before=0, done=None,
+        muted=(),
+    ):
+        self.start(Begin(xid, commit_lsn, commit_micros), commit_before)
         self.done_lsn, self.done_count = done or (0, 0)
         self._muted = muted
 
-    cdef int start(self, Begin begin) except -1:
+    cdef int start(self, Begin begin, uint64_t commit_before) except -1:
+        self.commit_before = commit_before
         self._stamp.set(Field.XID, begin.xid)
         self._stamp.set(Field.ORIGIN_LSN, NO_NUMBER)
         self._stamp.set_commit_time(begin.commit_micros)
@@ -165,7 +171,7 @@ cdef class RowEncoder:
         while end > start and self.may_go_on(frames, end):
             ended.append((self._stamp.numbers.commit_lsn, self._stamp.get(Field.COMMIT_US) / 1e6))
             self._end(read_commit(cursor_on(frames[end])).end_lsn)
-            self.start(read_begin(cursor_on(frames[end + 1])))
+            self.start(read_begin(cursor_on(frames[end + 1])), self._stamp.numbers.commit_lsn)
             start = end + 2
             end = self.convert_run(frames, start, out)
         return ended, range(start, end)
@@ -201,6 +207,7 @@ cdef class RowEncoder:
         if plan is None or self._skipping or oid in self._muted or not (new or self.numbered):
             return True
         cdef int gives
+        cdef uint64_t highest
         cdef bint fails = False
         try:
             gives = plan.read(self.change, operation, frame)
@@ -212,6 +219,10 @@ cdef class RowEncoder:
             self.number(plan.label, 2 if gives == DELETES | CREATES else 1, new, out)
         if not (gives and new) or oid in self.withheld:
             return True
+        if plan.key_columns and not fails:
+            highest = self.key_positions.note(plan, self.change, gives, lsn)
+            if highest > lsn:
+                self.lift_above(highest)
         cdef bint opens = len(out) > earlier
         cdef bint rereads = plan.rereads or (len(self.whole_rows) > 0 and oid in self.whole_rows)
         cdef bint lacks = not fails and rereads and gives != DELETES and plan.lacks_values(self.change)
@@ -256,13 +267,18 @@ cdef class RowEncoder:
         """Counts a change, and says whether it comes after those that were published before a restart."""
         self.row_count = self.row_count + 1 if lsn == self.row_lsn else 1
         self.row_lsn = lsn
-        self._stamp.set(Field.LSN, lsn if lsn > self.floor else self.floor + 1)
+        self._stamp.set(Field.LSN, lsn)
+        self.lift_above(max(self.floor, min(self.known_from, self.commit_before)))
         cdef bint new = lsn > self.done_lsn or (lsn == self.done_lsn and self.row_count > self.done_count)
         if self.like_debezium and not self._skipping:
             # Its ids end with each change's own LSN, and it brackets changes that give no event too.
             self._stamp.numbers.id_lsn = lsn
             self.open(new, out)
         return new
+
+    cdef inline void lift_above(self, uint64_t lsn) noexcept:
+        if <uint64_t>self._stamp.get(Field.LSN) <= lsn:
+            self._stamp.set(Field.LSN, lsn + 1)
 
     cdef int open(self, bint new, list out) except -1:
         if new and not self._opened:
