@@ -1,5 +1,7 @@
 """A paused table gives up its history before it costs the slot, and then heals by itself."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.support.copies import events, request
@@ -129,6 +131,40 @@ def test_the_printed_command_sends_an_outboxs_lost_events_and_no_other(limited):
 
 
 @pytest.mark.extended
+@pytest.mark.extended
+def test_the_printed_command_sends_a_lost_event_whose_commit_was_not_yet_visible(
+    own_postgres, own_pipeline, kafka
+):
+    db = own_postgres(synchronous_standby_names="absent", synchronous_commit="local").create_database()
+    db.execute("CREATE TABLE outbox (id int PRIMARY KEY, aggregateid text DEFAULT 'a', payload text)")
+    pipeline = own_pipeline(db, kafka, outbox_tables="public.outbox", outbox_id_column="id")
+    pipeline.configure(outbox_topic=f"{pipeline.name}.events")
+    pipeline.publish()
+    pipeline.start()
+    succeed(pipeline, "pause", "public.outbox", "--discard")
+    await_paused(pipeline)
+    waiting = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+    with db.connect() as writer, ThreadPoolExecutor(1) as pool:
+        writer.execute("SET synchronous_commit = on")
+        commit = pool.submit(writer.execute, "INSERT INTO outbox (id, payload) VALUES (1, 'x')")
+        pid = wait_until(lambda: db.value(f"SELECT ({waiting})"), "the commit to wait for its standby")
+        try:
+            await_slot_moving_on(pipeline)
+            with away(pipeline):
+                pass
+            succeed(pipeline, "resume", "public.outbox")
+            await_finding(pipeline.daemon, "incomplete", "once its open transactions end")
+            db.execute("INSERT INTO outbox (id, payload) VALUES (2, 'x')")
+            await_slot_moving_on(pipeline)
+        finally:
+            db.execute("SELECT pg_cancel_backend(%s)", [pid])
+        commit.result()
+    finding = await_finding(pipeline.daemon, "incomplete", "never published")
+    run_as_printed(pipeline, finding["commands"][0])
+    succeed(pipeline, "status", "--wait-drained")
+    assert {int(each.headers["id"]) for each in kafka.read(f"{pipeline.name}.events")} == {1, 2}
+
+
 def test_a_table_that_waits_for_another_pipelines_topic_lets_the_slot_go(limited, own_pipeline, kafka):
     t = "moving"
     limited.db.execute(f"CREATE TABLE {t} (id int PRIMARY KEY); GRANT SELECT ON {t} TO PUBLIC")

@@ -190,12 +190,16 @@ class OutboxAudit(TableAudit):
             require(is_due, _OLD_EVENTS, self.heap.name, number)
             self._from_before[number] = True
             return None
-        if self.was_rewritten and number in self._streamed:
+        if self.was_rewritten and (number in self._streamed or self._is_given_up(number)):
+            self._unsent.pop(number, None)
             return None
         self._streamed.add(number)
         self._take_change((number,))
         del self._unsent[number]
         return self._events[self._next - 1].commit_lsn
+
+    def _is_given_up(self, number):
+        return any(each.mark == (number,) and each.commit_lsn < self.given_up_until for each in self._events)
 
     def check_whole(self, lsn):
         """Its topic is not meant to equal it."""

@@ -214,8 +214,8 @@ class Postgres:
         # The rows of one COPY share a record in the WAL.
         is_shared = last and (last.kind, last.heaps, transaction.logged_to) == (kind, heaps, self.lsn)
         is_shared = is_shared and kind == "I"
-        # A new row may have been logged just after the last change, and have waited for its key since.
-        has_waited = last and new and last.lsn % 8 == 0
+        # A new row may have been logged just after its table's last change, and then have waited for its key.
+        has_waited = last and new and last.heaps == heaps and last.lsn % 8 == 0
         lsn = last.lsn if is_shared else last.lsn + 4 if has_waited else self.lsn
         transaction.changes.append(Change(kind, lsn, heaps, old, new, heaps[0].is_published))
         self.lsn = transaction.logged_to = self.lsn + (0 if is_shared else 8)

@@ -85,15 +85,17 @@ class Activities(Reads):
 
 
 class Rooms(Reads):
-    def read(self):
-        return self._lanes.start("lookups", self._read())
+    def read(self, leaves=()):
+        return self._lanes.start("lookups", self._read(leaves))
 
-    def _read(self):
+    def _read(self, leaves):
         postgres = self._postgres
+        heaps = [heap for heap in postgres.heaps.values() if heap.leaves[0] in leaves]
+        writers = frozenset(xid for heap in heaps for xid in postgres.writers(heap))
         snapshot = postgres.snapshot()
         yield
         postgres.flush()
-        room = SlotRoom(postgres.lsn, postgres.lsn - postgres.slot_lsn, None, snapshot)
+        room = SlotRoom(postgres.lsn, postgres.lsn - postgres.slot_lsn, None, snapshot, writers)
         yield
         return room
 

@@ -1,5 +1,6 @@
 """Two real loops, between which a table moves, against the models. And each rule of a move is needed."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -100,6 +101,14 @@ def _without_a_copy(takeover):
 @pytest.mark.extended
 @pytest.mark.parametrize(("removal", "scenario", "promise"), RULES.values(), ids=RULES)
 def test_the_simulation_fails_without_the_rule_that(monkeypatch, removal, scenario, promise):
-    monkeypatch.setattr(*removal)
-    with pytest.raises(Violation, match=promise):
-        run(range(300), scenario)
+    """Other promises may break first. Each seed that fails must pass once the rule is back."""
+    for seed in range(300):
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(*removal)
+                run([seed], scenario)
+        except Violation as broken:
+            run([seed], scenario)
+            if re.search(promise, str(broken)):
+                return
+    pytest.fail("no seed breaks that promise")

@@ -15,6 +15,7 @@ from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream import stream as stream_module
 from walferry.pipeline.stream import streams
 from walferry.pipeline.stream.catch_up import CatchUpRole
+from walferry.pipeline.stream.pause_limits import SlotRoom
 from walferry.pipeline.stream.slots import SlotReader
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.state.table_state import Position
@@ -22,6 +23,7 @@ from walferry.state.table_state import Position
 LANDING = "as the table has it where it lands"
 FALLS = "never falls for a key"
 FOLD = "called whole only if it is|ends equal to its table"
+TOLD = "told of each lost event"
 KEYLESS = {"tables": ("keyless",)}
 OUTBOXES = {"tables": ("outbox", "outbox_2")}
 
@@ -95,8 +97,18 @@ RULES = {
     ),
     "a table that rejoins is lifted above what it caught up on": (
         (MainRole, "note_published_elsewhere", lambda *_: None),
-        {"troubles": ("pause",), "trouble_rate": 0.15},
+        {"troubles": ("pause",), "trouble_rate": 0.15, "autocommits": 0.7, "steps": 150},
         FALLS,
+    ),
+    "a transaction within which an outbox rejoins does not count as published": (
+        (MainRole, "_half_done_commit", property(lambda _: None, lambda *_: None)),
+        {"troubles": ("discard",), "trouble_rate": 0.2, "longest_batch_seconds": 0.001, **OUTBOXES},
+        TOLD,
+    ),
+    "lost events are named once their commits are visible": (
+        (SlotRoom, "writers", property(lambda _: frozenset(), lambda *_: None)),
+        {"troubles": ("discard",), "trouble_rate": 0.2, "prompt_commits": 0, **OUTBOXES},
+        TOLD,
     ),
     "the slot stays behind a paused table": (
         (streams, "confirmable", lambda main, _: main),

@@ -20,6 +20,14 @@ NARROW = {
         "steps": 100,
         "trouble_rate": 0.1,
     },
+    "an outbox rejoins within a transaction, or before a lost one is visible": {
+        "troubles": ("discard", "crash"),
+        "tables": ("outbox", "outbox_2"),
+        "trouble_rate": 0.2,
+        "autocommits": 0.5,
+        "prompt_commits": 0.3,
+        "longest_batch_seconds": 0.001,
+    },
     "a table pauses with an END record behind its change": {
         "settings": (("check_seconds", 0.5), ("transaction_records", True)),
         "troubles": ("oversize", "crash"),

@@ -427,7 +427,7 @@ class World:
         return not any(table.first_unpublished for table in others)
 
     def _end_troubles(self):
-        self._mended_at = self.clock.now + 5  # a check that ends by then may have begun before the damage
+        self._mended_at, self._first_checks = self.clock.now, {}
         self._end_transactions()
         for table in self.tables:
             table.heap.is_readable = table.heap.is_published = True
@@ -462,6 +462,10 @@ class World:
                 return False
             if state.whole_from is None:
                 return False
-            if table.awaits_check and (state.equal_at or 0) < self._mended_at:
+            if table.awaits_check and not self._is_checked_anew(table, state.equal_at or 0):
                 return False
         return postgres.slot_lsn >= postgres.flushed
+
+    def _is_checked_anew(self, table, equal_at):
+        """The first check that ends after the troubles may have begun before the damage."""
+        return equal_at >= self._mended_at and equal_at > self._first_checks.setdefault(table, equal_at)

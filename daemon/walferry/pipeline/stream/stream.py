@@ -102,7 +102,9 @@ class MainRole:
             oid for oid, pause in self._store.paused.items() if pause.position.order != start.order
         }
         self.published_xids: dict[int, set[int]] = {}
-        """The first transactions that each outbox has published after it lost events."""
+        """The first transactions that each outbox has published whole after it lost events."""
+        self._half_done_commit = start.commit_lsn if start.done else None
+        self._rejoined_at_begin: set[int] = set()
         self._xids: set[int] = set()
         self._latest_xid: int | None = None
 
@@ -133,8 +135,11 @@ class MainRole:
             if is_outbox:
                 self._store.apply(oid, transitions.event_withheld, xid)
                 self.published_xids.pop(oid, None)  # the last of them may not have got out
-        elif is_outbox and len(self.published_xids.setdefault(oid, set())) < _MOST_PUBLISHED_XIDS:
-            self.published_xids[oid].add(xid)
+                self._rejoined_at_begin.discard(oid)
+        elif is_outbox and oid in self._rejoined_at_begin:
+            published = self.published_xids.setdefault(oid, set())
+            if len(published) < _MOST_PUBLISHED_XIDS:
+                published.add(xid)
 
     def has_missed_changes(self, oid: int) -> bool:
         """If not, a paused table can rejoin without a second stream."""
@@ -151,6 +156,9 @@ class MainRole:
         self._latest_xid = xid
         if self.needs_each_begin:
             self._xids.add(xid)
+        self._rejoined_at_begin = set()
+        if commit_lsn != self._half_done_commit:  # an earlier attempt may have withheld a part of that one
+            self._rejoined_at_begin = self._store.interrupted_outboxes - self._store.paused.keys()
 
     def commit(self, commit_times: Iterable[float]) -> None:
         self._batch.commit_times.extend(commit_times)
