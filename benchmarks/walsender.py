@@ -1,4 +1,4 @@
-"""The ceiling: how fast the server decodes a slot for a reader that throws the bytes away unparsed."""
+"""How fast the server decodes a slot for a reader that throws the bytes away unparsed."""
 
 import os
 import socket

@@ -35,7 +35,8 @@ def test_format_1_opens_whole_and_every_fact_of_it_is_written_back_in_todays_for
     checkpoint = parsed(stored)
     state = checkpoint.tables[OID]
 
-    assert stored["position"].items() >= (FORMAT_1["position"] | {"format": 3}).items()
+    position = FORMAT_1["position"]["position"] | {"commit_before": 0}
+    assert stored["position"].items() >= (FORMAT_1["position"] | {"format": 3, "position": position}).items()
     assert stored["topic:shop.public.orders"] == FORMAT_1["topic:shop.public.orders"]
     merged = stored[f"definition:{OID}"] | stored[f"table:{OID}"] | {"incomplete": state.incomplete}
     reshaped = {name: old[name] for name in ("copying", "hidden")}

@@ -195,7 +195,7 @@ class Move(BaseModel, frozen=True):
     cut: int | None = None
     """The giver publishes the changes that commit before this position, and the taker the rest."""
     floor: int = 0
-    """The highest position that one of the giver's copied rows or swept keys may carry."""
+    """The highest position that one of the giver's records may carry."""
     shortfall: str | None = None
     """Why the topic may not equal the table at the cut."""
 

@@ -104,6 +104,30 @@ def test_a_table_moves_there_and_back_whichever_daemon_is_away(pipeline, second,
 
 
 @pytest.mark.extended
+def test_the_takers_changes_are_newer_than_one_that_the_giver_lifted(pipeline, second, db):
+    start(pipeline, second)
+    deleter, inserter = db.connect(autocommit=False), db.connect(autocommit=False)
+    with deleter, inserter, taken_over(second, "t"):
+        deleter.execute("DELETE FROM t WHERE id = 1")
+        add(second, "t")
+        wait_until(lambda: "open transactions" in move_stage(second, "t"), "the taker to wait")
+        pid = inserter.info.backend_pid
+        with ThreadPoolExecutor(1) as pool:
+            inserted = pool.submit(inserter.execute, "INSERT INTO t VALUES (1, 5)")
+            wait_until(lambda: db.value("SELECT pg_blocking_pids(%s)", [pid]), "the key to be awaited")
+            db.execute("INSERT INTO first_own VALUES (1)")
+            pipeline.drain()
+            with away(pipeline):  # so that the giver lifts the delete above that commit
+                pass
+            deleter.commit()
+        inserted.result()
+        await_ready("t", second)
+        drop(pipeline, "t")
+    second.assert_mirrors("t")
+    assert_versions_rise(second.records("t"))
+
+
+@pytest.mark.extended
 def test_a_table_moves_through_kills_and_pauses(pipeline, second, db):
     start(pipeline, second)
     with counting(db):

@@ -1,8 +1,10 @@
 """Which records each change gives, in the default format."""
 
 import json
+import multiprocessing
 import re
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -151,6 +153,48 @@ def test_a_key_keeps_its_position_through_any_number_of_other_keys():
     run(stream, delete(key=[0, None], lsn=500), *(insert(n, "a", lsn=600) for n in range(1, 150_000)))
     stream.begin(78, 9100, 0, commit_before=9000)
     assert lsns(run(stream, insert(0, "a", lsn=100)))[0] > 500
+
+
+@pytest.mark.parametrize(
+    ("kind", "texts", "settings"),
+    [
+        ("numeric", ("1.0", "1.00"), {"decimal_mode": "double"}),
+        ("numeric", ("1.0", "1.00"), {"decimal_mode": "precise"}),
+        ("interval", ("1 day", "24:00:00"), {"compat": "debezium"}),
+    ],
+)
+def test_two_texts_that_give_one_key_share_their_position(kind, texts, settings):
+    stream = encoder(table(id=kind, v="text"), **settings)
+    [(_, deleted, _, _), _] = run(stream, delete(key=[texts[0], None], lsn=500))
+    stream.begin(78, 9100, 0, commit_before=9000)
+    [(_, created, value, _)] = run(stream, insert(texts[1], "a", lsn=100))
+    assert created == deleted
+    assert b'"lsn":501' in value
+
+
+def test_a_lift_for_a_key_leaves_the_sequences_of_a_transaction_in_order():
+    stream = encoder()
+    run(stream, delete(key=[1, None], lsn=500))
+    stream.resume(known_from=150)
+    stream.begin(78, 9100, 0, commit_before=9000)
+    records = run(stream, insert(1, "a", lsn=100), insert(2, "a", lsn=110), insert(3, "a", lsn=200))
+    assert lsns(records) == [501, 151, 200]
+    sequences = [json.loads(json.loads(record[2])["source"]["sequence"]) for record in records]
+    assert [own for _, own in sequences] == ["100", "110", "200"]
+
+
+def lifted_by_other_keys():
+    stream = encoder()
+    run(stream, *(insert(n, "a", lsn=1000 + n) for n in range(1000, 21_000)))
+    stream.begin(78, 90_000, 0, commit_before=80_000)
+    return lsns(run(stream, *(insert(n, "a", lsn=100) for n in range(1000))))
+
+
+def test_another_process_lifts_the_same_changes_alike():
+    here = lifted_by_other_keys()
+    assert 0 < sum(lsn > 100 for lsn in here) < 300
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(lifted_by_other_keys).result() == here
 
 
 @pytest.mark.parametrize(

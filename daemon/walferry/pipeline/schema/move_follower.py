@@ -58,7 +58,8 @@ class MoveFollower:
         taker, proof = found
         cut, topic = moves.choose_cut(oid, proof, self._pipeline_state), state.definition.topic or ""
         log.info("a table leaves for another pipeline", table=state.name, pipeline=taker, cut=str(LSN(cut)))
-        move = Move(stage="leaving", pipeline=taker, topic=topic, cut=cut, floor=self._pipeline_state.floor)
+        floor = max(self._pipeline_state.floor, cut - 1)  # a change may be lifted as far as its commit
+        move = Move(stage="leaving", pipeline=taker, topic=topic, cut=cut, floor=floor)
         self._store.apply(oid, transitions.leaving, move, proof)
         return True
 

@@ -244,8 +244,7 @@ class CatchUp:
             pause = self._store.paused[oid]
             if pause.cause != "copy":
                 log.info("a paused table has caught up", table=self._store.states[oid].name)
-            if pause.taken_from:  # its former pipeline's copied rows may be newer than ours
+            if pause.taken_from:  # its former pipeline's records may be newer than ours
                 self._batch.note_landing(pause.floor)
-                self._main.role.note_published_elsewhere(pause.published)
             self._store.apply(oid, transitions.rejoined)
             self._main.role.note_rejoined(oid)

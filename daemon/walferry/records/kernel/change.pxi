@@ -33,6 +33,7 @@ cdef struct Numbers:
     int64_t of[NUMBER_FIELDS]
     int64_t id_lsn  # what follows the xid in the id of the transaction
     int64_t previous_commit_lsn
+    int64_t sequence_lsn  # never lifted for its key, so that a transaction's sequences keep their order
     uint64_t commit_lsn  # or, with an ordinal of zero, the position at which a copied row lands
     uint64_t ordinal
 
@@ -50,7 +51,7 @@ cdef class Stamp:
             self.numbers.of[index] = NO_NUMBER
         self.numbers.id_lsn = self.numbers.previous_commit_lsn = NO_NUMBER
         self.set(Field.LSN, lsn)
-        self.numbers.commit_lsn = lsn
+        self.numbers.commit_lsn = self.numbers.sequence_lsn = lsn
         self.read_clock()
         self.set_commit_time(self.get(Field.NOW_US))
 

@@ -10,18 +10,25 @@ cdef enum:
     KEY_SLOT_BITS = 16
     KEY_SLOTS = 1 << KEY_SLOT_BITS
 
+cdef uint64_t FNV_BASIS = 0xCBF29CE484222325, FNV_PRIME = 0x100000001B3
 
-cdef uint64_t key_hash(Writer plan, const Cell* row) except? 0:
-    """It takes the key's text as PostgreSQL sent it, which cannot fail as converting it can."""
-    cdef uint64_t number = <uint64_t>hash(plan.topic)
-    cdef int index
-    cdef Cursor text
-    for index in plan.key_columns:
-        number *= 31
-        if row[index].state == HAS_TEXT:
-            text = row[index].text
-            number += <uint64_t>hash_of(text.at, left(&text))
+
+cdef inline uint64_t fnv(uint64_t number, const uint8_t* data, Py_ssize_t size) noexcept:
+    """Python's hash differs in each process, and a replay must not lift a change less than its first run did."""
+    cdef Py_ssize_t index
+    for index in range(size):
+        number = (number ^ data[index]) * FNV_PRIME
     return number
+
+
+cdef uint64_t key_hash(Writer plan, RowChange change, const Cell* row) except? 0:
+    """Of the key as Kafka gets it, since several of PostgreSQL's texts can give one key."""
+    cdef Py_ssize_t size
+    cdef const char* topic = PyUnicode_AsUTF8AndSize(plan.topic, &size)
+    (<Template?>plan.layout(Variant.KEY)[0]).write(change, row)
+    cdef uint64_t number = fnv(fnv(FNV_BASIS, <const uint8_t*>topic, size), change.out.data, change.out.size)
+    change.out.clear()
+    return number ^ (number >> 32)
 
 
 @cython.final
@@ -30,8 +37,8 @@ cdef class KeyPositions:
 
     cdef uint64_t note(self, Writer plan, RowChange change, int gives, uint64_t lsn) except? 0:
         """Gives the highest LSN of the change's keys, its own included. A change of key has two."""
-        cdef uint64_t key = key_hash(plan, change.before if gives == DELETES else change.after)
-        cdef uint64_t old_key = key_hash(plan, change.before) if gives == DELETES | CREATES else key
+        cdef uint64_t key = key_hash(plan, change, change.before if gives == DELETES else change.after)
+        cdef uint64_t old_key = key_hash(plan, change, change.before) if gives == DELETES | CREATES else key
         cdef uint64_t highest = max(lsn, self.read(key), self.read(old_key))
         self.raise_to(key, highest)
         self.raise_to(old_key, highest)

@@ -207,7 +207,6 @@ cdef class RowEncoder:
         if plan is None or self._skipping or oid in self._muted or not (new or self.numbered):
             return True
         cdef int gives
-        cdef uint64_t highest
         cdef bint fails = False
         try:
             gives = plan.read(self.change, operation, frame)
@@ -220,9 +219,7 @@ cdef class RowEncoder:
         if not (gives and new) or oid in self.withheld:
             return True
         if plan.key_columns and not fails:
-            highest = self.key_positions.note(plan, self.change, gives, lsn)
-            if highest > lsn:
-                self.lift_above(highest)
+            self.lift_above_key(plan, gives, lsn)
         cdef bint opens = len(out) > earlier
         cdef bint rereads = plan.rereads or (len(self.whole_rows) > 0 and oid in self.whole_rows)
         cdef bint lacks = not fails and rereads and gives != DELETES and plan.lacks_values(self.change)
@@ -235,6 +232,16 @@ cdef class RowEncoder:
         out.append(deferred)
         self.is_deferring = self.defers
         return True
+
+    cdef int lift_above_key(self, Writer plan, int gives, uint64_t lsn) except -1:
+        cdef uint64_t highest
+        try:
+            highest = self.key_positions.note(plan, self.change, gives, lsn)
+        except (UnpublishableError, ProtocolError):
+            return 0  # writing the change raises it again, in its turn
+        if highest > lsn:
+            self.lift_above(highest)
+        return 0
 
     cdef bint write(self, Writer plan, int gives, list out) except -1:
         """False if the change is to be deferred. Completing it then raises its error again, in its turn."""
@@ -268,7 +275,9 @@ cdef class RowEncoder:
         self.row_count = self.row_count + 1 if lsn == self.row_lsn else 1
         self.row_lsn = lsn
         self._stamp.set(Field.LSN, lsn)
-        self.lift_above(max(self.floor, min(self.known_from, self.commit_before)))
+        self.lift_above(self.floor)
+        self._stamp.numbers.sequence_lsn = self._stamp.get(Field.LSN)
+        self.lift_above(min(self.known_from, self.commit_before))
         cdef bint new = lsn > self.done_lsn or (lsn == self.done_lsn and self.row_count > self.done_count)
         if self.like_debezium and not self._skipping:
             # Its ids end with each change's own LSN, and it brackets changes that give no event too.

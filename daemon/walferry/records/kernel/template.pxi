@@ -199,7 +199,7 @@ cdef int write_text_field(Buffer out, Stamp stamp, Numeral* numerals, Field fiel
         out.put_byte(c'[')
         write_sequence_item(out, &numerals[<int>Field.SEQUENCE], stamp.numbers.previous_commit_lsn, dialect)
         out.put_byte(c',')
-        write_sequence_item(out, &numerals[<int>Field.LSN], stamp.get(Field.LSN), dialect)
+        write_sequence_item(out, &numerals[<int>Field.LSN], stamp.numbers.sequence_lsn, dialect)
         out.put_byte(c']')
     return 0 if plain else out.close_string(start, dialect)
 
