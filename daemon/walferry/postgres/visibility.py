@@ -34,6 +34,11 @@ class XidSnapshot:
         _xmin, xmax, running = text.split(":")
         return cls(int(xmax) % _XIDS, frozenset(int(xid) % _XIDS for xid in running.split(",") if xid))
 
+    @classmethod
+    def below(cls, xid: int, *, but: Iterable[int]) -> Self:
+        """One that sees the transactions with a lower id than `xid`, which may have 64 bits."""
+        return cls(xid % _XIDS, frozenset(but))
+
     def sees(self, xid: int) -> bool:
         """Whether the transaction had ended."""
         return 0 < (self.xmax - xid) % _XIDS < _XIDS // 2 and xid not in self.running

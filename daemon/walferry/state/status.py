@@ -67,8 +67,6 @@ def status_of(state: TableState) -> TableStatus:
     elif state.has_work:
         verb = "compared" if state.sweep == "values" else "swept"
         phase, detail = "sweeping", detail or _why_busy(state, verb)
-    elif state.lost_from_xid is not None:
-        phase, detail = "incomplete", "it has lost events, which are named once its open transactions end"
     elif state.lost_events:
         phase, detail, fix = "incomplete", "some of its events were never published", resending_fix(state)
     elif state.incomplete or state.stale:

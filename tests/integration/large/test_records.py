@@ -6,7 +6,7 @@ import pytest
 
 from tests.integration.large import histories
 from tests.integration.large.histories import fill
-from tests.support.copies import request
+from tests.support.copies import assert_versions_rise, request
 from tests.support.daemon import WALFERRY
 from tests.support.mirror import fold
 from tests.support.pauses import await_paused, set_limit
@@ -19,6 +19,7 @@ TABLES = ("t", "other", "parts")
 READ_AGAIN = "will be read again under protocol 1"
 _CLOCKS = re.compile(rb'("op":"\w"),"ts_ms":\d+,"ts_us":\d+,"ts_ns":\d+')
 _PREVIOUS_COMMIT = re.compile(rb'"sequence":"\[[^,]*,')  # which a new attempt does not know
+_VERSION = re.compile(rb'"lsn":\d+')  # which it therefore raises; the sequence keeps the change's own LSN
 
 
 class Pair:
@@ -53,12 +54,13 @@ class Pair:
         for table in TABLES:
             held = {(row["id"], row["v"]) for row in fold(self.streaming.records(table))}
             assert held == set(self._db.rows(f"SELECT id, v FROM {table}"))
+            assert_versions_rise([each for each in self.streaming.records(table) if each.raw_key])
 
 
 def _records(pipeline, topic, is_one_attempt):
     def comparable(value):
         value = _CLOCKS.sub(rb"\1", value.replace(pipeline.name.encode(), b""))
-        return value if is_one_attempt else _PREVIOUS_COMMIT.sub(b"", value)
+        return value if is_one_attempt else _VERSION.sub(b"", _PREVIOUS_COMMIT.sub(b"", value))
 
     return [
         (record.partition, record.raw_key, comparable(record.raw_value or b""), record.headers)

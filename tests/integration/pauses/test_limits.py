@@ -131,7 +131,6 @@ def test_the_printed_command_sends_an_outboxs_lost_events_and_no_other(limited):
 
 
 @pytest.mark.extended
-@pytest.mark.extended
 def test_the_printed_command_sends_a_lost_event_whose_commit_was_not_yet_visible(
     own_postgres, own_pipeline, kafka
 ):
@@ -153,18 +152,17 @@ def test_the_printed_command_sends_a_lost_event_whose_commit_was_not_yet_visible
             with away(pipeline):
                 pass
             succeed(pipeline, "resume", "public.outbox")
-            await_finding(pipeline.daemon, "incomplete", "once its open transactions end")
+            finding = await_finding(pipeline.daemon, "incomplete", "never published")
             db.execute("INSERT INTO outbox (id, payload) VALUES (2, 'x')")
-            await_slot_moving_on(pipeline)
         finally:
             db.execute("SELECT pg_cancel_backend(%s)", [pid])
         commit.result()
-    finding = await_finding(pipeline.daemon, "incomplete", "never published")
     run_as_printed(pipeline, finding["commands"][0])
     succeed(pipeline, "status", "--wait-drained")
-    assert {int(each.headers["id"]) for each in kafka.read(f"{pipeline.name}.events")} == {1, 2}
+    assert sorted(int(each.headers["id"]) for each in kafka.read(f"{pipeline.name}.events")) == [1, 2]
 
 
+@pytest.mark.extended
 def test_a_table_that_waits_for_another_pipelines_topic_lets_the_slot_go(limited, own_pipeline, kafka):
     t = "moving"
     limited.db.execute(f"CREATE TABLE {t} (id int PRIMARY KEY); GRANT SELECT ON {t} TO PUBLIC")

@@ -3,11 +3,10 @@
 import pytest
 
 from walferry.pipeline.stream.pause_limits import SlotRoom, why_too_costly
-from walferry.postgres.visibility import XidSnapshot
 
 
 def why(held, retained, safe, *, limit=None, recent=0):
-    return why_too_costly(held, limit, SlotRoom(0, retained, safe, XidSnapshot(0, frozenset())), recent)
+    return why_too_costly(held, limit, SlotRoom(0, retained, safe, next_xid=0), recent)
 
 
 def test_nothing_is_given_up_without_a_limit():

@@ -132,12 +132,12 @@ def lsns(records):
 
 
 def test_a_change_is_lifted_above_the_earlier_ones_of_its_key_and_of_no_other():
-    stream = encoder(table(), table("public.other", oid=2))
+    stream = encoder()
     run(stream, delete(key=[1, None], lsn=500), update(2, "a", lsn=600))
     stream.begin(78, 9100, 0, commit_before=9000)
     frames = insert(1, "a", lsn=100), update(2, "b", lsn=200), insert(3, "a", lsn=300)
-    records = run(stream, *frames, insert(1, "a", lsn=400, oid=2), update(1, "b", lsn=700))
-    assert lsns(records) == [501, 601, 300, 400, 700]
+    records = run(stream, *frames, update(1, "b", lsn=700))
+    assert lsns(records) == [501, 601, 300, 700]
 
 
 def test_a_change_of_key_passes_the_higher_position_on_to_both_keys():

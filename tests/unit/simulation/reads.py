@@ -85,17 +85,15 @@ class Activities(Reads):
 
 
 class Rooms(Reads):
-    def read(self, leaves=()):
-        return self._lanes.start("lookups", self._read(leaves))
+    def read(self):
+        return self._lanes.start("lookups", self._read())
 
-    def _read(self, leaves):
+    def _read(self):
         postgres = self._postgres
-        heaps = [heap for heap in postgres.heaps.values() if heap.leaves[0] in leaves]
-        writers = frozenset(xid for heap in heaps for xid in postgres.writers(heap))
-        snapshot = postgres.snapshot()
+        next_xid = postgres.next_xid
         yield
         postgres.flush()
-        room = SlotRoom(postgres.lsn, postgres.lsn - postgres.slot_lsn, None, snapshot, writers)
+        room = SlotRoom(postgres.lsn, postgres.lsn - postgres.slot_lsn, None, next_xid)
         yield
         return room
 

@@ -15,7 +15,6 @@ from walferry.pipeline.schema.catalog_jobs import CatalogJobs
 from walferry.pipeline.stream import stream as stream_module
 from walferry.pipeline.stream import streams
 from walferry.pipeline.stream.catch_up import CatchUpRole
-from walferry.pipeline.stream.pause_limits import SlotRoom
 from walferry.pipeline.stream.slots import SlotReader
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.state.table_state import Position
@@ -103,11 +102,6 @@ RULES = {
     "a transaction within which an outbox rejoins does not count as published": (
         (MainRole, "_half_done_commit", property(lambda _: None, lambda *_: None)),
         {"troubles": ("discard",), "trouble_rate": 0.2, "longest_batch_seconds": 0.001, **OUTBOXES},
-        TOLD,
-    ),
-    "lost events are named once their commits are visible": (
-        (SlotRoom, "writers", property(lambda _: frozenset(), lambda *_: None)),
-        {"troubles": ("discard",), "trouble_rate": 0.2, "prompt_commits": 0, **OUTBOXES},
         TOLD,
     ),
     "the slot stays behind a paused table": (

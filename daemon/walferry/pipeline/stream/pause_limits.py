@@ -4,14 +4,14 @@ The table stays paused as after `pause --discard`, so the slot moves on. Once it
 the main stream, and a copy and a sweep stand in for the changes that it lost.
 
 No copy can stand in for an outbox's events, so the operator gets a condition on `xmin` that finds their rows.
-It begins at the lowest transaction id that the stream passed over, and ends at a snapshot that has outlasted
-the outbox's writers from when it rejoined. That range also holds the ids of savepoints, which the stream does
-not show. The transactions that were published whole before that snapshot are left out of it by name.
+It runs from the lowest transaction id that the stream passed over, to the server's next one from after the
+outbox rejoined. That range also holds the ids of savepoints, which the stream does not show. Transactions
+that were published whole meanwhile are left out of it by name. Those that still seem to run stay in, since a
+commit that was passed over is not visible while it waits for a synchronous standby.
 """
 
 import math
 from collections import deque
-from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ from walferry.pipeline.schema.remedies import after_lost_history
 from walferry.pipeline.servers.workers import ConnectionPool, Workers
 from walferry.pipeline.stream.stream import ChangeStream, MainRole
 from walferry.postgres import server
-from walferry.postgres.visibility import XidSnapshot, current_snapshot, open_writers
+from walferry.postgres.visibility import XidSnapshot, next_xid
 from walferry.records import PlanKind
 from walferry.state import transitions
 from walferry.state.status import resending_fix
@@ -42,13 +42,11 @@ class SlotRoom:
     """One measurement of the slot."""
 
     wal_end: int
-    """It is past every commit that the snapshot sees."""
+    """It was read after `next_xid`."""
     retained_bytes: int
     safe_bytes: int | None
     """None if the slot has no limit."""
-    snapshot: XidSnapshot
-    writers: frozenset[int] = frozenset()
-    """The transactions that held a write lock on the table that was asked about, just before the snapshot."""
+    next_xid: int
 
 
 def why_too_costly(held_bytes: int, limit: int | None, room: SlotRoom, recent_bytes: int) -> str | None:
@@ -74,29 +72,16 @@ class RoomReads:
     def __init__(self, worker: Workers, pool: ConnectionPool, slot_name: str) -> None:
         self._worker, self._pool, self._slot_name = worker, pool, slot_name
 
-    def read(self, leaves: Collection[int] = ()) -> Future[SlotRoom]:
-        """With a table's leaves, it finds that table's writers too."""
-        return self._worker.submit("measuring the slot", lambda: self._read(leaves))
+    def read(self) -> Future[SlotRoom]:
+        return self._worker.submit("measuring the slot", self._read)
 
-    def _read(self, leaves: Collection[int]) -> SlotRoom:
+    def _read(self) -> SlotRoom:
         with self._pool.connection() as connection:
-            writers = frozenset(open_writers(connection, {0: leaves})[0] if leaves else ())
-            snapshot = current_snapshot(connection)
+            xid = next_xid(connection)
             slot, wal_end = server.slot(connection, self._slot_name), server.reachable_mark(connection)
         if slot is None or slot.restart_lsn is None:  # it is lost, which the stream is about to report
-            return SlotRoom(wal_end, 0, None, snapshot, writers)
-        return SlotRoom(wal_end, wal_end - slot.restart_lsn, slot.safe_wal_size, snapshot, writers)
-
-
-@dataclass
-class _Gap:
-    """An outbox that has rejoined, until the stream has passed the snapshot that ends its lost events."""
-
-    since: float
-    measurement: Future[SlotRoom]
-    writers: frozenset[int] | None = None
-    """Those of the first measurement. A commit that was passed over keeps its lock until it is visible."""
-    measure_at: float = 0
+            return SlotRoom(wal_end, 0, None, xid)
+        return SlotRoom(wal_end, wal_end - slot.restart_lsn, slot.safe_wal_size, xid)
 
 
 class PauseLimits:
@@ -111,7 +96,8 @@ class PauseLimits:
         self._measurement: Future[SlotRoom] | None = None
         self._measure_at = 0.0
         self._wal_ends: deque[tuple[float, int]] = deque()
-        self._gaps: dict[int, _Gap] = {}
+        self._gap_ends: dict[int, Future[SlotRoom]] = {}
+        """For each outbox that has rejoined, the measurement that ends its lost events."""
 
     def step(self) -> None:
         if not (self._store.paused or self._store.interrupted_outboxes):
@@ -161,29 +147,12 @@ class PauseLimits:
     def _name_lost_events(self) -> None:
         store, role = self._store, self._main.role
         rejoined = store.interrupted_outboxes - store.paused.keys()
-        self._gaps = {oid: gap for oid, gap in self._gaps.items() if oid in rejoined}
-        for oid in rejoined:
-            if oid not in self._gaps:
-                leaves = list(store.states[oid].definition.leaves)
-                self._gaps[oid] = _Gap(self._clock.monotonic(), self._reads.read(leaves))
-            if (snapshot := self._closing_snapshot(self._gaps[oid])) is None:
+        self._gap_ends = {oid: self._gap_ends.get(oid) or self._reads.read() for oid in rejoined}
+        for oid, end in list(self._gap_ends.items()):
+            if not (end.done() and self._main.cursor.has_reached(end.result().wal_end)):
                 continue
-            published = XidSnapshot(snapshot.xmax, snapshot.running | role.published_xids.pop(oid, set()))
-            del self._gaps[oid]
-            store.apply(oid, transitions.events_lost, published.seen_rows(store.states[oid].lost_from_xid))
+            del self._gap_ends[oid]
+            lost = XidSnapshot.below(end.result().next_xid, but=role.published_xids.pop(oid, ()))
+            store.apply(oid, transitions.events_lost, lost.seen_rows(store.states[oid].lost_from_xid))
             state = store.states[oid]
             log.error("an outbox's events were not published", table=state.name, fix=resending_fix(state))
-
-    def _closing_snapshot(self, gap: _Gap) -> XidSnapshot | None:
-        """One that sees every lost transaction, once the stream has passed it."""
-        if not gap.measurement.done():
-            return None
-        room, now = gap.measurement.result(), self._clock.monotonic()
-        if gap.writers is None:
-            gap.writers = room.writers
-        if not room.snapshot.unseen(gap.writers):
-            return room.snapshot if self._main.cursor.has_reached(room.wal_end) else None
-        if now >= gap.measure_at:  # most writers end at once, but one may stay for hours
-            gap.measurement = self._reads.read()
-            gap.measure_at = now + min(now - gap.since, _MEASURING_SECONDS)
-        return None

@@ -3,8 +3,8 @@
 # A key's changes need not commit in the order of their LSNs. PostgreSQL logs a new row before it waits for
 # the row's key, which another transaction can delete meanwhile. And two rows can share a key that is not unique.
 #
-# Keys share a fixed number of slots. Each raises two, and reads the lower one. So what it reads is never too
-# low, and is too high only if other keys have raised both while its transaction was open.
+# The keys of all topics share a fixed number of slots. Each raises two, and reads the lower one. So what it reads
+# is never too low, and is too high only if other keys have raised both while its transaction was open.
 
 cdef enum:
     KEY_SLOT_BITS = 16
@@ -13,20 +13,16 @@ cdef enum:
 cdef uint64_t FNV_BASIS = 0xCBF29CE484222325, FNV_PRIME = 0x100000001B3
 
 
-cdef inline uint64_t fnv(uint64_t number, const uint8_t* data, Py_ssize_t size) noexcept:
-    """Python's hash differs in each process, and a replay must not lift a change less than its first run did."""
-    cdef Py_ssize_t index
-    for index in range(size):
-        number = (number ^ data[index]) * FNV_PRIME
-    return number
-
-
 cdef uint64_t key_hash(Writer plan, RowChange change, const Cell* row) except? 0:
-    """Of the key as Kafka gets it, since several of PostgreSQL's texts can give one key."""
-    cdef Py_ssize_t size
-    cdef const char* topic = PyUnicode_AsUTF8AndSize(plan.topic, &size)
+    """Of the key as Kafka gets it, since several of PostgreSQL's texts can give one key.
+
+    Python's own hash differs in each process, and a replay must not lift a change less than its first run did.
+    """
+    cdef uint64_t number = FNV_BASIS
+    cdef Py_ssize_t index
     (<Template?>plan.layout(Variant.KEY)[0]).write(change, row)
-    cdef uint64_t number = fnv(fnv(FNV_BASIS, <const uint8_t*>topic, size), change.out.data, change.out.size)
+    for index in range(change.out.size):
+        number = (number ^ change.out.data[index]) * FNV_PRIME
     change.out.clear()
     return number ^ (number >> 32)
 
